@@ -1,0 +1,94 @@
+//! The test kit: runs every variant of any [`Operator`] against its reference.
+//!
+//! Inputs lie in buffers of NaN, so a read outside a view shows in the result. Outputs lie in
+//! buffers of a poison value, so a missed or a stray write shows too.
+
+mod compare;
+mod place;
+mod report;
+
+use kiln_launch::{Case, Context, DType, Draw, Operator};
+use proptest::{
+    collection::vec,
+    prelude::any,
+    test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner},
+};
+
+pub use compare::compare;
+pub use place::dense_inputs;
+use place::{Placed, Placement};
+pub use report::Report;
+
+/// How hard to look.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    /// The float types to test.
+    pub dtypes: &'static [DType],
+    /// The number of random cases for each operator.
+    pub random_cases: u32,
+    /// The seed of their shapes, strides and values.
+    pub seed: u64,
+}
+
+/// The bytes that decide one random case.
+const DRAWS: usize = 96;
+
+/// Runs the fixed and the random cases of `operator` on `context`, and records the outcome in
+/// `report` under the name `backend`.
+pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effort, report: &Report) {
+    let run = |case: &Case, place: &mut dyn FnMut() -> Placement| {
+        let ran = |variant| report.ran(operator, variant, backend);
+        check_case(operator, context, case, effort.seed, place, ran)
+            .map_err(|reason| format!("{} {case}: {reason}", case.inputs[0].dtype))
+    };
+    for case in effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)) {
+        if let Err(reason) = run(&case, &mut || Placement::ALIGNED) {
+            report.failed(operator, backend, reason);
+        }
+    }
+    let mut runner = TestRunner::new(Config {
+        cases: effort.random_cases,
+        rng_seed: RngSeed::Fixed(effort.seed),
+        max_shrink_time: 30_000,
+        failure_persistence: None,
+        ..Config::default()
+    });
+    let outcome = runner.run(&vec(any::<u8>(), DRAWS), |bytes| {
+        let mut draw = Draw::new(bytes);
+        let case = (operator.arbitrary)(draw.pick(effort.dtypes), &mut draw);
+        run(&case, &mut || Placement::arbitrary(&mut draw)).map_err(TestCaseError::fail)
+    });
+    if let Err(TestError::Fail(reason, _) | TestError::Abort(reason)) = outcome {
+        report.failed(operator, backend, format!("{reason} (seed {})", effort.seed));
+    }
+}
+
+fn check_case(
+    operator: &Operator,
+    context: &Context,
+    case: &Case,
+    seed: u64,
+    place: &mut dyn FnMut() -> Placement,
+    ran: impl Fn(&'static str),
+) -> Result<(), Box<dyn std::error::Error>> {
+    let inputs = place::inputs(context, case, seed, place)?;
+    let call = operator.call(inputs.clone(), case.attrs.clone())?;
+    let (output, want) = (call.output(), call.reference()?);
+    let placement = place();
+    let variants = call.variants(context.device());
+    if variants.is_empty() {
+        return Err("it has no plan".into());
+    }
+    for variant in variants {
+        let out = Placed::poisoned(context, &output, placement)?;
+        let verdict = call.run(context, Some(&out.view), Some(variant)).map_err(Into::into).and_then(|_| {
+            compare(&out.view.to_f64()?, &want, output.dtype, operator.error_floor)?;
+            out.check_surroundings()
+        });
+        verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {:?}", out.view))?;
+        if !want.is_empty() {
+            ran(variant);
+        }
+    }
+    Ok(())
+}

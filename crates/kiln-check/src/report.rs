@@ -1,0 +1,61 @@
+//! What ran where, and what failed.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Write,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use kiln_launch::Operator;
+
+/// The outcome of [`check`](crate::check) calls, which may come from several threads.
+#[derive(Debug, Default)]
+pub struct Report(Mutex<Outcomes>);
+
+#[derive(Debug, Default)]
+struct Outcomes {
+    /// For each operator and variant, the number of passing cases on each backend.
+    passed: BTreeMap<(&'static str, &'static str), BTreeMap<String, usize>>,
+    failures: Vec<String>,
+}
+
+impl Report {
+    /// One line for each failure.
+    pub fn failures(&self) -> Vec<String> {
+        self.outcomes().failures.clone()
+    }
+
+    /// One line for each variant of `operators`: the cases it passed on each backend, or that it
+    /// passed on none.
+    pub fn coverage(&self, operators: &[Operator]) -> String {
+        let outcomes = self.outcomes();
+        let mut table = String::new();
+        for operator in operators {
+            for &variant in operator.variants {
+                let cases = match outcomes.passed.get(&(operator.name, variant)) {
+                    Some(backends) => {
+                        let counts = backends.iter().map(|(backend, count)| format!("{count} on {backend}"));
+                        counts.collect::<Vec<_>>().join(", ")
+                    }
+                    None => "NOT RUN: it passed no case on any backend".to_string(),
+                };
+                let _ = writeln!(table, "{:<13} {variant:<11} {cases}", operator.name);
+            }
+        }
+        table
+    }
+
+    pub(crate) fn ran(&self, operator: &Operator, variant: &'static str, backend: &str) {
+        let mut outcomes = self.outcomes();
+        let backends = outcomes.passed.entry((operator.name, variant)).or_default();
+        *backends.entry(backend.to_string()).or_default() += 1;
+    }
+
+    pub(crate) fn failed(&self, operator: &Operator, backend: &str, reason: String) {
+        self.outcomes().failures.push(format!("{} on {backend}: {reason}", operator.name));
+    }
+
+    fn outcomes(&self) -> MutexGuard<'_, Outcomes> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

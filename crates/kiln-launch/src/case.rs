@@ -1,0 +1,128 @@
+//! Test and benchmark problems, as plain data. `kiln-check` turns them into tensors.
+
+use std::{fmt, ops::RangeInclusive};
+
+use serde_json::{Map, Value};
+
+use crate::DType;
+
+/// The values of a test input.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fill {
+    /// Uniform between minus and plus this bound.
+    Uniform(f64),
+    /// Whole numbers from zero up to, and without, this bound.
+    Below(usize),
+    /// These values, in row-major order.
+    Values(Vec<f64>),
+}
+
+/// One tensor of a [`Case`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input {
+    /// The argument's name.
+    pub name: &'static str,
+    /// Its element type.
+    pub dtype: DType,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its values.
+    pub fill: Fill,
+}
+
+/// The arguments of one call, with no device and no layout chosen.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Case {
+    /// The tensors.
+    pub inputs: Vec<Input>,
+    /// The other arguments.
+    pub attrs: Map<String, Value>,
+}
+
+impl Case {
+    /// A case with no arguments yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a tensor of values between -1 and 1.
+    pub fn random(self, name: &'static str, dtype: DType, shape: impl AsRef<[usize]>) -> Self {
+        self.filled(name, dtype, shape, Fill::Uniform(1.0))
+    }
+
+    /// Adds a tensor of the given values.
+    pub fn filled(
+        mut self,
+        name: &'static str,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        fill: Fill,
+    ) -> Self {
+        self.inputs.push(Input { name, dtype, shape: shape.as_ref().to_vec(), fill });
+        self
+    }
+
+    /// Adds an attribute.
+    pub fn attr(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.attrs.insert(name.to_string(), value.into());
+        self
+    }
+}
+
+/// The shapes and attributes, as in `x=7x576 dim=-1`. A type that differs from the first is named.
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let inputs = self.inputs.iter().map(|input| {
+            let shape: Vec<_> = input.shape.iter().map(usize::to_string).collect();
+            let text = format!("{}={}", input.name, shape.join("x"));
+            let mixed = input.dtype != self.inputs[0].dtype;
+            if mixed { format!("{text}:{}", input.dtype) } else { text }
+        });
+        let attrs = self.attrs.iter().map(|(name, value)| format!("{name}={value}"));
+        f.write_str(&inputs.chain(attrs).collect::<Vec<_>>().join(" ").replace('"', ""))
+    }
+}
+
+/// The choices that make a random [`Case`]. They come from a list of bytes, and smaller bytes give
+/// smaller cases, so that a property test can shrink a failure.
+pub struct Draw(std::vec::IntoIter<u8>);
+
+impl Draw {
+    /// Draws from `bytes`, and then from zeros.
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self(bytes.into_iter())
+    }
+
+    /// A number in `range`.
+    pub fn size(&mut self, range: RangeInclusive<usize>) -> usize {
+        let byte = usize::from(self.0.next().unwrap_or(0));
+        range.start() + byte * (range.end() - range.start() + 1) / 256
+    }
+
+    /// The length of a row: as often ragged as a whole number of vectors.
+    pub fn width(&mut self) -> usize {
+        if self.flag() { 32 * self.size(1..=3) } else { self.size(1..=80) }
+    }
+
+    /// A shape whose rank is in `rank`: short dimensions, and then a [`width`](Self::width).
+    pub fn shape(&mut self, rank: RangeInclusive<usize>) -> Vec<usize> {
+        let rank = self.size(rank);
+        (1..=rank).map(|dim| if dim < rank { self.size(1..=5) } else { self.width() }).collect()
+    }
+
+    /// A shape that broadcasts to `shape`.
+    pub fn broadcastable(&mut self, shape: &[usize]) -> Vec<usize> {
+        let dropped = if self.flag() { self.size(0..=shape.len()) } else { 0 };
+        shape[dropped..].iter().map(|&len| self.pick(&[len, len, len, 1])).collect()
+    }
+
+    /// One of `choices`.
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.size(0..=choices.len() - 1)]
+    }
+
+    /// True or false.
+    pub fn flag(&mut self) -> bool {
+        self.pick(&[false, true])
+    }
+}

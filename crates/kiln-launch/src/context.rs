@@ -1,0 +1,152 @@
+//! The launch context: a device, its queue, and the checks that every operator shares.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cubecl::client::Client;
+use num_traits::AsPrimitive;
+
+use crate::{
+    Check, DType, Device, DeviceKind, Element, Error, Launch, Layout, Op, Output, Result, Tensor,
+    Variant, dtype::with_element, queue::Queue, storage::Storage,
+};
+
+/// A device to create tensors and run operators on. Clones share one queue.
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    queue: Mutex<Queue>,
+}
+
+impl Context {
+    /// A context that runs on `client` and plans for `device`, which is [`Device::of`] that client
+    /// or a corrected copy.
+    pub fn new(client: Client, device: Device) -> Self {
+        let synchronous = matches!(device.kind, DeviceKind::Cpu(_));
+        let queue = Mutex::new(Queue::new(client, synchronous));
+        Self(Arc::new(Shared { device, queue }))
+    }
+
+    /// The properties that plans are made for.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// A tensor whose contents are unspecified until they are written.
+    pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let tensor = self.unallocated(shape, dtype)?;
+        self.queue().allocate(&tensor.storage, None)?;
+        Ok(tensor)
+    }
+
+    /// Uploads `values`, in row-major order.
+    pub fn tensor<T: Element>(&self, values: &[T], shape: &[usize]) -> Result<Tensor> {
+        self.tensor_from_bytes(bytemuck::cast_slice(values).to_vec(), shape, T::DTYPE)
+    }
+
+    /// Uploads `values`, rounded to `dtype`.
+    pub fn tensor_from_f64(&self, values: &[f64], shape: &[usize], dtype: DType) -> Result<Tensor> {
+        with_element!(dtype, T => {
+            self.tensor(&values.iter().map(|value| value.as_()).collect::<Vec<T>>(), shape)
+        })
+    }
+
+    /// Uploads elements of `dtype` from their native-endian bytes, in row-major order.
+    pub fn tensor_from_bytes(&self, bytes: Vec<u8>, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let tensor = self.unallocated(shape, dtype)?;
+        Check("tensor").shape(bytes.len() == tensor.storage.bytes, || {
+            let (wanted, given) = (tensor.numel(), bytes.len() as f64 / dtype.size() as f64);
+            format!("shape {shape:?} holds {wanted} values of {dtype}, but {given} were given")
+        })?;
+        self.queue().allocate(&tensor.storage, Some(bytes))?;
+        Ok(tensor)
+    }
+
+    /// Queues `op`, and gives its result: `out` if there is one, else a new tensor. `variant` names
+    /// the variant to use in place of the best guess.
+    pub fn run<O: Op>(&self, op: &O, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
+        let inputs = op.inputs();
+        for &(argument, tensor) in &inputs {
+            self.check_owned(O::NAME, argument, tensor)?;
+        }
+        let problem = op.problem()?;
+        let output = O::output(&problem);
+        let out = match out {
+            Some(out) => {
+                self.check_owned(O::NAME, "out", out)?;
+                check_output(O::NAME, &output, out, &inputs)?;
+                out.clone()
+            }
+            None => self.unallocated(&output.shape, output.dtype)?,
+        };
+        let plans = O::plans(&problem, self.device());
+        let wanted = |name| variant.is_none_or(|variant| variant == name);
+        let Some(plan) = plans.iter().find(|plan| wanted(plan.variant.name())) else {
+            let names: Vec<_> = plans.iter().map(|plan| plan.variant.name()).collect();
+            return Err(Error::UnsupportedVariant {
+                op: O::NAME,
+                variant: variant.unwrap_or("any").to_string(),
+                available: names.join(", "),
+            });
+        };
+        if out.numel() > 0 {
+            let mut queue = self.queue();
+            let mut launch = Launch::new(O::NAME, self.device(), &mut queue.faults, plan, &inputs, &out)?;
+            op.launch(&mut launch, &problem, &plan.variant, &out)?;
+            let job = launch.finish();
+            queue.push(job, O::cost(&problem).bytes)?;
+        }
+        Ok(out)
+    }
+
+    /// Waits until all queued work has run. A failed operator is reported when its result is read,
+    /// not here.
+    pub fn sync(&self) -> Result<()> {
+        self.queue().sync()
+    }
+
+    pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn unallocated(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.device().storage_type(dtype)?;
+        let layout = Layout::contiguous(shape)?;
+        let bytes = layout.numel() * dtype.size();
+        Check("tensor").limit(bytes, self.device().max_buffer_bytes, || {
+            format!("a buffer of {bytes} bytes on {}", self.device().name)
+        })?;
+        Ok(Tensor { context: self.clone(), storage: Storage::new(bytes), layout, dtype })
+    }
+
+    fn check_owned(&self, op: &'static str, argument: &'static str, tensor: &Tensor) -> Result<()> {
+        match Arc::ptr_eq(&self.0, &tensor.context.0) {
+            true => Ok(()),
+            false => Err(Error::ForeignTensor { op, argument }),
+        }
+    }
+}
+
+/// Checks a caller's output. Views of one buffer count as overlapping if their spans do.
+fn check_output(
+    op: &'static str,
+    wanted: &Output,
+    out: &Tensor,
+    inputs: &[(&'static str, &Tensor)],
+) -> Result<()> {
+    Check(op).has_shape("out", out, &wanted.shape)?;
+    Check(op).dtype("out", out, &[wanted.dtype])?;
+    if !out.layout.is_injective() {
+        return Err(Error::Aliasing { op, other: format!("itself, as it has {:?}", out.layout) });
+    }
+    let written = out.layout.span();
+    for (argument, input) in inputs {
+        let read = input.layout.span();
+        let shared = Arc::ptr_eq(&input.storage, &out.storage);
+        if shared && read.start < written.end && written.start < read.end {
+            return Err(Error::Aliasing { op, other: format!("`{argument}`") });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! Element types.
+
+use std::{fmt, str::FromStr};
+
+use half::{bf16, f16};
+use num_traits::AsPrimitive;
+use serde::{Deserialize, Serialize};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    BF16,
+    /// A 32-bit signed integer.
+    I32,
+    /// A 64-bit signed integer.
+    I64,
+}
+
+/// Evaluates `$body` with `$T` standing for the host type of `$dtype`.
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::dtype::with_element!(@arms $dtype, $T, $body,
+            F32 f32, F16 half::f16, BF16 half::bf16, I32 i32, I64 i64)
+    };
+    (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $host:ty),*) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $T = $host;
+                $body
+            })*
+        }
+    };
+}
+pub(crate) use with_element;
+
+impl DType {
+    /// The floating-point types.
+    pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+
+    /// The size of one element, in bytes.
+    pub fn size(self) -> usize {
+        with_element!(self, T => size_of::<T>())
+    }
+
+    /// Whether this is a floating-point type.
+    pub fn is_float(self) -> bool {
+        Self::FLOATS.contains(&self)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            DType::F32 => "f32",
+            DType::F16 => "f16",
+            DType::BF16 => "bf16",
+            DType::I32 => "i32",
+            DType::I64 => "i64",
+        })
+    }
+}
+
+impl FromStr for DType {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A host type that a tensor can hold.
+pub trait Element: bytemuck::Pod + AsPrimitive<f64> + Send + Sync + sealed::Sealed {
+    /// The tensor type that matches this one.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($host:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $host {}
+        impl Element for $host {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32, i64 => I64);

@@ -1,0 +1,77 @@
+//! The one error type.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::DType;
+
+/// The result of any fallible call in kiln.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused, or why a tensor holds no result. `op` names the operator or method.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// Shapes, strides or dimensions do not fit together.
+    #[error("{op}: {reason}")]
+    Shape { op: &'static str, reason: String },
+    /// A tensor has an element type that the operator does not take.
+    #[error("{op}: `{argument}` is {found}, but must be {expected}")]
+    DType {
+        op: &'static str,
+        argument: &'static str,
+        found: DType,
+        expected: String,
+    },
+    /// An argument is missing, unknown or has a value that makes no sense.
+    #[error("{op}: {reason}")]
+    Argument { op: &'static str, reason: String },
+    /// Two elements of the output, or the output and an input, share memory.
+    #[error("{op}: `out` overlaps {other}")]
+    Aliasing { op: &'static str, other: String },
+    /// A tensor belongs to another session.
+    #[error("{op}: `{argument}` belongs to another session")]
+    ForeignTensor {
+        op: &'static str,
+        argument: &'static str,
+    },
+    /// A kernel met an index outside the dimension it selects from.
+    #[error("{op}: element {position} of `{argument}` is out of the range 0..{bound}")]
+    IndexOutOfRange {
+        op: &'static str,
+        argument: &'static str,
+        position: usize,
+        bound: usize,
+    },
+    /// A size is past one of kiln's or the device's limits.
+    #[error("{op}: {what} is past the limit of {limit}")]
+    TooLarge {
+        op: &'static str,
+        what: String,
+        limit: usize,
+    },
+    /// The device cannot hold this element type.
+    #[error("{device} has no {dtype}")]
+    UnsupportedDType { device: String, dtype: DType },
+    /// The variant that was asked for cannot run this problem on this device.
+    #[error("{op}: the variant `{variant}` cannot run this problem here; these can: {available}")]
+    UnsupportedVariant {
+        op: &'static str,
+        variant: String,
+        available: String,
+    },
+    /// A backend is unknown, not linked, or has no usable device.
+    #[error("cannot open the backend `{backend}`: {reason}")]
+    Backend { backend: String, reason: String },
+    /// The device failed to allocate, compile, run or copy.
+    #[error("{op}: the device failed: {reason}")]
+    Device { op: &'static str, reason: String },
+}
+
+/// Runs a call into CubeCL, and gives the message of a panic inside it as an error.
+pub fn catch_panic<T>(call: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|payload| match payload.downcast::<String>() {
+        Ok(message) => *message,
+        Err(other) => other.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
+    })
+}

@@ -1,0 +1,119 @@
+//! What an operator queues its kernels through.
+
+use std::sync::Arc;
+
+use cubecl::{client::Client, ir::ElemType, prelude::*};
+
+use crate::{
+    Check, Device, Error, Grid, MAX_ELEMENTS, Plan, Result, Tensor,
+    faults::{Faults, IndexFaultArg, Watch},
+    queue::Job,
+    scratch::ScratchArg,
+    storage::Storage,
+    view::ViewArg,
+};
+
+/// The most cubes that every backend takes in one dimension.
+const MAX_CUBES: usize = 65_535;
+
+/// One operator call being put together: it turns tensors into kernel arguments, and collects the
+/// kernels given to [`launch!`](crate::launch!).
+pub struct Launch<'a> {
+    device: &'a Device,
+    faults: &'a mut Faults,
+    grid: Grid,
+    lanes: usize,
+    job: Job,
+}
+
+impl<'a> Launch<'a> {
+    pub(crate) fn new<V>(
+        op: &'static str,
+        device: &'a Device,
+        faults: &'a mut Faults,
+        plan: &Plan<V>,
+        inputs: &[(&'static str, &Tensor)],
+        out: &Tensor,
+    ) -> Result<Self> {
+        let Plan { grid, lanes, scratch, .. } = *plan;
+        Check(op).limit(scratch, MAX_ELEMENTS, || format!("scratch of {scratch} values"))?;
+        let job = Job {
+            op,
+            inputs: inputs.iter().map(|(_, input)| Arc::clone(&input.storage)).collect(),
+            output: out.storage.clone(),
+            overwrites: out.bytes() == out.storage.bytes,
+            scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
+            faults: 0,
+            kernels: Vec::new(),
+        };
+        Ok(Self { device, faults, grid, lanes, job })
+    }
+
+    pub(crate) fn finish(self) -> Job {
+        self.job
+    }
+
+    /// The plan's vector width, for a kernel's `N: Size`.
+    pub fn lanes(&self) -> usize {
+        self.lanes
+    }
+
+    /// The type as which kernels see `tensor`, for a kernel's `#[define]`.
+    pub fn elem(&self, tensor: &Tensor) -> Result<ElemType> {
+        self.device.storage_type(tensor.dtype)
+    }
+
+    /// `tensor` as a list of rows along its last dimension, read in vectors of the plan's width.
+    pub fn rows(&self, tensor: &Tensor) -> ViewArg {
+        ViewArg::new(tensor, 1, self.lanes)
+    }
+
+    /// `tensor` as a list of matrices over its last two dimensions, read in vectors of the plan's
+    /// width.
+    pub fn matrices(&self, tensor: &Tensor) -> ViewArg {
+        ViewArg::new(tensor, 2, self.lanes)
+    }
+
+    /// The plan's scratch memory.
+    pub fn scratch(&self) -> Result<ScratchArg> {
+        let reason = || "the plan asks for no scratch memory".to_string();
+        let missing = || Error::Argument { op: self.job.op, reason: reason() };
+        self.job.scratch.clone().map(ScratchArg).ok_or_else(missing)
+    }
+
+    /// A place to report elements of the index tensor `argument` that lie outside `0..bound`.
+    pub fn index_fault(&mut self, argument: &'static str, bound: usize) -> Result<IndexFaultArg> {
+        let op = self.job.op;
+        if bound == 0 {
+            return Err(Error::IndexOutOfRange { op, argument, position: 0, bound });
+        }
+        let (arg, slot) = self.faults.watch(Watch { op, argument, bound });
+        self.job.faults |= slot;
+        Ok(arg)
+    }
+
+    #[doc(hidden)]
+    pub fn push(&mut self, kernel: impl FnOnce(&Client, CubeCount, CubeDim) + Send + 'static) {
+        let count = CubeCount::new_1d(self.grid.cubes.clamp(1, MAX_CUBES) as u32);
+        let dim = CubeDim::new_1d(self.grid.units as u32);
+        self.job.kernels.push(Box::new(move |client| kernel(client, count, dim)));
+    }
+}
+
+/// Queues a kernel on the plan's grid: `launch!(launch, kernel::launch, arguments...)`.
+///
+/// The arguments are those that follow the cube dimensions in CubeCL's launch function. They are
+/// evaluated now; the kernel runs later. A `launch_unchecked` needs an `unsafe` block around the macro.
+#[macro_export]
+macro_rules! launch {
+    (@bound $launch:ident, $kernel:expr, [$($bound:ident)*]) => {
+        $launch.push(move |client, count, dim| $kernel(client, count, dim, $($bound),*))
+    };
+    (@bound $launch:ident, $kernel:expr, [$($bound:ident)*] $next:expr, $($rest:expr,)*) => {{
+        let argument = $next;
+        $crate::launch!(@bound $launch, $kernel, [$($bound)* argument] $($rest,)*)
+    }};
+    ($launch:ident, $kernel:expr, $($argument:expr),* $(,)?) => {
+        $crate::launch!(@bound $launch, $kernel, [] $($argument,)*)
+    };
+}

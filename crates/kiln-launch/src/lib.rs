@@ -1,0 +1,39 @@
+//! Tensors, checked arguments and the launch context that kiln's operators are built on.
+//!
+//! A call flows one way: an [`Op`] checks and describes its arguments, lists its [`Plan`]s for a
+//! [`Device`], and hands kernels to a [`Launch`]. The [`Context`] queues and runs them. Kernels
+//! reach tensors through [`View`]s.
+
+mod args;
+mod call;
+mod case;
+mod check;
+mod context;
+mod device;
+mod dtype;
+mod error;
+mod faults;
+mod launch;
+mod layout;
+mod op;
+mod queue;
+mod scratch;
+mod storage;
+mod tensor;
+mod view;
+
+pub use args::Args;
+pub use call::{Call, Operator};
+pub use case::{Case, Draw, Fill, Input};
+pub use check::Check;
+pub use context::Context;
+pub use device::{Cpu, Device, DeviceKind};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result, catch_panic};
+pub use faults::IndexFault;
+pub use launch::Launch;
+pub use layout::{Layout, MAX_ELEMENTS, MAX_RANK, broadcast_shapes};
+pub use op::{Cost, Grid, Op, Output, Plan, Variant};
+pub use scratch::Scratch;
+pub use tensor::Tensor;
+pub use view::{View, ViewArg, convert};

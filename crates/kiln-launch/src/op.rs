@@ -1,0 +1,143 @@
+//! The trait that ties an operator to the rest of kiln.
+
+use std::fmt::Debug;
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Args, Case, DType, Device, Draw, Launch, Result, Tensor};
+
+/// An operator, together with the arguments of one call.
+pub trait Op: Sized + 'static {
+    /// Its name in errors, case files and benchmarks.
+    const NAME: &str;
+
+    /// The least size that [`reference`](Self::reference) values are taken to have when an error
+    /// is judged. It is above zero for operators whose results can cancel to nearly nothing.
+    const ERROR_FLOOR: f64 = 0.0;
+
+    /// A checked description of a call: its shapes, types and options.
+    type Problem;
+
+    /// Its ways of doing the work.
+    type Variant: Variant;
+
+    /// Every tensor that it reads, by name.
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)>;
+
+    /// Checks the arguments, and describes the call.
+    fn problem(&self) -> Result<Self::Problem>;
+
+    /// The shape and type of the result.
+    fn output(problem: &Self::Problem) -> Output;
+
+    /// The plans that can run `problem` on `device`, best guess first.
+    fn plans(problem: &Self::Problem, device: &Device) -> Vec<Plan<Self::Variant>>;
+
+    /// Queues the kernels of one plan. `out` is not empty, matches [`output`](Self::output), and
+    /// overlaps neither itself nor an input.
+    fn launch(
+        &self,
+        launch: &mut Launch,
+        problem: &Self::Problem,
+        variant: &Self::Variant,
+        out: &Tensor,
+    ) -> Result<()>;
+
+    /// The work that any variant must do.
+    fn cost(problem: &Self::Problem) -> Cost;
+
+    /// The result in row-major order, computed on the host in `f64`.
+    fn reference(&self, problem: &Self::Problem) -> Result<Vec<f64>>;
+
+    /// The call that named tensors and attributes describe.
+    fn from_args(args: &mut Args) -> Result<Self>;
+
+    /// Fixed test problems for one float type: the edges, and sizes that cross every block.
+    fn cases(dtype: DType) -> Vec<Case>;
+
+    /// A random test problem.
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case;
+
+    /// The problems that the benchmark times.
+    fn benchmarks() -> Vec<Case>;
+}
+
+/// The shape and type of an operator's result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Output {
+    /// The length of each dimension.
+    pub shape: Vec<usize>,
+    /// The type of the elements.
+    pub dtype: DType,
+}
+
+impl Output {
+    /// A result of this shape and type, if a tensor can be that large.
+    pub fn new(shape: Vec<usize>, dtype: DType) -> Result<Self> {
+        crate::Layout::contiguous(&shape)?;
+        Ok(Self { shape, dtype })
+    }
+
+    /// A result with the shape and type of `tensor`.
+    pub fn like(tensor: &Tensor) -> Self {
+        Self { shape: tensor.shape().to_vec(), dtype: tensor.dtype() }
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The size of the elements, in bytes.
+    pub fn bytes(&self) -> usize {
+        self.numel() * self.dtype.size()
+    }
+}
+
+/// The least work that a problem takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cost {
+    /// Floating-point operations; a multiply-add counts as two.
+    pub flops: usize,
+    /// Bytes read and written, each counted once.
+    pub bytes: usize,
+}
+
+/// One way to run an operator, with its block sizes.
+pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
+    /// Every name that [`name`](Self::name) can give.
+    const NAMES: &[&str];
+
+    /// A stable name, by which users and tests pick it.
+    fn name(&self) -> &'static str;
+}
+
+/// A variant, and the resources that it runs with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan<V> {
+    /// The kernel and its block sizes.
+    pub variant: V,
+    /// The units that run it.
+    pub grid: Grid,
+    /// The number of elements in a vector.
+    pub lanes: usize,
+    /// The number of `f32` values of scratch memory.
+    pub scratch: usize,
+}
+
+impl<V> Plan<V> {
+    /// The same resources, with the variant wrapped by `wrap`.
+    pub fn map<U>(self, wrap: impl FnOnce(V) -> U) -> Plan<U> {
+        Plan { variant: wrap(self.variant), grid: self.grid, lanes: self.lanes, scratch: self.scratch }
+    }
+}
+
+/// The units that run a kernel. Kernels loop over their work, so any number of cubes covers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grid {
+    /// The number of cubes.
+    pub cubes: usize,
+    /// The number of units in a cube.
+    pub units: usize,
+}
+

@@ -1,0 +1,185 @@
+//! The launch queue: the one place that hands work to CubeCL.
+//!
+//! Operators are collected on the caller's thread and submitted in short batches *on the device's
+//! own thread*, while the caller sleeps. That closes three traps at once:
+//!
+//! - A panic in a backend's compiler is seen, where it would otherwise leave stale data behind.
+//! - Everything runs on one stream. CubeCL's streams are per thread, and unordered.
+//! - On the CPU, the caller and the device's thread do not spin on the cores that the kernels need.
+
+use std::{
+    ops::Range,
+    sync::{Arc, LazyLock},
+};
+
+use cubecl::client::Client;
+use cubecl_environment::stream::StreamId;
+
+use crate::{
+    Element, Error, Result, catch_panic,
+    faults::{Faults, Slots},
+    storage::{GRANULE, Health, Storage},
+};
+
+/// A batch is submitted when it has this many operators...
+const BATCH_JOBS: usize = 64;
+/// ...or touches this many bytes, which keeps large operators from waiting.
+const BATCH_BYTES: usize = 32 << 20;
+
+/// All sessions share one stream, and so one memory pool for each device.
+static STREAM: LazyLock<StreamId> = LazyLock::new(StreamId::allocate);
+
+pub(crate) type Kernel = Box<dyn FnOnce(&Client) + Send>;
+
+/// One operator call.
+pub(crate) struct Job {
+    pub op: &'static str,
+    pub inputs: Vec<Arc<Storage>>,
+    pub output: Arc<Storage>,
+    /// Whether it writes every element of `output`, so that an earlier failure there is void.
+    pub overwrites: bool,
+    pub scratch: Option<Arc<Storage>>,
+    pub faults: Slots,
+    pub kernels: Vec<Kernel>,
+}
+
+pub(crate) struct Queue {
+    client: Client,
+    /// Whether a batch must finish before the caller goes on, because they compete for cores.
+    synchronous: bool,
+    jobs: Vec<Job>,
+    bytes: usize,
+    pub faults: Faults,
+}
+
+impl Queue {
+    pub fn new(client: Client, synchronous: bool) -> Self {
+        Self { client, synchronous, jobs: Vec::new(), bytes: 0, faults: Faults::new() }
+    }
+
+    /// Queues a job that touches `bytes` of memory.
+    pub fn push(&mut self, job: Job, bytes: usize) -> Result<()> {
+        let op = job.op;
+        self.jobs.push(job);
+        self.bytes += bytes;
+        if self.faults.is_full() {
+            self.submit(op, |queue| {
+ queue.resolve_faults();
+ Ok(())
+})
+        } else if self.jobs.len() >= BATCH_JOBS || self.bytes >= BATCH_BYTES {
+            self.submit(op, |_| Ok(()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Gives `storage` its memory now, with `contents` if there are any.
+    pub fn allocate(&mut self, storage: &Storage, contents: Option<Vec<u8>>) -> Result<()> {
+        self.submit("tensor", |queue| {
+            let handle = storage.allocate_lasting(&queue.client, contents);
+            queue.client.check([handle]).map_err(|error| failed("tensor", error))
+        })
+    }
+
+    /// Waits for all queued work.
+    pub fn sync(&mut self) -> Result<()> {
+        self.submit("sync", |queue| {
+            cubecl::future::block_on(queue.client.sync()).map_err(|error| failed("sync", error))
+        })
+    }
+
+    /// The elements of `storage` in `span`, or the failure that kept them from being written.
+    pub fn read<T: Element>(&mut self, storage: &Storage, span: Range<usize>) -> Result<Vec<T>> {
+        self.submit("read", |queue| {
+            queue.resolve_faults();
+            if let Some(failure) = &storage.health().failure {
+                return Err(failure.clone());
+            }
+            download(&queue.client, storage, span)
+        })
+    }
+
+    fn resolve_faults(&mut self) {
+        let client = &self.client;
+        self.faults.prepare(client);
+        self.faults.resolve(|flags| download(client, flags, 0..flags.bytes / size_of::<u32>()));
+    }
+
+    /// Runs the queued jobs and then `then`, on the device's thread.
+    fn submit<T: Send + 'static>(
+        &mut self,
+        op: &'static str,
+        then: impl FnOnce(&mut Self) -> Result<T> + Send,
+    ) -> Result<T> {
+        let client = self.client.clone();
+        let batch = || {
+            self.bytes = 0;
+            for job in std::mem::take(&mut self.jobs) {
+                self.run(job);
+            }
+            let result = then(self);
+            if self.synchronous {
+                self.client.flush().map_err(|error| failed(op, error))?;
+            }
+            result
+        };
+        STREAM.executes(|| client.exclusive(batch)).map_err(|error| failed(op, error))?
+    }
+
+    /// Launches a job's kernels, unless an input has failed, and records the outcome on its output.
+    fn run(&mut self, job: Job) {
+        let Job { op, inputs, output, overwrites, scratch, faults, kernels } = job;
+        let mut health = Health { failure: None, suspects: faults };
+        for input in &inputs {
+            health.merge(&input.health());
+        }
+        if !overwrites {
+            health.merge(&output.health());
+        }
+        if health.failure.is_none() {
+            let client = &self.client;
+            let launch = || {
+                if faults != 0 {
+                    self.faults.prepare(client);
+                }
+                for storage in inputs.iter().chain(&scratch) {
+                    storage.allocate(client);
+                }
+                let handle = output.allocate(client);
+                // A later launch would wipe CubeCL's record of a failure, so each is checked.
+                kernels.into_iter().try_for_each(|kernel| {
+                    kernel(client);
+                    client.check([handle]).map_err(|error| error.to_string())
+                })
+            };
+            health.failure = catch_panic(launch).flatten().err().map(|error| failed(op, error));
+        }
+        if health.suspects != 0 {
+            self.faults.track(&output);
+        }
+        *output.health() = health;
+    }
+}
+
+fn download<T: bytemuck::Pod>(
+    client: &Client,
+    storage: &Storage,
+    span: Range<usize>,
+) -> Result<Vec<T>> {
+    if span.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (start, end) = (span.start * size_of::<T>(), span.end * size_of::<T>());
+    let skipped = start / GRANULE * GRANULE;
+    let unread = storage.padded_bytes() - end.next_multiple_of(GRANULE);
+    let handle = storage.allocate(client).clone();
+    let handle = handle.offset_start(skipped as u64).offset_end(unread as u64);
+    let bytes = client.read_one(handle).map_err(|error| failed("read", error))?;
+    // On the CPU `bytes` is the live buffer, so it is copied before any other launch.
+    Ok(bytemuck::pod_collect_to_vec(&bytes[start - skipped..end - skipped]))
+}
+
+fn failed(op: &'static str, reason: impl ToString) -> Error {
+    Error::Device { op, reason: reason.to_string() }
+}

@@ -1,0 +1,82 @@
+//! A device buffer, and whether its contents can be trusted.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use cubecl::{bytes::Bytes, client::Client, server::Handle};
+
+use crate::{Error, faults::Slots};
+
+/// Buffers are padded to this many bytes, and reads start at a multiple of it: wgpu copies whole
+/// words only.
+pub(crate) const GRANULE: usize = 16;
+
+/// The size from which a long-lived buffer stays out of CubeCL's pool. The pool sizes its pages by
+/// the largest buffer it has seen and keeps them, so weights would inflate it for good.
+const UNPOOLED_BYTES: usize = 1 << 20;
+
+/// What is known to be, or may turn out to be, wrong with a buffer's contents.
+#[derive(Clone, Default)]
+pub(crate) struct Health {
+    pub failure: Option<Error>,
+    /// The fault flags that its contents depend on, and that have not been read yet.
+    pub suspects: Slots,
+}
+
+impl Health {
+    pub fn merge(&mut self, other: &Health) {
+        self.suspects |= other.suspects;
+        if self.failure.is_none() {
+            self.failure.clone_from(&other.failure);
+        }
+    }
+}
+
+/// The memory behind tensors. It is allocated when the queue first needs it, so that the
+/// temporaries of queued operators reuse each other's space.
+pub(crate) struct Storage {
+    pub bytes: usize,
+    handle: OnceLock<Handle>,
+    health: Mutex<Health>,
+}
+
+impl Storage {
+    pub fn new(bytes: usize) -> Arc<Self> {
+        Arc::new(Self { bytes, handle: OnceLock::new(), health: Mutex::default() })
+    }
+
+    /// The size of the device buffer. It is never empty, so that it can always be bound.
+    pub fn padded_bytes(&self) -> usize {
+        self.bytes.max(1).next_multiple_of(GRANULE)
+    }
+
+    pub fn allocate(&self, client: &Client) -> &Handle {
+        self.handle.get_or_init(|| client.empty(self.padded_bytes()))
+    }
+
+    /// Allocates a long-lived buffer, with `contents` if there are any.
+    pub fn allocate_lasting(&self, client: &Client, contents: Option<Vec<u8>>) -> &Handle {
+        let size = self.padded_bytes();
+        let create = |contents: Option<Vec<u8>>| match contents {
+            Some(mut bytes) => {
+                bytes.reserve_exact(size - bytes.len());
+                bytes.resize(size, 0);
+                client.create(Bytes::from_bytes_vec(bytes))
+            }
+            None => client.empty(size),
+        };
+        self.handle.get_or_init(|| match size < UNPOOLED_BYTES {
+            true => create(contents),
+            false => client.memory_dedicated_allocation(contents, create),
+        })
+    }
+
+    /// The buffer of an argument of the launch in progress.
+    pub fn bound(&self) -> Handle {
+        let handle = self.handle.get();
+        handle.expect("a kernel takes only its operator's inputs, output and scratch").clone()
+    }
+
+    pub fn health(&self) -> MutexGuard<'_, Health> {
+        self.health.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

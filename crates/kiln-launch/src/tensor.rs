@@ -1,0 +1,125 @@
+//! Tensors: typed, strided views of device memory.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use num_traits::AsPrimitive;
+
+use crate::{Check, Context, DType, Element, Layout, Result, dtype::with_element, storage::Storage};
+
+/// A typed, strided view of device memory.
+///
+/// Clones and views are free and share that memory. A negative dimension counts from the end.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) context: Context,
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) layout: Layout,
+    pub(crate) dtype: DType,
+}
+
+impl Tensor {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The number of dimensions.
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.layout.numel()
+    }
+
+    /// The size of the elements, in bytes.
+    pub fn bytes(&self) -> usize {
+        self.numel() * self.dtype.size()
+    }
+
+    /// Where the elements lie in the underlying memory.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The context that it belongs to.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The view with two dimensions swapped.
+    pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
+        Ok(self.view(self.layout.transpose(first, second)?))
+    }
+
+    /// The view of `range` along `dim`.
+    pub fn slice(&self, dim: isize, range: Range<usize>) -> Result<Self> {
+        Ok(self.view(self.layout.slice(dim, range)?))
+    }
+
+    /// The view that repeats dimensions of one element, and adds leading ones, to reach `shape`.
+    pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Ok(self.view(self.layout.broadcast_to(shape.as_ref())?))
+    }
+
+    /// The view of the same elements, in the same order, with another shape. It never copies: if
+    /// the strides allow no such view, that is an error.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Ok(self.view(self.layout.reshape(shape.as_ref())?))
+    }
+
+    /// Any view of the underlying memory. `strides` and `offset` count elements, from its start.
+    pub fn as_strided(
+        &self,
+        shape: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        offset: usize,
+    ) -> Result<Self> {
+        let layout = Layout::new(shape.as_ref(), strides.as_ref(), offset)?;
+        let held = self.storage.bytes / self.dtype.size();
+        Check("as_strided").shape(layout.span().end <= held, || {
+            format!("{layout:?} is out of range for a buffer of {held} elements")
+        })?;
+        Ok(self.view(layout))
+    }
+
+    /// Waits for the elements and gives them in row-major order. If the operator that wrote them
+    /// failed, or any that it depends on, that failure is returned here.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Check("to_vec").dtype("self", self, &[T::DTYPE])?;
+        let span = self.layout.span();
+        let values = self.context.queue().read::<T>(&self.storage, span.clone())?;
+        Ok(match self.layout.is_contiguous() {
+            true => values,
+            false => self.layout.positions().map(|at| values[at - span.start]).collect(),
+        })
+    }
+
+    /// Like [`to_vec`](Self::to_vec), for any element type, widened to `f64`.
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
+        with_element!(self.dtype, T => {
+            Ok(self.to_vec::<T>()?.into_iter().map(AsPrimitive::<f64>::as_).collect())
+        })
+    }
+
+    /// Like [`to_vec`](Self::to_vec), for any element type, as native-endian bytes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        with_element!(self.dtype, T => Ok(bytemuck::cast_slice(&self.to_vec::<T>()?).to_vec()))
+    }
+
+    fn view(&self, layout: Layout) -> Self {
+        Self { layout, ..self.clone() }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}, {:?})", self.dtype, self.layout)
+    }
+}

@@ -1,0 +1,98 @@
+//! The host's side of a [`View`].
+
+use std::sync::Arc;
+
+use cubecl::prelude::*;
+
+use super::{Access, View, ViewExpand};
+use crate::storage::Storage;
+
+define_size!(Bound);
+
+/// The launch argument of a [`View`].
+///
+/// The offset travels as a scalar, because wgpu cannot bind a buffer at any byte.
+pub struct ViewArg {
+    storage: Arc<Storage>,
+    offset: usize,
+    /// The listed dimensions as (length, stride), outermost first. There is at least one.
+    listed: Vec<(usize, usize)>,
+    step: usize,
+    pitch: usize,
+    len: usize,
+    access: Access,
+}
+
+impl ViewArg {
+    /// Lists the items that the last `item_rank` dimensions of `tensor` make.
+    pub(crate) fn new(tensor: &crate::Tensor, item_rank: usize, lanes: usize) -> Self {
+        let layout = tensor.layout();
+        let from_end = |back: usize| match tensor.rank().checked_sub(back) {
+            Some(dim) if back <= item_rank => (layout.shape()[dim], layout.strides()[dim]),
+            _ => (1, 0),
+        };
+        let ((len, step), (_, pitch)) = (from_end(1), from_end(2));
+        let mut listed = layout.runs(tensor.rank().saturating_sub(item_rank));
+        if listed.is_empty() {
+            listed.push((1, 0));
+        }
+        let offset = layout.offset();
+        let mut distances = listed.iter().map(|&(_, stride)| stride).chain([offset, pitch, len]);
+        let access = if step != 1 && len > 1 {
+            Access::Strided
+        } else if lanes > 1 && distances.all(|distance| distance.is_multiple_of(lanes)) {
+            Access::Aligned(lanes)
+        } else {
+            Access::Dense
+        };
+        Self { storage: tensor.storage.clone(), offset, listed, step, pitch, len, access }
+    }
+
+    /// The same view, for a kernel that reads or writes single elements.
+    pub fn scalar(mut self) -> Self {
+        if let Access::Aligned(_) = self.access {
+            self.access = Access::Dense;
+        }
+        self
+    }
+
+    /// The same view, for a kernel that also adds `distance` to the start of a row.
+    pub fn also_shifted_by(self, distance: usize) -> Self {
+        match self.access {
+            Access::Aligned(lanes) if !distance.is_multiple_of(lanes) => self.scalar(),
+            _ => self,
+        }
+    }
+}
+
+impl<E: Numeric> LaunchArg for View<E> {
+    type RuntimeArg = ViewArg;
+    /// The access, and the number of listed dimensions.
+    type CompilationArg = (Access, usize);
+
+    fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> (Access, usize) {
+        let lanes = if let Access::Aligned(lanes) = arg.access { lanes } else { 1 };
+        let size = launcher.with_scope(E::__expand_size) * lanes;
+        // SAFETY: the length is that of the storage itself.
+        let data = unsafe { BufferArg::from_raw_parts(arg.storage.bound(), arg.storage.bytes / size) };
+        launcher.register_buffer(data, size);
+        let dims = arg.listed[1..].iter().rev().map(|&(len, _)| len);
+        let strides = arg.listed.iter().rev().map(|&(_, stride)| stride);
+        for scalar in [arg.offset, arg.step, arg.pitch, arg.len].into_iter().chain(dims).chain(strides) {
+            <usize as LaunchArg>::register(scalar, launcher);
+        }
+        (arg.access, arg.listed.len())
+    }
+
+    fn expand(&(access, listed): &(Access, usize), builder: &mut KernelBuilder) -> ViewExpand<E> {
+        let lanes = if let Access::Aligned(lanes) = access { lanes } else { 1 };
+        builder.scope.register_size::<Bound>(lanes);
+        let buffer = BufferCompilationArg { inplace: None };
+        let data = <[Vector<E, Bound>] as LaunchArg>::expand(&buffer, builder).expand.into();
+        let [offset, step, pitch, len] = [(); 4].map(|()| <usize as LaunchArg>::expand(&(), builder));
+        let [dims, strides] = [listed - 1, listed].map(|count| {
+            <Sequence<usize> as LaunchArg>::expand(&std::iter::repeat_n((), count).collect(), builder)
+        });
+        ViewExpand { data, offset, dims, strides, step, pitch, len, access }
+    }
+}

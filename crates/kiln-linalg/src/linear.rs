@@ -1,0 +1,182 @@
+//! Linear layers, with their bias, activation and residual fused in.
+
+use kiln_launch::{
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor,
+};
+
+use crate::{
+    Activation, Weight,
+    product::{Kernel, Operands, Problem},
+};
+
+/// `activation(x @ weight.T + bias) + residual`, in one kernel.
+///
+/// `x` is [.., inputs] and the result [.., outputs], of the same type. `weight` and `bias` may have
+/// any float type: they are widened as they are read, and `x` is never rounded to theirs. All
+/// arithmetic is in `f32`, and the result is rounded once.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    x: Tensor,
+    weight: Weight,
+    /// What a case's weight was packed from, so that the reference checks the packing too.
+    unpacked: Option<Tensor>,
+    bias: Option<Tensor>,
+    residual: Option<Tensor>,
+    activation: Activation,
+}
+
+impl Linear {
+    /// `x @ weight.T`. `weight` is a `&Tensor` of [outputs, inputs], or a packed [`&Weight`](Weight).
+    pub fn new(x: &Tensor, weight: impl Into<Weight>) -> Self {
+        let activation = Activation::Identity;
+        Self { x: x.clone(), weight: weight.into(), unpacked: None, bias: None, residual: None, activation }
+    }
+
+    /// Adds `bias`, with one value for each output, before the activation.
+    pub fn bias<'a>(self, bias: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { bias: bias.into().cloned(), ..self }
+    }
+
+    /// Applies `activation`.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// Adds `residual` after the activation. It has the type of `x`, and broadcasts to the result.
+    pub fn residual<'a>(self, residual: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { residual: residual.into().cloned(), ..self }
+    }
+
+    fn operands(&self) -> Result<Operands> {
+        Ok(Operands {
+            left: self.x.clone(),
+            right: self.weight.right(Check(Self::NAME))?,
+            bias: self.bias.clone(),
+            residual: self.residual.clone(),
+            activation: self.activation,
+        })
+    }
+}
+
+impl Op for Linear {
+    const NAME: &str = "linear";
+    const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Kernel;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        let mut inputs = vec![("x", &self.x), ("weight", self.weight.tensor())];
+        inputs.extend(self.bias.iter().map(|bias| ("bias", bias)));
+        inputs.extend(self.residual.iter().map(|residual| ("residual", residual)));
+        inputs
+    }
+
+    fn problem(&self) -> Result<Problem> {
+        let check = Check(Self::NAME);
+        check.float("x", &self.x)?;
+        check.float("weight", self.weight.tensor())?;
+        let operands = self.operands()?;
+        let (inputs, outputs) = operands.right.size();
+        check.shape(self.x.shape().last() == Some(&inputs), || {
+            format!("`x` has shape {:?}, but `weight` takes {inputs} inputs", self.x.shape())
+        })?;
+        let shape = operands.result_shape();
+        if let Some(bias) = &self.bias {
+            check.float("bias", bias)?;
+            check.has_shape("bias", bias, &[outputs])?;
+        }
+        if let Some(residual) = &self.residual {
+            check.dtype("residual", residual, &[self.x.dtype()])?;
+            check.broadcast("residual", residual, &shape)?;
+        }
+        operands.problem(shape, self.inputs().iter().map(|(_, input)| input.bytes()).sum())
+    }
+
+    fn output(problem: &Problem) -> Output {
+        problem.output.clone()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
+        problem.plans(device)
+    }
+
+    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+        self.operands()?.launch(launch, problem, kernel, out)
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.cost()
+    }
+
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
+        let mut operands = self.operands()?;
+        if let Some(source) = &self.unpacked {
+            operands.right = Weight::from(source).right(Check(Self::NAME))?;
+        }
+        operands.reference(problem)
+    }
+
+    fn from_args(args: &mut Args) -> Result<Self> {
+        let (x, weight) = (args.tensor("x")?, args.tensor("weight")?);
+        let packed = args.optional_attr("packed")?.unwrap_or(false);
+        Ok(Self {
+            x,
+            weight: if packed { Weight::pack(&weight)? } else { Weight::from(&weight) },
+            unpacked: packed.then_some(weight),
+            bias: args.optional_tensor("bias"),
+            residual: args.optional_tensor("residual"),
+            activation: args.optional_attr("activation")?.unwrap_or_default(),
+        })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let mut cases = Vec::new();
+        for packed in [false, true] {
+            let narrow = |rows| layer(DType::F32, dtype, &[rows, 576], 192);
+            let fused = |rows| {
+                let case = layer(dtype, dtype, &[2, rows, 72], 100).random("bias", dtype, [100]);
+                case.random("residual", dtype, [2, rows, 100]).attr("activation", "gelu")
+            };
+            let empty = layer(dtype, dtype, &[2, 0], 5).random("bias", DType::F32, [5]);
+            let all = [narrow(1), narrow(64), fused(1), fused(19), empty];
+            cases.extend(all.map(|case| case.attr("packed", packed)));
+        }
+        let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
+        cases.extend(ACTIVATIONS.map(|activation| {
+            Case::new()
+                .filled("x", dtype, [8, 1], Fill::Values(extremes.clone()))
+                .filled("weight", dtype, [1, 1], Fill::Values(vec![1.0]))
+                .attr("activation", activation)
+        }));
+        cases
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let (mut shape, outputs) = (draw.shape(1..=3), draw.width());
+        let mut case = layer(dtype, draw.pick(DType::FLOATS), &shape, outputs);
+        if draw.flag() {
+            case = case.random("bias", draw.pick(DType::FLOATS), [outputs]);
+        }
+        if draw.flag() {
+            shape.pop();
+            shape.push(outputs);
+            case = case.random("residual", dtype, draw.broadcastable(&shape));
+        }
+        case.attr("activation", draw.pick(&ACTIVATIONS)).attr("packed", draw.flag())
+    }
+
+    fn benchmarks() -> Vec<Case> {
+        vec![
+            layer(DType::F32, DType::F32, &[1, 576], 49152),
+            layer(DType::F32, DType::BF16, &[1, 576], 49152).attr("packed", true),
+            layer(DType::F32, DType::F32, &[512, 576], 3072),
+            layer(DType::F32, DType::BF16, &[512, 576], 3072).attr("packed", true),
+        ]
+    }
+}
+
+const ACTIVATIONS: [&str; 5] = ["copy", "relu", "silu", "gelu", "gelu_tanh"];
+
+fn layer(dtype: DType, weight: DType, x: &[usize], outputs: usize) -> Case {
+    Case::new().random("x", dtype, x).random("weight", weight, [outputs, x[x.len() - 1]])
+}

@@ -1,0 +1,153 @@
+//! Batched matrix products.
+
+use kiln_launch::{
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Op, Output, Plan, Result, Tensor,
+    broadcast_shapes,
+};
+
+use crate::{
+    Activation,
+    product::{Kernel, Operands, Problem, Right},
+};
+
+/// `a @ b`, as in PyTorch, for floats of one type.
+///
+/// The last two dimensions are the matrices, and the others broadcast. A vector on the left is a
+/// row and on the right a column; that dimension is dropped from the result. Products and sums are
+/// in `f32`, and the result is rounded once. An inner length of 0 gives zeros.
+#[derive(Clone, Debug)]
+pub struct Matmul {
+    a: Tensor,
+    b: Tensor,
+}
+
+impl Matmul {
+    /// The product of `a` and `b`.
+    pub fn new(a: &Tensor, b: &Tensor) -> Self {
+        Self { a: a.clone(), b: b.clone() }
+    }
+
+    /// `a` as [batch.., m, k] and `b` as [batch.., k, n].
+    fn broadcast(&self) -> Result<(Tensor, Tensor)> {
+        let (a_shape, b_shape) = (self.a.shape(), self.b.shape());
+        let clash = |what: String| Error::Shape {
+            op: Self::NAME,
+            reason: format!("`a` has shape {a_shape:?} and `b` has shape {b_shape:?}: {what}"),
+        };
+        let no_rank = || clash("neither may have rank 0".into());
+        let (a_batch, m, k) = match *a_shape {
+            [] => return Err(no_rank()),
+            [k] => (&[][..], 1, k),
+            [ref batch @ .., m, k] => (batch, m, k),
+        };
+        let (b, b_batch, depth, n) = match *b_shape {
+            [] => return Err(no_rank()),
+            [k] => (self.b.reshape([k, 1])?, &[][..], k, 1),
+            [ref batch @ .., k, n] => (self.b.clone(), batch, k, n),
+        };
+        if k != depth {
+            return Err(clash(format!("the inner lengths {k} and {depth} differ")));
+        }
+        let batch = broadcast_shapes(a_batch, b_batch)
+            .ok_or_else(|| clash("the batch dimensions do not broadcast".into()))?;
+        let a = self.a.broadcast_to([&batch[..], &[m, k]].concat())?;
+        // One matrix for the whole batch makes the rows of `a` one tall matrix.
+        match b_batch.iter().all(|&len| len == 1) {
+            true => Ok((a, b.reshape([k, n])?)),
+            false => Ok((a, b.broadcast_to([&batch[..], &[k, n]].concat())?)),
+        }
+    }
+
+    fn operands(&self) -> Result<Operands> {
+        let (left, right) = self.broadcast()?;
+        let right = Right::Matrices(right);
+        Ok(Operands { left, right, bias: None, residual: None, activation: Activation::Identity })
+    }
+}
+
+impl Op for Matmul {
+    const NAME: &str = "matmul";
+    const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Kernel;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("a", &self.a), ("b", &self.b)]
+    }
+
+    fn problem(&self) -> Result<Problem> {
+        Check(Self::NAME).float("a", &self.a)?;
+        Check(Self::NAME).dtype("b", &self.b, &[self.a.dtype()])?;
+        let operands = self.operands()?;
+        let mut shape = operands.result_shape();
+        let rank = shape.len();
+        if self.b.rank() == 1 {
+            shape.remove(rank - 1);
+        }
+        if self.a.rank() == 1 {
+            shape.remove(rank - 2);
+        }
+        operands.problem(shape, self.a.bytes() + self.b.bytes())
+    }
+
+    fn output(problem: &Problem) -> Output {
+        problem.output.clone()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
+        problem.plans(device)
+    }
+
+    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+        self.operands()?.launch(launch, problem, kernel, out)
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.cost()
+    }
+
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
+        self.operands()?.reference(problem)
+    }
+
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(Self { a: args.tensor("a")?, b: args.tensor("b")? })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let (nan, inf) = (f64::NAN, f64::INFINITY);
+        vec![
+            case(dtype, &[1, 1], &[1, 1]),
+            case(dtype, &[2, 0], &[0, 3]),
+            case(dtype, &[0, 4], &[4, 3]),
+            case(dtype, &[37], &[37]),
+            case(dtype, &[37], &[2, 37, 5]),
+            case(dtype, &[3, 700], &[700, 150]),
+            case(dtype, &[2, 1, 33, 48], &[3, 48, 17]),
+            case(dtype, &[128, 64], &[64, 128]),
+            case(dtype, &[131, 701], &[701, 259]),
+            case(dtype, &[1100, 9], &[9, 1100]),
+            // A bad value spoils its own row or column, and no other.
+            Case::new()
+                .filled("a", dtype, [3, 2], Fill::Values(vec![nan, 1.0, 1.0, 2.0, inf, 1.0]))
+                .filled("b", dtype, [2, 3], Fill::Values(vec![1.0, 0.0, 1.0, 2.0, 3.0, -inf])),
+        ]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let batch: Vec<_> = (0..draw.size(0..=2)).map(|_| draw.size(1..=3)).collect();
+        let (m, k, n) = (draw.size(1..=24), draw.width(), draw.width());
+        let [a, b] = [[m, k], [k, n]].map(|matrix| [draw.broadcastable(&batch), matrix.into()].concat());
+        case(dtype, &a, &b)
+    }
+
+    fn benchmarks() -> Vec<Case> {
+        let mut cases: Vec<_> = [256, 1024, 2048].map(|n| case(DType::F32, &[n, n], &[n, n])).into();
+        cases.push(case(DType::F32, &[32, 128, 64], &[32, 64, 128]));
+        cases
+    }
+}
+
+fn case(dtype: DType, a: &[usize], b: &[usize]) -> Case {
+    Case::new().random("a", dtype, a).random("b", dtype, b)
+}

@@ -1,0 +1,283 @@
+//! The CPU's product for many rows.
+//!
+//! The result is cut into blocks, and each core takes whole blocks, so cores share nothing and never
+//! wait. A core walks the depth in slices. For each slice it widens both operands to `f32` in its own
+//! scratch memory, in the order that the register tile reads them:
+//!
+//! - The left block is [tile, chunk, row, lane]. Packing is then plain vector copies, and a tile
+//!   still reads one unbroken stream.
+//! - The right block is packed a few panels at a time, as [panel, k, lane]. One panel stays in L1
+//!   while every tile of the left block streams past it.
+//!
+//! Sums stay in scratch memory as `f32`, tile after tile, until the last slice.
+
+use cubecl::prelude::*;
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
+use kiln_tile::{
+    math::blocks,
+    registers::{Left, multiply_add, tile_rows, zeros},
+    spread::{Spread, core_grid, share},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue};
+
+/// The panels packed together, so that a row of the right operand is read several cache lines at
+/// a time.
+const GROUP: usize = 8;
+
+/// The longest sides of a block. Longer ones pack less often; these keep its sums to 2 MiB.
+const MAX_ROWS: usize = 512;
+const MAX_COLS: usize = 1024;
+
+/// The time to pack one value, in multiply-adds.
+const PACK_COST: usize = 16;
+
+/// The block sizes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blocks {
+    /// The rows of a register tile.
+    tile_rows: usize,
+    /// The rows of a block: a multiple of `tile_rows`.
+    rows: usize,
+    /// The columns of a block: a multiple of the lanes.
+    cols: usize,
+    /// The length of a slice of the depth: a multiple of the lanes.
+    depth: usize,
+}
+
+pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
+    let [batch, m, k, n] = [problem.batch, problem.m, problem.k, problem.n].map(|len| len.max(1));
+    let grid = core_grid(cpu.cores, problem.work() / lanes);
+    let tile_rows = tile_rows(cpu.registers);
+    // A panel takes a little over half of L1, which leaves room for the left operand's stream.
+    let max_depth = (cpu.l1_bytes * 5 / 8 / (lanes * size_of::<f32>())).max(lanes);
+    let depth = k.div_ceil(k.div_ceil(max_depth)).next_multiple_of(lanes);
+
+    // Of the even cuts that keep blocks in bounds, take the one whose busiest core is done first.
+    let cuts = |len: usize, max: usize, multiple: usize| {
+        let fewest = len.div_ceil(max);
+        (fewest..fewest + grid.units).map(move |parts| len.div_ceil(parts).next_multiple_of(multiple))
+    };
+    let time = |&(rows, cols): &(usize, usize)| {
+        let rounds = (batch * m.div_ceil(rows) * n.div_ceil(cols)).div_ceil(grid.units);
+        rounds * (rows * cols + PACK_COST * (rows + cols))
+    };
+    let (rows, cols) = cuts(m, MAX_ROWS, tile_rows)
+        .flat_map(|rows| cuts(n, MAX_COLS, lanes).map(move |cols| (rows, cols)))
+        .min_by_key(time)
+        .unwrap_or((tile_rows, lanes));
+
+    let scratch = grid.units * (rows * depth + GROUP * lanes * depth + rows * cols);
+    Plan { variant: Kernel::Cores(Blocks { tile_rows, rows, cols, depth }), grid, lanes, scratch }
+}
+
+pub(super) fn launch(
+    launch: &mut Launch,
+    operands: &Operands,
+    problem: &Problem,
+    blocks: Blocks,
+    out: &Tensor,
+) -> Result<()> {
+    // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit the scratch memory
+    // that the kernel lays out from the same `blocks`.
+    unsafe {
+        launch!(
+            launch,
+            cores_kernel::launch_unchecked,
+            launch.lanes(),
+            launch.rows(&operands.left),
+            launch.matrices(operands.right.tensor()),
+            operands.epilogue(|tensor| launch.rows(tensor))?,
+            launch.rows(out),
+            launch.scratch()?,
+            problem.batch,
+            problem.m,
+            blocks.rows,
+            blocks.cols,
+            blocks.depth,
+            blocks.tile_rows,
+            problem.order == Order::Panels,
+            operands.elems(launch)?,
+        );
+    }
+    Ok(())
+}
+
+/// A slice of the depth.
+#[derive(CubeType)]
+struct Slice {
+    start: usize,
+    len: usize,
+    /// `len` in vectors, rounded up. Both operands are padded to that with zeros.
+    chunks: usize,
+}
+
+#[cube(launch_unchecked)]
+fn cores_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
+    left: &View<E>,
+    right: &View<W>,
+    epilogue: &Epilogue<E, B>,
+    out: &mut View<E>,
+    scratch: &mut Scratch,
+    batch: usize,
+    m: usize,
+    block_rows: usize,
+    block_cols: usize,
+    block_depth: usize,
+    #[comptime] tile_rows: usize,
+    #[comptime] in_panels: bool,
+    #[define(E, W, B)] _elems: [ElemType; 3],
+) {
+    let lanes = N::value();
+    let (k, n) = (left.len, out.len);
+    let left_at = scratch.own_start::<N>();
+    let right_at = left_at + block_rows * block_depth / lanes;
+    let sums_at = right_at + GROUP * block_depth;
+
+    let (down, across) = (blocks(m, block_rows), blocks(n, block_cols));
+    let slices = max(blocks(k, block_depth), 1usize);
+    let tasks = share(batch * down * across, Spread::Cores);
+    for task in tasks.start..tasks.end {
+        let matrix = task / (down * across);
+        let top = task % down * block_rows;
+        let (first_row, rows) = (matrix * m + top, min(block_rows, m - top));
+        let first_col = task / down % across * block_cols;
+        let (tiles, panels) = (blocks(rows, tile_rows), blocks(min(block_cols, n - first_col), lanes));
+        for index in 0..slices {
+            let start = index * block_depth;
+            let len = min(block_depth, k - start);
+            let slice = Slice { start, len, chunks: blocks(len, lanes) };
+            pack_left::<E, N>(left, first_row, rows, &slice, scratch, left_at, tile_rows);
+            for group in range_stepped(0, panels, GROUP) {
+                let (col, count) = (first_col + group * lanes, min(GROUP, panels - group));
+                pack_right::<W, N>(right, matrix, col, count, &slice, scratch, right_at, in_panels);
+                let group_at = sums_at + group * tiles * tile_rows;
+                for panel in 0..count {
+                    for tile in 0..tiles {
+                        multiply_tile::<N>(
+                            scratch,
+                            left_at + tile * slice.chunks * tile_rows,
+                            right_at + panel * slice.chunks * lanes,
+                            group_at + (panel * tiles + tile) * tile_rows,
+                            &slice,
+                            tile_rows,
+                        );
+                    }
+                }
+                if index + 1 == slices {
+                    for row in 0..rows {
+                        for panel in 0..count {
+                            let sums = scratch.read::<N>(group_at + panel * tiles * tile_rows + row);
+                            epilogue.store::<N>(out, first_row + row, col + panel * lanes, sums);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adds one tile's product over one slice to its sums. Positions count vectors of scratch memory.
+#[cube]
+fn multiply_tile<N: Size>(
+    scratch: &mut Scratch,
+    left_at: usize,
+    right_at: usize,
+    sums_at: usize,
+    slice: &Slice,
+    #[comptime] tile_rows: usize,
+) {
+    let lanes = N::value();
+    let mut tile = zeros::<N>(tile_rows);
+    for chunk in 0..slice.chunks {
+        let start = (left_at + chunk * tile_rows) * lanes;
+        let left = Left { start, row_stride: lanes.runtime(), depth_stride: 1usize };
+        multiply_add::<N>(&mut tile, &*scratch, left, right_at + chunk * lanes, lanes);
+    }
+    if slice.start > 0 {
+        #[unroll]
+        for row in 0..tile_rows {
+            tile[row] += scratch.read::<N>(sums_at + row);
+        }
+    }
+    #[unroll]
+    for row in 0..tile_rows {
+        scratch.write::<N>(sums_at + row, tile[row]);
+    }
+}
+
+/// Packs `rows` rows. The last one repeats to fill its tile.
+#[cube]
+fn pack_left<E: Numeric, N: Size>(
+    left: &View<E>,
+    first_row: usize,
+    rows: usize,
+    slice: &Slice,
+    scratch: &mut Scratch,
+    at: usize,
+    #[comptime] tile_rows: usize,
+) {
+    for row in 0..blocks(rows, tile_rows) * tile_rows {
+        let from = left.start(first_row + min(row, rows - 1));
+        let to = at + row / tile_rows * slice.chunks * tile_rows + row % tile_rows;
+        for chunk in 0..slice.chunks {
+            let values = left.load::<N>(from, slice.start + chunk * N::value());
+            scratch.write::<N>(to + chunk * tile_rows, values);
+        }
+    }
+}
+
+/// Packs `count` panels from column `col` on, reading along whichever way the memory runs.
+#[cube]
+fn pack_right<W: Numeric, N: Size>(
+    right: &View<W>,
+    matrix: usize,
+    col: usize,
+    count: usize,
+    slice: &Slice,
+    scratch: &mut Scratch,
+    at: usize,
+    #[comptime] in_panels: bool,
+) {
+    let lanes = N::value();
+    let padded = slice.chunks * lanes;
+    let strided = right.is_strided();
+    if comptime!(in_panels || strided) {
+        for panel in 0..count {
+            let (top, col) = panel_start::<W, N>(right, matrix, col + panel * lanes, in_panels);
+            for k in 0..slice.len {
+                let values = right.load::<N>(top + (slice.start + k) * right.pitch, col);
+                scratch.write::<N>(at + panel * padded + k, values);
+            }
+        }
+    } else {
+        let top = right.start(matrix);
+        for k in 0..slice.len {
+            for panel in 0..count {
+                let values = right.load::<N>(top + (slice.start + k) * right.pitch, col + panel * lanes);
+                scratch.write::<N>(at + panel * padded + k, values);
+            }
+        }
+    }
+    for panel in 0..count {
+        for k in slice.len..padded {
+            scratch.write::<N>(at + panel * padded + k, Vector::new(0.0f32));
+        }
+    }
+}
+
+/// The (row, col) address of the top of the panel that begins at column `col` of `matrix`.
+#[cube]
+pub(super) fn panel_start<W: Numeric, N: Size>(
+    right: &View<W>,
+    matrix: usize,
+    col: usize,
+    #[comptime] in_panels: bool,
+) -> (usize, usize) {
+    if comptime!(in_panels) {
+        (right.start(col / N::value()), 0usize.runtime())
+    } else {
+        (right.start(matrix), col)
+    }
+}

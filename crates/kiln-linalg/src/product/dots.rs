@@ -1,0 +1,87 @@
+//! The product for a few rows against a right operand that runs along the depth, as an unpacked
+//! weight does.
+//!
+//! A team takes one column for a group of rows. Its members read the column once, in vectors along
+//! the depth, and add up their lanes at the end.
+
+use cubecl::prelude::*;
+use kiln_launch::{Device, Launch, Plan, Result, Tensor, View, launch};
+use kiln_tile::{
+    math::{Fold, blocks},
+    registers::zeros,
+    team::{self, Team},
+};
+
+use super::{Kernel, Operands, Problem, epilogue::Epilogue, stream::row_starts};
+
+pub(super) fn plans(problem: &Problem, device: &Device) -> impl Iterator<Item = Plan<Kernel>> {
+    let tasks = problem.batch * problem.n * problem.m.div_ceil(problem.row_group());
+    Team::plans(tasks, problem.k, device).into_iter().map(|plan| plan.map(Kernel::Dots))
+}
+
+pub(super) fn launch(
+    launch: &mut Launch,
+    operands: &Operands,
+    problem: &Problem,
+    team: Team,
+    out: &Tensor,
+) -> Result<()> {
+    // SAFETY: the views have the sizes in `problem`, and the kernel clamps rows to `m`. Panels have
+    // no plan with this kernel.
+    unsafe {
+        launch!(
+            launch,
+            dots_kernel::launch_unchecked,
+            launch.lanes(),
+            launch.rows(&operands.left),
+            launch.matrices(&operands.right.tensor().transpose(-1, -2)?),
+            operands.epilogue(|tensor| launch.rows(tensor).scalar())?,
+            launch.rows(out).scalar(),
+            problem.batch,
+            problem.m,
+            problem.row_group(),
+            team,
+            operands.elems(launch)?,
+        );
+    }
+    Ok(())
+}
+
+#[cube(launch_unchecked)]
+fn dots_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
+    left: &View<E>,
+    columns: &View<W>,
+    epilogue: &Epilogue<E, B>,
+    out: &mut View<E>,
+    batch: usize,
+    m: usize,
+    #[comptime] group: usize,
+    #[comptime] team: Team,
+    #[define(E, W, B)] _elems: [ElemType; 3],
+) {
+    let groups = blocks(m, group);
+    let tasks = team::rows(batch * out.len * groups, team);
+    let depth = team::columns::<N>(left.len, team);
+    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
+        let matrix = task / (out.len * groups);
+        let col = task / groups % out.len;
+        let top = task % groups * group;
+        let (first_row, rows) = (matrix * m + top, min(group, m - top));
+        let starts = row_starts::<E>(left, first_row, rows, group);
+        let column = columns.start(matrix) + col * columns.pitch;
+        let mut sums = zeros::<N>(group);
+        for k in range_stepped(depth.start, depth.end, depth.step) {
+            let values = columns.load::<N>(column, k);
+            #[unroll]
+            for row in 0..group {
+                sums[row] = fma(left.load::<N>(starts[row], k), values, sums[row]);
+            }
+        }
+        for row in 0..rows {
+            let sum = team::reduce::<f32, N>(sums[row], Fold::Sum, team);
+            if team::member(team) == 0 {
+                epilogue.store::<Const<1>>(out, first_row + row, col, Vector::new(sum));
+            }
+        }
+    }
+}

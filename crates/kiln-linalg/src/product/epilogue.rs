@@ -1,0 +1,52 @@
+//! What happens to a finished sum on its way to memory.
+
+use cubecl::prelude::*;
+use kiln_launch::{Launch, Result, Tensor, View, ViewArg};
+use kiln_tile::activation::{Activation, activate};
+
+use super::Operands;
+
+/// The result of a product, with the steps that are fused into its stores.
+#[derive(CubeType, CubeLaunch)]
+pub struct Epilogue<E: Numeric, B: Numeric> {
+    bias: ComptimeOption<View<B>>,
+    residual: ComptimeOption<View<E>>,
+    #[cube(comptime)]
+    activation: Activation,
+}
+
+#[cube]
+impl<E: Numeric, B: Numeric> Epilogue<E, B> {
+    /// Finishes the sums from `col` on of row number `row`, and writes them to `out`.
+    pub fn store<N: Size>(&self, out: &mut View<E>, row: usize, col: usize, sums: Vector<f32, N>) {
+        let mut value = sums;
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &self.bias {
+            value += bias.load::<N>(bias.start(0usize), col);
+        }
+        value = activate::<N>(value, self.activation);
+        #[comptime]
+        if let ComptimeOption::Some(residual) = &self.residual {
+            value += residual.load::<N>(residual.start(row), col);
+        }
+        out.store::<f32, N>(out.start(row), col, value);
+    }
+}
+
+impl Operands {
+    /// The launch argument of the epilogue. `view` makes the argument of each of its tensors.
+    pub(super) fn epilogue<E: Numeric, B: Numeric>(
+        &self,
+        view: impl Fn(&Tensor) -> ViewArg,
+    ) -> Result<EpilogueLaunch<E, B>> {
+        let residual = self.residual.as_ref().map(|residual| residual.broadcast_to(self.result_shape()));
+        let (bias, residual) = (self.bias.as_ref().map(&view), residual.transpose()?.as_ref().map(view));
+        Ok(EpilogueLaunch::new(bias.into(), residual.into(), self.activation))
+    }
+
+    /// The types of the left operand, the right one and the bias.
+    pub(super) fn elems(&self, launch: &Launch) -> Result<[ElemType; 3]> {
+        let bias = self.bias.as_ref().unwrap_or(&self.left);
+        Ok([launch.elem(&self.left)?, launch.elem(self.right.tensor())?, launch.elem(bias)?])
+    }
+}

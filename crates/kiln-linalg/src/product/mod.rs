@@ -1,0 +1,174 @@
+//! The product that `matmul` and `linear` both come down to, and the choice among its kernels.
+
+mod cores;
+mod dots;
+mod epilogue;
+mod reference;
+mod stream;
+mod tiles;
+
+use kiln_launch::{Cost, Device, DeviceKind, Launch, Output, Plan, Result, Tensor, Variant};
+use kiln_tile::team::Team;
+use serde::{Deserialize, Serialize};
+
+use crate::Activation;
+
+/// The most rows for which the kernels that read the right operand once for every few rows are
+/// the first guess...
+const FEW_ROWS: usize = 4;
+/// ...and the most for which they are offered at all.
+const MAX_FEW_ROWS: usize = 16;
+
+/// `activation(left * right + bias) + residual`.
+pub(crate) struct Operands {
+    /// [.., k]. Its rows are shared evenly among the matrices of `right`, in order.
+    pub left: Tensor,
+    pub right: Right,
+    pub bias: Option<Tensor>,
+    pub residual: Option<Tensor>,
+    pub activation: Activation,
+}
+
+/// The right operand.
+pub(crate) enum Right {
+    /// [batch.., k, n].
+    Matrices(Tensor),
+    /// One matrix as [panel, k, lane].
+    Panels { panels: Tensor, columns: usize },
+}
+
+impl Right {
+    /// The (k, n) of a matrix.
+    pub fn size(&self) -> (usize, usize) {
+        match self {
+            Self::Matrices(b) => (b.shape()[b.rank() - 2], b.shape()[b.rank() - 1]),
+            Self::Panels { panels, columns } => (panels.shape()[1], *columns),
+        }
+    }
+
+    fn tensor(&self) -> &Tensor {
+        let (Self::Matrices(tensor) | Self::Panels { panels: tensor, .. }) = self;
+        tensor
+    }
+}
+
+/// Which way the right operand's neighbours in memory run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Order {
+    AlongColumns,
+    AlongDepth,
+    Panels,
+}
+
+/// A checked product: `batch` times [m, k] by [k, n].
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub(crate) output: Output,
+    batch: usize,
+    m: usize,
+    k: usize,
+    n: usize,
+    order: Order,
+    input_bytes: usize,
+}
+
+/// The kernels of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kernel {
+    /// CPU-shaped, for many rows.
+    Cores(cores::Blocks),
+    /// CPU-shaped, for a few rows against vectors of columns.
+    Stream,
+    /// For a few rows: a team for each dot product.
+    Dots(Team),
+    /// GPU-shaped, for many rows.
+    Tiles,
+}
+
+impl Variant for Kernel {
+    const NAMES: &[&str] = &["cores", "stream", "tiles", "dot_cores", "dot_planes", "dot_cubes"];
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Cores(_) => "cores",
+            Self::Stream => "stream",
+            Self::Tiles => "tiles",
+            Self::Dots(Team::Core) => "dot_cores",
+            Self::Dots(Team::Plane) => "dot_planes",
+            Self::Dots(Team::Cube) => "dot_cubes",
+        }
+    }
+}
+
+impl Problem {
+    pub(crate) fn plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
+        let (many, stream) = match device.kind {
+            DeviceKind::Cpu(cpu) => {
+                let lanes = device.lanes();
+                (cores::plan(self, cpu, lanes), Some(stream::plan(self, cpu, lanes)))
+            }
+            DeviceKind::Gpu { .. } => (tiles::plan(self), None),
+        };
+        if self.m > MAX_FEW_ROWS {
+            return vec![many];
+        }
+        let mut plans: Vec<_> = match self.order {
+            Order::Panels => stream.into_iter().collect(),
+            Order::AlongColumns => stream.into_iter().chain(dots::plans(self, device)).collect(),
+            Order::AlongDepth => dots::plans(self, device).chain(stream).collect(),
+        };
+        plans.insert(if self.m <= FEW_ROWS { plans.len() } else { 0 }, many);
+        plans
+    }
+
+    pub(crate) fn cost(&self) -> Cost {
+        Cost { flops: 2 * self.work(), bytes: self.input_bytes + self.output.bytes() }
+    }
+
+    /// The number of multiply-adds.
+    fn work(&self) -> usize {
+        self.output.numel() * self.k
+    }
+
+    /// The number of rows that the kernels for few rows take at once.
+    fn row_group(&self) -> usize {
+        if self.m == 1 { 1 } else { FEW_ROWS }
+    }
+}
+
+impl Operands {
+    /// The shape of `left`, with n in place of k.
+    pub fn result_shape(&self) -> Vec<usize> {
+        [self.rows_shape(), &[self.right.size().1]].concat()
+    }
+
+    fn rows_shape(&self) -> &[usize] {
+        &self.left.shape()[..self.left.rank() - 1]
+    }
+
+    /// Describes checked operands whose result is given `shape`.
+    pub fn problem(&self, shape: Vec<usize>, input_bytes: usize) -> Result<Problem> {
+        let (k, n) = self.right.size();
+        let (batch, order) = match &self.right {
+            Right::Panels { .. } => (1, Order::Panels),
+            Right::Matrices(b) => {
+                let along_depth = b.layout().strides()[b.rank() - 1] != 1;
+                let order = if along_depth { Order::AlongDepth } else { Order::AlongColumns };
+                (b.shape()[..b.rank() - 2].iter().product(), order)
+            }
+        };
+        let m = self.rows_shape().iter().product::<usize>() / batch.max(1);
+        let output = Output::new(shape, self.left.dtype())?;
+        Ok(Problem { output, batch, m, k, n, order, input_bytes })
+    }
+
+    pub fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+        let out = &out.reshape(self.result_shape())?;
+        match *kernel {
+            Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, out),
+            Kernel::Stream => stream::launch(launch, self, problem, out),
+            Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
+            Kernel::Tiles => tiles::launch(launch, self, problem, out),
+        }
+    }
+}

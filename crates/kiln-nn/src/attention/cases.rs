@@ -1,0 +1,54 @@
+//! Attention's test and benchmark problems.
+
+use kiln_launch::{Case, DType, Draw, Fill};
+
+/// Each pair is for the queries and then for the keys, but `dims` is for the keys and the values.
+fn case(dtype: DType, batch: usize, heads: [usize; 2], lengths: [usize; 2], dims: [usize; 2]) -> Case {
+    Case::new()
+        .filled("q", dtype, [batch, heads[0], lengths[0], dims[0]], Fill::Uniform(4.0))
+        .random("k", dtype, [batch, heads[1], lengths[1], dims[0]])
+        .random("v", dtype, [batch, heads[1], lengths[1], dims[1]])
+}
+
+fn causal(dtype: DType, heads: [usize; 2], lengths: [usize; 2], dim: usize) -> Case {
+    case(dtype, 1, heads, lengths, [dim, dim]).attr("causal", true)
+}
+
+pub(super) fn fixed(dtype: DType) -> Vec<Case> {
+    let last_key_is_nan = Case::new()
+        .random("q", dtype, [1, 1, 3, 1])
+        .filled("k", dtype, [1, 1, 3, 1], Fill::Values(vec![1.0, -1.0, f64::NAN]))
+        .random("v", dtype, [1, 1, 3, 5]);
+    vec![
+        causal(dtype, [6, 2], [70, 70], 64),
+        causal(dtype, [9, 3], [1, 333], 64),
+        causal(dtype, [2, 1], [19, 150], 128),
+        causal(dtype, [2, 1], [3, 700], 256),
+        // The first queries see no key, and then none does.
+        causal(dtype, [2, 2], [80, 5], 7),
+        causal(dtype, [2, 1], [3, 0], 7),
+        case(dtype, 2, [4, 2], [45, 77], [40, 24]),
+        // Scores far past where `exp` overflows. They are whole numbers, so that they are exact.
+        Case::new()
+            .filled("q", dtype, [1, 2, 9, 8], Fill::Below(4))
+            .filled("k", dtype, [1, 2, 150, 8], Fill::Below(4))
+            .random("v", dtype, [1, 2, 150, 8])
+            .attr("scale", 8.0),
+        last_key_is_nan.attr("causal", true),
+    ]
+}
+
+pub(super) fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+    let (batch, key_heads, group) = (draw.size(1..=2), draw.size(1..=3), draw.size(1..=3));
+    let lengths = [draw.size(1..=40), draw.size(1..=140)];
+    let case = case(dtype, batch, [key_heads * group, key_heads], lengths, [draw.width(), draw.width()]);
+    case.attr("causal", draw.flag())
+}
+
+pub(super) fn benchmarks() -> Vec<Case> {
+    vec![
+        causal(DType::F32, [9, 3], [512, 512], 64),
+        causal(DType::F32, [8, 8], [2048, 2048], 64),
+        causal(DType::F32, [32, 8], [1, 4096], 128),
+    ]
+}

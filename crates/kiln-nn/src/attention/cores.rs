@@ -1,0 +1,262 @@
+//! Attention on a CPU, for many queries.
+//!
+//! A core takes a block of rows of one key head, and *each lane is a row*. Scores and sums are thus
+//! kept transposed, both products use the matmul's register tile with keys or values as the broadcast
+//! operand, and the online softmax never adds across lanes.
+//!
+//! A block of keys and values is widened into the core's scratch memory once, and serves every panel
+//! of rows. Blocks of rows go round the cores in turn, since causal ones grow in cost.
+
+use cubecl::prelude::*;
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
+use kiln_tile::{
+    math::{blocks, minus_infinity},
+    registers::{Left, multiply_add, tile_rows, zeros},
+    spread::{core_grid, pin_units_to_cores},
+};
+
+use super::{Attention, Kernel, Problem, sizes::Sizes};
+
+/// The vectors of rows in a block.
+const PANELS: usize = 6;
+
+/// The keys in a block, before rounding down to whole tiles.
+const KEY_BLOCK: usize = 48;
+
+/// The vectors that a panel keeps beside its queries and sums: peaks, totals and keys seen.
+const STATE: usize = 3;
+
+fn key_block(tile_rows: usize) -> usize {
+    KEY_BLOCK / tile_rows * tile_rows
+}
+
+pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
+    let tile_rows = tile_rows(cpu.registers);
+    let (dim, padded) = (problem.dim, problem.value_dim.next_multiple_of(tile_rows));
+    let staged = dim.div_ceil(lanes) + problem.value_dim.div_ceil(lanes);
+    // The last tile of values may read up to a tile past the last row.
+    let vectors = PANELS * (STATE + dim + padded) + key_block(tile_rows) * (1 + staged) + tile_rows;
+    let grid = core_grid(cpu.cores, problem.work() / lanes);
+    Plan { variant: Kernel::Cores { tile_rows }, grid, lanes, scratch: grid.units * vectors * lanes }
+}
+
+pub(super) fn launch(
+    launch: &mut Launch,
+    op: &Attention,
+    problem: &Problem,
+    tile_rows: usize,
+    out: &Tensor,
+) -> Result<()> {
+    // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit the scratch memory
+    // that the kernel lays out.
+    unsafe {
+        launch!(
+            launch,
+            cores_kernel::launch_unchecked,
+            launch.lanes(),
+            launch.rows(&op.q).scalar(),
+            launch.matrices(&op.k),
+            launch.matrices(&op.v),
+            launch.rows(out).scalar(),
+            launch.scratch()?,
+            problem.sizes(),
+            tile_rows,
+            launch.elem(out)?,
+        );
+    }
+    Ok(())
+}
+
+/// Where a panel's data lie, in vectors of scratch memory.
+#[derive(CubeType)]
+struct Panel {
+    peaks: usize,
+    totals: usize,
+    seen: usize,
+    queries: usize,
+    sums: usize,
+}
+
+/// Where a core's data lie, in vectors of scratch memory.
+#[derive(CubeType)]
+struct Places {
+    panels: usize,
+    panel_len: usize,
+    scores: usize,
+    keys: usize,
+    values: usize,
+    dim: usize,
+    value_dim: usize,
+}
+
+#[cube]
+impl Places {
+    fn panel(&self, index: usize) -> Panel {
+        let at = self.panels + index * self.panel_len;
+        Panel { peaks: at, totals: at + 1, seen: at + 2, queries: at + STATE, sums: at + STATE + self.dim }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn cores_kernel<E: Numeric, N: Size>(
+    q: &View<E>,
+    k: &View<E>,
+    v: &View<E>,
+    out: &mut View<E>,
+    scratch: &mut Scratch,
+    sizes: &Sizes,
+    #[comptime] tile_rows: usize,
+    #[define(E)] _elem: ElemType,
+) {
+    let lanes = N::value();
+    let key_block = comptime!(key_block(tile_rows));
+    let panels = scratch.own_start::<N>();
+    let panel_len = STATE + k.len + blocks(v.len, tile_rows) * tile_rows;
+    let scores = panels + PANELS * panel_len;
+    let keys = scores + key_block;
+    let values = keys + key_block * blocks(k.len, lanes);
+    let places = Places { panels, panel_len, scores, keys, values, dim: k.len, value_dim: v.len };
+
+    let row_blocks = blocks(sizes.rows, PANELS * lanes);
+    let tasks = sizes.key_heads * row_blocks;
+    pin_units_to_cores(tasks);
+    for task in range_stepped(UNIT_POS as usize, tasks, CUBE_DIM as usize) {
+        let head = task % sizes.key_heads;
+        let top = (row_blocks - 1 - task / sizes.key_heads) * PANELS * lanes;
+        let rows = min(PANELS * lanes, sizes.rows - top);
+        let count = blocks(rows, lanes);
+        for index in 0..count {
+            start_panel::<E, N>(q, sizes, head, top + index * lanes, scratch, &places, index);
+        }
+        let seen = sizes.seen(top + rows - 1);
+        for first in range_stepped(0, seen, key_block) {
+            let staged = min(key_block, seen - first);
+            stage::<E, N>(k, head, first, staged, scratch, places.keys);
+            stage::<E, N>(v, head, first, staged, scratch, places.values);
+            for index in 0..count {
+                let seen = sizes.seen(top + min((index + 1) * lanes, rows) - 1);
+                if first < seen {
+                    attend::<N>(scratch, &places, index, first, min(staged, seen - first), tile_rows);
+                }
+            }
+        }
+        for row in 0..rows {
+            let (panel, lane) = (places.panel(row / lanes), row % lanes);
+            let scale = sizes.normalizer(top + row, scratch.get(panel.totals * lanes + lane));
+            let to = out.start(sizes.query(head, top + row));
+            for col in 0..out.len {
+                out.set::<f32>(to, col, scratch.get((panel.sums + col) * lanes + lane) * scale);
+            }
+        }
+    }
+}
+
+/// Transposes the scaled queries from row `top` on into a panel, and clears its state. The last row
+/// repeats to fill it.
+#[cube]
+fn start_panel<E: Numeric, N: Size>(
+    q: &View<E>,
+    sizes: &Sizes,
+    head: usize,
+    top: usize,
+    scratch: &mut Scratch,
+    places: &Places,
+    index: usize,
+) {
+    let lanes = N::value();
+    let panel = places.panel(index);
+    for at in panel.peaks..panel.peaks + places.panel_len {
+        scratch.write::<N>(at, Vector::new(0.0f32));
+    }
+    scratch.write::<N>(panel.peaks, Vector::min_value());
+    for lane in 0..lanes {
+        let row = min(top + lane, sizes.rows - 1);
+        scratch.set(panel.seen * lanes + lane, f32::reinterpret(sizes.seen(row) as u32));
+        let from = q.start(sizes.query(head, row));
+        for col in 0..q.len {
+            scratch.set((panel.queries + col) * lanes + lane, q.get::<f32>(from, col) * sizes.scale);
+        }
+    }
+}
+
+/// Widens `count` keys or values from number `first` on into scratch memory, row after row.
+#[cube]
+fn stage<E: Numeric, N: Size>(
+    source: &View<E>,
+    head: usize,
+    first: usize,
+    count: usize,
+    scratch: &mut Scratch,
+    at: usize,
+) {
+    let vectors = blocks(source.len, N::value());
+    let top = source.start(head) + first * source.pitch;
+    for row in 0..count {
+        for vector in 0..vectors {
+            let values = source.load::<N>(top + row * source.pitch, vector * N::value());
+            scratch.write::<N>(at + row * vectors + vector, values);
+        }
+    }
+}
+
+/// Takes `count` staged keys, the first of which is number `first`, into one panel's sums.
+///
+/// The last tile of each product may run into stale scratch memory. Those scores are masked, and
+/// those sums are never stored.
+#[cube]
+fn attend<N: Size>(
+    scratch: &mut Scratch,
+    places: &Places,
+    index: usize,
+    first: usize,
+    count: usize,
+    #[comptime] tile_rows: usize,
+) {
+    let lanes = N::value();
+    let panel = places.panel(index);
+    let key_pitch = blocks(places.dim, lanes) * lanes;
+    for key in range_stepped(0, count, tile_rows) {
+        let mut tile = zeros::<N>(tile_rows);
+        let start = places.keys * lanes + key * key_pitch;
+        let left = Left { start, row_stride: key_pitch, depth_stride: 1usize };
+        multiply_add::<N>(&mut tile, &*scratch, left, panel.queries, places.dim);
+        #[unroll]
+        for row in 0..tile_rows {
+            scratch.write::<N>(places.scores + key + row, tile[row]);
+        }
+    }
+
+    let seen = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.seen));
+    let old_peaks = scratch.read::<N>(panel.peaks);
+    let mut peaks = old_peaks;
+    for key in 0..count {
+        let visible = Vector::new((first + key) as u32).less_than(&seen);
+        let scores = scratch.read::<N>(places.scores + key);
+        let scores = select_many(visible, scores, Vector::new(minus_infinity()));
+        peaks = select_many(scores.greater_than(&peaks), scores, peaks);
+        scratch.write::<N>(places.scores + key, scores);
+    }
+    let fade = (old_peaks - peaks).exp();
+    let mut totals = Vector::<f32, N>::new(0.0f32);
+    for key in 0..count {
+        let weights = (scratch.read::<N>(places.scores + key) - peaks).exp();
+        totals += weights;
+        scratch.write::<N>(places.scores + key, weights);
+    }
+    let totals = fma(scratch.read::<N>(panel.totals), fade, totals);
+    scratch.write::<N>(panel.peaks, peaks);
+    scratch.write::<N>(panel.totals, totals);
+
+    let value_pitch = blocks(places.value_dim, lanes) * lanes;
+    for col in range_stepped(0, places.value_dim, tile_rows) {
+        let mut tile = zeros::<N>(tile_rows);
+        let left = Left { start: places.values * lanes + col, row_stride: 1usize, depth_stride: value_pitch };
+        multiply_add::<N>(&mut tile, &*scratch, left, places.scores, count);
+        #[unroll]
+        for row in 0..tile_rows {
+            let at = panel.sums + col + row;
+            let sums = fma(scratch.read::<N>(at), fade, tile[row]);
+            scratch.write::<N>(at, sums);
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Flash attention: an online softmax over blocks of keys, with no score matrix in memory.
+
+mod cases;
+mod cores;
+mod reference;
+mod sizes;
+mod step_cores;
+mod step_cubes;
+mod tiles;
+
+use kiln_launch::{
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Op, Output, Plan, Result, Tensor,
+    Variant,
+};
+use serde::{Deserialize, Serialize};
+
+/// The longest query, key or value vector that [`Attention`] takes.
+pub const MAX_HEAD_DIM: usize = 256;
+
+/// The most rows for one key head at which the kernels that take a query at a time are the first
+/// guess.
+const FEW_ROWS: usize = 8;
+
+/// `softmax(q @ k.T * scale) @ v`, for floats of one type.
+///
+/// Tensors are [batch, heads, length, dim]. `k` and `v` may have fewer heads than `q`, each shared by
+/// a group of neighbouring query heads, and `v` may have another dim. They are read in place, so a
+/// slice of a KV cache costs no copy. All arithmetic is in `f32`, and the result is rounded once.
+///
+/// A query that sees no key gives zeros. NaN in a key that a query does not see does not reach its
+/// result; `v` must be finite.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: Option<f32>,
+}
+
+impl Attention {
+    /// The attention of every query to every key.
+    pub fn new(q: &Tensor, k: &Tensor, v: &Tensor) -> Self {
+        Self { q: q.clone(), k: k.clone(), v: v.clone(), causal: false, scale: None }
+    }
+
+    /// Whether a query sees only the keys up to its own. The *last* query lines up with the last
+    /// key, unlike PyTorch's `is_causal`, so a step against a cache needs no mask.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// Scales the scores by `scale`, in place of `1 / sqrt(dim)`.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+}
+
+/// A checked [`Attention`].
+#[derive(Clone, Debug)]
+pub struct Problem {
+    output: Output,
+    /// The batch times the key heads.
+    key_heads: usize,
+    /// The query heads for each key head.
+    group: usize,
+    queries: usize,
+    keys: usize,
+    dim: usize,
+    value_dim: usize,
+    causal: bool,
+    scale: f32,
+}
+
+impl Problem {
+    /// The queries of one key head.
+    fn rows(&self) -> usize {
+        self.group * self.queries
+    }
+
+    /// The number of multiply-adds.
+    fn work(&self) -> usize {
+        let diagonal = self.queries.min(self.keys);
+        let seen = match self.causal {
+            true => diagonal * self.keys - diagonal * diagonal.saturating_sub(1) / 2,
+            false => self.queries * self.keys,
+        };
+        (self.key_heads * self.group * seen).saturating_mul(self.dim + self.value_dim)
+    }
+}
+
+/// The kernels of [`Attention`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kernel {
+    /// CPU-shaped, for many queries, with this many rows in a register tile.
+    Cores { tile_rows: usize },
+    /// CPU-shaped, a query at a time.
+    StepCores,
+    /// GPU-shaped, for many queries.
+    Tiles,
+    /// GPU-shaped, a query at a time.
+    StepCubes,
+}
+
+impl Variant for Kernel {
+    const NAMES: &[&str] = &["cores", "step_cores", "tiles", "step_cubes"];
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Cores { .. } => "cores",
+            Self::StepCores => "step_cores",
+            Self::Tiles => "tiles",
+            Self::StepCubes => "step_cubes",
+        }
+    }
+}
+
+impl Op for Attention {
+    const NAME: &str = "attention";
+    const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Kernel;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("q", &self.q), ("k", &self.k), ("v", &self.v)]
+    }
+
+    fn problem(&self) -> Result<Problem> {
+        let check = Check(Self::NAME);
+        check.float("q", &self.q)?;
+        check.dtype("k", &self.k, &[self.q.dtype()])?;
+        check.dtype("v", &self.v, &[self.q.dtype()])?;
+        let names = ["batch", "heads", "length", "dim"];
+        let [batch, heads, queries, dim] = check.dims("q", &self.q, names)?;
+        let [_, key_heads, keys, _] = check.dims("k", &self.k, names)?;
+        let [.., value_dim] = check.dims("v", &self.v, names)?;
+        check.has_shape("k", &self.k, &[batch, key_heads, keys, dim])?;
+        check.has_shape("v", &self.v, &[batch, key_heads, keys, value_dim])?;
+        check.shape(heads.is_multiple_of(key_heads), || {
+            format!("the {heads} heads of `q` are no multiple of the {key_heads} heads of `k`")
+        })?;
+        check.shape(dim > 0, || "the dim of `q` and `k` is empty".into())?;
+        let widest = dim.max(value_dim);
+        check.limit(widest, MAX_HEAD_DIM, || format!("a head dim of {widest}"))?;
+        let scale = self.scale.unwrap_or((dim as f64).powf(-0.5) as f32);
+        check.argument(scale.is_finite(), || format!("`scale` is {scale}, but must be finite"))?;
+        Ok(Problem {
+            output: Output::new(vec![batch, heads, queries, value_dim], self.q.dtype())?,
+            key_heads: batch * key_heads,
+            group: heads / key_heads.max(1),
+            queries,
+            keys,
+            dim,
+            value_dim,
+            causal: self.causal,
+            scale,
+        })
+    }
+
+    fn output(problem: &Problem) -> Output {
+        problem.output.clone()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
+        let lanes = device.lanes();
+        let (many, few) = match device.kind {
+            DeviceKind::Cpu(cpu) => (cores::plan(problem, cpu, lanes), step_cores::plan(problem, cpu, lanes)),
+            DeviceKind::Gpu { .. } => (tiles::plan(problem), step_cubes::plan(problem, lanes)),
+        };
+        if problem.rows() <= FEW_ROWS { vec![few, many] } else { vec![many, few] }
+    }
+
+    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+        match *kernel {
+            Kernel::Cores { tile_rows } => cores::launch(launch, self, problem, tile_rows, out),
+            Kernel::StepCores => step_cores::launch(launch, self, problem, out),
+            Kernel::Tiles => tiles::launch(launch, self, problem, out),
+            Kernel::StepCubes => step_cubes::launch(launch, self, problem, out),
+        }
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        let vectors = problem.key_heads * (problem.rows() + problem.keys);
+        let bytes = vectors * (problem.dim + problem.value_dim) * problem.output.dtype.size();
+        Cost { flops: problem.work().saturating_mul(2), bytes }
+    }
+
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
+        Ok(reference::attend(&self.q.to_f64()?, &self.k.to_f64()?, &self.v.to_f64()?, problem))
+    }
+
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(Self {
+            q: args.tensor("q")?,
+            k: args.tensor("k")?,
+            v: args.tensor("v")?,
+            causal: args.optional_attr("causal")?.unwrap_or(false),
+            scale: args.optional_attr("scale")?,
+        })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        cases::fixed(dtype)
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        cases::arbitrary(dtype, draw)
+    }
+
+    fn benchmarks() -> Vec<Case> {
+        cases::benchmarks()
+    }
+}

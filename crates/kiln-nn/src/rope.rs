@@ -1,0 +1,241 @@
+//! Rotary position embedding.
+
+use cubecl::prelude::*;
+use kiln_launch::{
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Op, Output, Plan, Result,
+    Tensor, View, launch,
+};
+use kiln_tile::{
+    elementwise::{copy, piece, pieces, row_count},
+    spread::Spread,
+};
+
+/// Which features [`Rope`] turns together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pairing {
+    /// Feature `i` with feature `i + pairs`, as in Hugging Face's Llama.
+    #[default]
+    Halves,
+    /// Feature `2i` with feature `2i + 1`, as in GPT-J.
+    Interleaved,
+}
+
+/// Turns each pair of features of `x` by the angle of its position.
+///
+/// `x` is [batch, heads, length, dim]. `cos` and `sin` are [position, pair], of any one float type.
+/// `positions` is i32 or i64, and broadcasts to [batch, length]. Features past the tables' pairs pass
+/// through. It is computed in `f32` and rounded once. A position outside the tables touches no other
+/// memory, and is an error when the result is read.
+#[derive(Clone, Debug)]
+pub struct Rope {
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    pairing: Pairing,
+}
+
+impl Rope {
+    /// `x`, turned by the rows `positions` of the tables.
+    pub fn new(x: &Tensor, cos: &Tensor, sin: &Tensor, positions: &Tensor) -> Self {
+        let [x, cos, sin, positions] = [x, cos, sin, positions].map(Tensor::clone);
+        Self { x, cos, sin, positions, pairing: Pairing::Halves }
+    }
+
+    /// Chooses which features turn together.
+    pub fn pairing(self, pairing: Pairing) -> Self {
+        Self { pairing, ..self }
+    }
+
+    /// The distance between neighbouring pairs, and between the two features of one.
+    fn distances(&self, pairs: usize) -> (usize, usize) {
+        match self.pairing {
+            Pairing::Halves => (1, pairs),
+            Pairing::Interleaved => (2, 1),
+        }
+    }
+
+    /// The view of the first feature of each pair, and the distance in memory to the second.
+    fn firsts(&self, tensor: &Tensor, pairs: usize) -> Result<(Tensor, usize)> {
+        let (step, partner) = self.distances(pairs);
+        let layout = tensor.layout();
+        let (mut shape, mut strides) = (layout.shape().to_vec(), layout.strides().to_vec());
+        let feature = strides[3];
+        (shape[3], strides[3]) = (pairs, step * feature);
+        Ok((tensor.as_strided(shape, strides, layout.offset())?, partner * feature))
+    }
+}
+
+/// A checked [`Rope`].
+#[derive(Clone, Debug)]
+pub struct Problem {
+    output: Output,
+    dims: [usize; 4],
+    pairs: usize,
+}
+
+impl Op for Rope {
+    const NAME: &str = "rope";
+    const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Spread;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("x", &self.x), ("cos", &self.cos), ("sin", &self.sin), ("positions", &self.positions)]
+    }
+
+    fn problem(&self) -> Result<Problem> {
+        let check = Check(Self::NAME);
+        check.float("x", &self.x)?;
+        check.float("cos", &self.cos)?;
+        check.dtype("sin", &self.sin, &[self.cos.dtype()])?;
+        check.index("positions", &self.positions)?;
+        let dims @ [batch, _, length, dim] = check.dims("x", &self.x, ["batch", "heads", "length", "dim"])?;
+        let [_, pairs] = check.dims("cos", &self.cos, ["position", "pair"])?;
+        check.has_shape("sin", &self.sin, self.cos.shape())?;
+        check.broadcast("positions", &self.positions, &[batch, length])?;
+        check.shape(2 * pairs <= dim, || {
+            format!("the tables have {pairs} pairs, but `x` has only {dim} features")
+        })?;
+        Ok(Problem { output: Output::like(&self.x), dims, pairs })
+    }
+
+    fn output(problem: &Problem) -> Output {
+        problem.output.clone()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Spread>> {
+        Spread::plans(problem.output.numel(), device)
+    }
+
+    fn launch(&self, launch: &mut Launch, problem: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
+        let Problem { dims: [batch, heads, length, dim], pairs, .. } = *problem;
+        if 2 * pairs < dim {
+            copy(launch, *spread, &self.x.slice(3, 2 * pairs..dim)?, &out.slice(3, 2 * pairs..dim)?)?;
+        }
+        if pairs == 0 {
+            return Ok(());
+        }
+        let fault = launch.index_fault("positions", self.cos.shape()[0])?;
+        let ((x, x_partner), (out, out_partner)) = (self.firsts(&self.x, pairs)?, self.firsts(out, pairs)?);
+        // SAFETY: `problem` checked that both features of every pair lie inside `x` and `out`, and
+        // `fault` keeps every position inside the tables.
+        unsafe {
+            launch!(
+                launch,
+                rope_kernel::launch_unchecked,
+                launch.lanes(),
+                launch.rows(&x).also_shifted_by(x_partner),
+                launch.rows(&self.cos),
+                launch.rows(&self.sin),
+                launch.rows(&self.positions.broadcast_to([batch, length])?).scalar(),
+                launch.rows(&out).also_shifted_by(out_partner),
+                fault,
+                row_count(&out),
+                heads,
+                x_partner,
+                out_partner,
+                *spread,
+                [launch.elem(&out)?, launch.elem(&self.cos)?, launch.elem(&self.positions)?],
+            );
+        }
+        Ok(())
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        Cost { flops: 3 * problem.output.numel(), bytes: 2 * problem.output.bytes() }
+    }
+
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
+        let Problem { dims: [batch, heads, length, dim], pairs, .. } = *problem;
+        let (cos, sin) = (self.cos.to_f64()?, self.sin.to_f64()?);
+        let positions = self.positions.broadcast_to([batch, length])?.to_f64()?;
+        let mut x = self.x.to_f64()?;
+        for (row, features) in x.chunks_mut(dim).enumerate() {
+            let position = positions[row / (heads * length) * length + row % length] as usize;
+            for pair in 0..pairs {
+                let (i, j) = match self.pairing {
+                    Pairing::Halves => (pair, pair + pairs),
+                    Pairing::Interleaved => (2 * pair, 2 * pair + 1),
+                };
+                let (cos, sin) = (cos[position * pairs + pair], sin[position * pairs + pair]);
+                let (a, b) = (features[i], features[j]);
+                (features[i], features[j]) = (a * cos - b * sin, b * cos + a * sin);
+            }
+        }
+        Ok(x)
+    }
+
+    fn from_args(args: &mut Args) -> Result<Self> {
+        let interleaved = args.optional_attr("interleaved")?.unwrap_or(false);
+        Ok(Self {
+            x: args.tensor("x")?,
+            cos: args.tensor("cos")?,
+            sin: args.tensor("sin")?,
+            positions: args.tensor("positions")?,
+            pairing: if interleaved { Pairing::Interleaved } else { Pairing::Halves },
+        })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        vec![
+            case([dtype, DType::F32, DType::I32], [2, 5, 31, 64], 32),
+            case([dtype, dtype, DType::I64], [2, 3, 11, 64], 12).attr("interleaved", true),
+            case([dtype, dtype, DType::I32], [1, 1, 2, 3], 0),
+        ]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let pairs = draw.width();
+        let dim = 2 * pairs + draw.pick(&[0, 0, 1, 32]);
+        let shape = [draw.size(1..=3), draw.size(1..=4), draw.size(1..=9), dim];
+        let dtypes = [dtype, draw.pick(DType::FLOATS), draw.pick(&[DType::I32, DType::I64])];
+        case(dtypes, shape, pairs).attr("interleaved", draw.flag())
+    }
+
+    fn benchmarks() -> Vec<Case> {
+        vec![case([DType::F32, DType::F32, DType::I32], [1, 32, 2048, 128], 64)]
+    }
+}
+
+fn case([x, tables, positions]: [DType; 3], shape: [usize; 4], pairs: usize) -> Case {
+    Case::new()
+        .random("x", x, shape)
+        .random("cos", tables, [200, pairs])
+        .random("sin", tables, [200, pairs])
+        .filled("positions", positions, [shape[0], shape[2]], Fill::Below(200))
+}
+
+/// Elementwise over the first features of the pairs; each lane also turns its partner.
+#[cube(launch_unchecked)]
+fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
+    x: &View<E>,
+    cos: &View<T>,
+    sin: &View<T>,
+    positions: &View<I>,
+    out: &mut View<E>,
+    fault: &mut IndexFault,
+    rows: usize,
+    heads: usize,
+    x_partner: usize,
+    out_partner: usize,
+    #[comptime] spread: Spread,
+    #[define(E, T, I)] _elems: [ElemType; 3],
+) {
+    let length = positions.len;
+    let items = pieces::<N>(rows, x.len, spread);
+    for item in range_stepped(items.start, items.end, items.step) {
+        let piece = piece::<N>(item, x.len, spread);
+        let (sequence, token) = (piece.row / (heads * length), piece.row % length);
+        let position = positions.get::<I>(positions.start(sequence), token);
+        let position = fault.checked::<I>(position, sequence * length + token);
+        let (cos_row, sin_row) = (cos.start(position), sin.start(position));
+        let (from, to) = (x.start(piece.row), out.start(piece.row));
+        for col in range_stepped(piece.start, piece.end, N::value()) {
+            let (a, b) = (x.load::<N>(from, col), x.load::<N>(from + x_partner, col));
+            let (cos, sin) = (cos.load::<N>(cos_row, col), sin.load::<N>(sin_row, col));
+            out.store::<f32, N>(to, col, a * cos - b * sin);
+            out.store::<f32, N>(to + out_partner, col, b * cos + a * sin);
+        }
+    }
+}

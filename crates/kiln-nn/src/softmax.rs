@@ -1,0 +1,158 @@
+//! Softmax along one dimension.
+
+use cubecl::{ir::FloatKind, prelude::*};
+use kiln_launch::{
+    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor, View, launch,
+};
+use kiln_tile::{
+    axis::Axis,
+    math::{Fold, minus_infinity},
+    team::{self, Team},
+};
+
+/// `exp(x) / sum(exp(x))` along `dim`, computed in `f32` without overflow.
+///
+/// Minus infinity gives 0. As in PyTorch, a row gives all NaN if it holds NaN or plus infinity, or
+/// nothing but minus infinity.
+#[derive(Clone, Debug)]
+pub struct Softmax {
+    x: Tensor,
+    dim: isize,
+}
+
+impl Softmax {
+    /// The softmax of `x` along `dim`.
+    pub fn new(x: &Tensor, dim: isize) -> Self {
+        Self { x: x.clone(), dim }
+    }
+}
+
+/// A checked [`Softmax`].
+#[derive(Clone, Debug)]
+pub struct Problem {
+    axis: Axis,
+    output: Output,
+}
+
+impl Op for Softmax {
+    const NAME: &str = "softmax";
+    type Problem = Problem;
+    type Variant = Team;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("x", &self.x)]
+    }
+
+    fn problem(&self) -> Result<Problem> {
+        Ok(Problem { axis: Axis::check(Self::NAME, &self.x, self.dim)?, output: Output::like(&self.x) })
+    }
+
+    fn output(problem: &Problem) -> Output {
+        problem.output.clone()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Team>> {
+        problem.axis.plans(device)
+    }
+
+    fn launch(&self, launch: &mut Launch, problem: &Problem, team: &Team, out: &Tensor) -> Result<()> {
+        let axis = &problem.axis;
+        // SAFETY: the two views have one shape, and the kernel stays inside it.
+        unsafe {
+            launch!(
+                launch,
+                softmax_kernel::launch_unchecked,
+                launch.lanes(),
+                launch.rows(&axis.last(&self.x)?),
+                launch.rows(&axis.last(out)?),
+                axis.rows(),
+                *team,
+                launch.elem(out)?,
+            );
+        }
+        Ok(())
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        Cost { flops: 5 * problem.output.numel(), bytes: 2 * problem.output.bytes() }
+    }
+
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
+        let mut x = self.x.to_f64()?;
+        for row in problem.axis.positions() {
+            let peak = row.iter().map(|&at| x[at]).fold(f64::NEG_INFINITY, f64::max);
+            let total: f64 = row.iter().map(|&at| (x[at] - peak).exp()).sum();
+            row.iter().for_each(|&at| x[at] = (x[at] - peak).exp() / total);
+        }
+        Ok(x)
+    }
+
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")? })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let (nan, inf) = (f64::NAN, f64::INFINITY);
+        let specials = [[6e4, 0.0, -inf], [-6e4, -6e4, -inf], [nan, 1.0, 2.0], [inf, 1.0, 2.0], [-inf; 3]];
+        vec![
+            case(dtype, &[], 0),
+            case(dtype, &[3, 0], 1),
+            case(dtype, &[7, 5003], 1),
+            case(dtype, &[5, 37, 12], 1),
+            Case::new().filled("x", dtype, [5, 3], Fill::Values(specials.concat())).attr("dim", -1),
+        ]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let shape = draw.shape(1..=4);
+        case(dtype, &shape, shape.len() - draw.size(1..=shape.len()))
+    }
+
+    fn benchmarks() -> Vec<Case> {
+        vec![case(DType::F32, &[4096, 2048], 1)]
+    }
+}
+
+fn case(dtype: DType, shape: &[usize], dim: usize) -> Case {
+    Case::new().filled("x", dtype, shape, Fill::Uniform(8.0)).attr("dim", dim)
+}
+
+/// A team takes a row, and passes over it for the peak, the sum and the result. A core parks the
+/// exponentials in an `f32` result, since it is short of arithmetic and not of cache.
+#[cube(launch_unchecked)]
+fn softmax_kernel<E: Numeric, N: Size>(
+    x: &View<E>,
+    out: &mut View<E>,
+    count: usize,
+    #[comptime] team: Team,
+    #[define(E)] elem: ElemType,
+) {
+    let park = comptime!(team == Team::Core && elem == ElemType::Float(FloatKind::F32));
+    let rows = team::rows(count, team);
+    let cols = team::columns::<N>(x.len, team);
+    for row in range_stepped(rows.start, rows.end, rows.step) {
+        let (from, to) = (x.start(row), out.start(row));
+        let mut peaks = Vector::<f32, N>::new(minus_infinity());
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            peaks = max(peaks, x.load_or::<f32, N>(from, col, minus_infinity()));
+        }
+        let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
+        let mut sums = Vector::<f32, N>::new(0.0f32);
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            let weights = (x.load_or::<f32, N>(from, col, minus_infinity()) - peak).exp();
+            sums += weights;
+            if comptime!(park) {
+                out.store::<f32, N>(to, col, weights);
+            }
+        }
+        let scale = Vector::new(1.0f32 / team::reduce::<f32, N>(sums, Fold::Sum, team));
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            let weights = if comptime!(park) {
+                out.load::<N>(to, col)
+            } else {
+                (x.load::<N>(from, col) - peak).exp()
+            };
+            out.store::<f32, N>(to, col, weights * scale);
+        }
+    }
+}

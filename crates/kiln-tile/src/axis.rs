@@ -1,0 +1,52 @@
+//! The host's side of an operator that works along one dimension.
+
+use kiln_launch::{Check, Device, Output, Plan, Result, Tensor};
+
+use crate::team::Team;
+
+/// A checked float tensor `x`, and one of its dimensions. Rank 0 counts as one element along it.
+#[derive(Clone, Debug)]
+pub struct Axis {
+    /// The type of `x`, and its shape with at least one dimension.
+    pub input: Output,
+    /// The index of the dimension.
+    pub dim: usize,
+}
+
+impl Axis {
+    /// Checks the arguments `x` and `dim` of `op`.
+    pub fn check(op: &'static str, x: &Tensor, dim: isize) -> Result<Self> {
+        Check(op).float("x", x)?;
+        let shape = if x.rank() == 0 { vec![1] } else { x.shape().to_vec() };
+        Ok(Self { dim: Check(op).dim(dim, &shape)?, input: Output::new(shape, x.dtype())? })
+    }
+
+    /// The number of elements in a row along the dimension.
+    pub fn width(&self) -> usize {
+        self.input.shape[self.dim]
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.input.numel() / self.width().max(1)
+    }
+
+    /// The plans of a kernel that gives each row to a team.
+    pub fn plans(&self, device: &Device) -> Vec<Plan<Team>> {
+        Team::plans(self.rows(), self.width(), device)
+    }
+
+    /// The view of `tensor` that has the dimension last.
+    pub fn last(&self, tensor: &Tensor) -> Result<Tensor> {
+        if tensor.rank() == 0 { Ok(tensor.clone()) } else { tensor.transpose(self.dim as isize, -1) }
+    }
+
+    /// For each row in turn, the row-major positions of its elements. References use this.
+    pub fn positions(&self) -> impl Iterator<Item = Vec<usize>> + use<> {
+        let width = self.width();
+        let inner: usize = self.input.shape[self.dim + 1..].iter().product();
+        (0..self.rows()).map(move |row| {
+            (0..width).map(|at| (row / inner * width + at) * inner + row % inner).collect()
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Sharing out independent items among units.
+
+use cubecl::prelude::*;
+use kiln_launch::{Device, DeviceKind, Grid, Plan, Variant};
+use serde::{Deserialize, Serialize};
+
+/// The units in a cube of a GPU-shaped kernel: the most that every Vulkan device must allow.
+pub const CUBE_UNITS: usize = 128;
+
+/// The number of element operations below which waking more cores costs more than it saves.
+const PARALLEL_WORK: usize = 1 << 14;
+
+/// The grid of a CPU-shaped kernel with `work` element operations: one cube of one unit, or of one
+/// for each core. Sizes between would each be compiled anew.
+pub fn core_grid(cores: usize, work: usize) -> Grid {
+    Grid { cubes: 1, units: if work < PARALLEL_WORK { 1 } else { cores } }
+}
+
+/// The grid of a GPU-shaped kernel with this many cubes.
+pub fn cube_grid(cubes: usize) -> Grid {
+    Grid { cubes, units: CUBE_UNITS }
+}
+
+/// How the items of an elementwise kernel are shared out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Spread {
+    /// CPU-shaped: each core takes one unbroken run, so that it reads one stream.
+    Cores,
+    /// GPU-shaped: neighbouring units take neighbouring vectors, so that their loads coalesce.
+    Units,
+}
+
+impl Variant for Spread {
+    const NAMES: &[&str] = &["cores", "units"];
+
+    fn name(&self) -> &'static str {
+        Self::NAMES[*self as usize]
+    }
+}
+
+impl Spread {
+    /// The plans for an elementwise kernel over `elements`.
+    pub fn plans(elements: usize, device: &Device) -> Vec<Plan<Self>> {
+        let lanes = device.lanes();
+        let (variant, grid) = match device.kind {
+            DeviceKind::Cpu(cpu) => (Self::Cores, core_grid(cpu.cores, elements)),
+            DeviceKind::Gpu { .. } => (Self::Units, cube_grid(elements.div_ceil(lanes * CUBE_UNITS))),
+        };
+        vec![Plan { variant, grid, lanes, scratch: 0 }]
+    }
+}
+
+/// The items `start, start + step, ...` below `end`.
+#[derive(CubeType)]
+pub struct Span {
+    pub start: usize,
+    pub end: usize,
+    pub step: usize,
+}
+
+/// This unit's share of `count` items.
+#[cube]
+pub fn share(count: usize, #[comptime] spread: Spread) -> Span {
+    match spread {
+        Spread::Cores => {
+            pin_units_to_cores(count);
+            let unit = UNIT_POS as usize;
+            let units = CUBE_DIM as usize;
+            Span { start: count * unit / units, end: count * (unit + 1) / units, step: 1usize }
+        }
+        Spread::Units => Span { start: ABSOLUTE_POS, end: count, step: CUBE_COUNT * CUBE_DIM as usize },
+    }
+}
+
+/// Makes CubeCL's CPU runtime give each unit its own core.
+///
+/// It does so only for kernels that hold a barrier. Others go to the shortest queue, and once
+/// launches overlap that is often the same one for two units. The barrier is never reached: no
+/// count is that large.
+#[cube]
+pub fn pin_units_to_cores(count: usize) {
+    if count == 0xffff_ffffusize {
+        sync_cube();
+    }
+}

@@ -1,0 +1,122 @@
+//! Teams: the units that work on one row together.
+//!
+//! A row kernel is written once against a team, and is CPU-shaped or GPU-shaped by the team it gets.
+
+use cubecl::prelude::*;
+use kiln_launch::{Device, DeviceKind, Plan, Variant};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    math::{Fold, combine, fold_lanes},
+    spread::{CUBE_UNITS, Span, Spread, core_grid, cube_grid, share},
+};
+
+/// The units that work on one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Team {
+    /// CPU-shaped: one core, with wide vectors and no barriers.
+    Core,
+    /// GPU-shaped: a plane, which reduces in registers.
+    Plane,
+    /// GPU-shaped: a whole cube, which reduces through shared memory and needs no plane operations.
+    Cube,
+}
+
+impl Variant for Team {
+    const NAMES: &[&str] = &["cores", "planes", "cubes"];
+
+    fn name(&self) -> &'static str {
+        Self::NAMES[*self as usize]
+    }
+}
+
+/// The longest row for which a plane is the first guess.
+const PLANE_ROW: usize = 2048;
+
+impl Team {
+    /// The plans for a kernel over `rows` rows of `len` elements, best guess first.
+    pub fn plans(rows: usize, len: usize, device: &Device) -> Vec<Plan<Self>> {
+        let plan = |variant, grid| Plan { variant, grid, lanes: device.lanes(), scratch: 0 };
+        let cubes = plan(Self::Cube, cube_grid(rows));
+        match device.kind {
+            DeviceKind::Cpu(cpu) => {
+                vec![plan(Self::Core, core_grid(cpu.cores, if rows > 1 { rows * len } else { 0 }))]
+            }
+            DeviceKind::Gpu { plane: Some(plane) } if plane <= CUBE_UNITS => {
+                let planes = plan(Self::Plane, cube_grid(rows.div_ceil(CUBE_UNITS / plane)));
+                if len <= PLANE_ROW { vec![planes, cubes] } else { vec![cubes, planes] }
+            }
+            DeviceKind::Gpu { .. } => vec![cubes],
+        }
+    }
+}
+
+/// This team's share of `count` rows.
+#[cube]
+pub fn rows(count: usize, #[comptime] team: Team) -> Span {
+    match team {
+        Team::Core => share(count, Spread::Cores),
+        Team::Plane => {
+            let planes = (CUBE_DIM / PLANE_DIM) as usize;
+            Span { start: CUBE_POS * planes + PLANE_POS as usize, end: count, step: CUBE_COUNT * planes }
+        }
+        Team::Cube => Span { start: CUBE_POS, end: count, step: CUBE_COUNT },
+    }
+}
+
+/// Where this unit's vectors start, in a row of `len` elements.
+#[cube]
+pub fn columns<N: Size>(len: usize, #[comptime] team: Team) -> Span {
+    let lanes = N::value();
+    let members = match team {
+        Team::Core => 1usize.runtime(),
+        Team::Plane => PLANE_DIM as usize,
+        Team::Cube => CUBE_DIM as usize,
+    };
+    Span { start: member(team) * lanes, end: len, step: members * lanes }
+}
+
+/// This unit's place in its team.
+#[cube]
+pub fn member(#[comptime] team: Team) -> usize {
+    match team {
+        Team::Core => 0usize.runtime(),
+        Team::Plane => UNIT_POS_PLANE as usize,
+        Team::Cube => UNIT_POS as usize,
+    }
+}
+
+/// Combines every lane of every member's `value`. All members must call it, and all get the result.
+#[cube]
+pub fn reduce<T: Numeric, N: Size>(
+    value: Vector<T, N>,
+    #[comptime] fold: Fold,
+    #[comptime] team: Team,
+) -> T {
+    let own = fold_lanes::<T, N>(value, fold);
+    match team {
+        Team::Core => own,
+        Team::Plane => match fold {
+            Fold::Sum => plane_sum(own),
+            Fold::Max => plane_max(own),
+            Fold::Min => plane_min(own),
+        },
+        Team::Cube => {
+            let mut slots = Shared::<[Vector<T, Const<1>>]>::new_slice(CUBE_UNITS);
+            let unit = UNIT_POS as usize;
+            slots[unit] = Vector::new(own);
+            sync_cube();
+            #[unroll]
+            for level in 0..comptime!(CUBE_UNITS.ilog2() as usize) {
+                let half = comptime!(CUBE_UNITS >> (level + 1));
+                if unit < half {
+                    slots[unit] = combine::<T, Const<1>>(slots[unit], slots[unit + half], fold);
+                }
+                sync_cube();
+            }
+            let total = slots[0].extract(0usize);
+            sync_cube();
+            total
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Lavapipe, Mesa's software Vulkan device, which stands in for a GPU in the tests.
+
+use cubecl::client::Client;
+use kiln_launch::{Device, DeviceKind, Result};
+
+use crate::Backend;
+
+/// The oldest major version of Mesa that is accepted. 22.3 crashes on shared memory and silently
+/// cuts long loops short; 26.2 does neither, and the versions between are untried.
+const OLDEST_MESA: u32 = 26;
+
+/// If `device` is lavapipe, refuses an old one and gives a new one the plane operations that CubeCL
+/// withholds from every software adapter.
+pub(crate) fn correct(device: &mut Device, client: &Client) -> Result<()> {
+    if device.name.starts_with("llvmpipe") {
+        check_driver(&driver(&device.name))?;
+        let plane = client.properties().hardware.plane_size_max as usize;
+        device.kind = DeviceKind::Gpu { plane: Some(plane) };
+    }
+    Ok(())
+}
+
+fn check_driver(driver: &str) -> Result<()> {
+    let major = driver.strip_prefix("Mesa ").and_then(|version| version.split('.').next()?.parse().ok());
+    if major.is_some_and(|major: u32| major >= OLDEST_MESA) {
+        return Ok(());
+    }
+    Err(Backend::Wgpu.error(format!(
+        "the only device is lavapipe from `{driver}`, and Mesa before {OLDEST_MESA} can give wrong \
+         results; install conda-forge's mesa-lavapipe, as `cargo xtask setup` does"
+    )))
+}
+
+/// The driver's own description of the Vulkan adapter called `name`.
+#[cfg(feature = "wgpu")]
+fn driver(name: &str) -> String {
+    use cubecl::wgpu::wgpu::{Backends, Instance, InstanceDescriptor};
+
+    let backends = Backends::VULKAN;
+    let instance = Instance::new(InstanceDescriptor { backends, ..InstanceDescriptor::new_without_display_handle() });
+    let adapters = cubecl::future::block_on(instance.enumerate_adapters(backends));
+    let found = adapters.iter().map(|adapter| adapter.get_info()).find(|info| info.name == name);
+    found.map_or_else(|| "an unknown driver".into(), |info| info.driver_info)
+}
+
+#[cfg(not(feature = "wgpu"))]
+fn driver(_name: &str) -> String {
+    "a driver that only kiln's `wgpu` feature can identify".into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_driver;
+
+    #[test]
+    fn old_or_unknown_mesa_is_refused() {
+        assert!(check_driver("Mesa 26.2.1 (LLVM 23.1.0)").is_ok());
+        for driver in ["Mesa 22.3.6 (LLVM 15.0.6)", "Mesa", ""] {
+            let message = check_driver(driver).unwrap_err().to_string();
+            assert!(message.contains(driver) && message.contains("mesa-lavapipe"), "{message}");
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The entry point: an open device.
+
+use std::{fmt, sync::Mutex};
+
+use cubecl::client::Client;
+use cubecl_runtime::runtime::Runtime;
+use kiln_launch::{Context, DType, Device, Element, Error, Op, Result, Tensor, catch_panic};
+
+use crate::{
+    Backend, lavapipe,
+    ops::{Add, ArgMax, Cast, IndexSelect, Matmul, RmsNorm, Softmax, SwiGlu},
+};
+
+/// An open device, on which tensors live and operators run.
+///
+/// Operators check their arguments at once, and are then queued; they run in order, whichever
+/// thread queued them. Reading a tensor waits for it, and reports any failure that it depends on.
+/// Clones share the device and its tensors.
+#[derive(Clone)]
+pub struct Session {
+    context: Context,
+    backend: &'static str,
+}
+
+impl Session {
+    /// Opens the best device of the linked backends: an NVIDIA GPU, else another GPU, else the CPU.
+    /// It never opens a software adapter.
+    pub fn auto() -> Result<Self> {
+        let mut reasons = Vec::new();
+        for &backend in Backend::ALL {
+            match Self::connect(backend.name(), || Ok(backend.hardware()?.client())) {
+                Ok(session) => return Ok(session),
+                Err(Error::Backend { backend, reason }) => reasons.push(format!("{backend}: {reason}")),
+                Err(other) => return Err(other),
+            }
+        }
+        Err(Error::Backend { backend: "auto".into(), reason: reasons.join("; ") })
+    }
+
+    /// Opens the best device of `backend`. With no GPU, wgpu takes a software adapter.
+    pub fn open(backend: Backend) -> Result<Self> {
+        Self::connect(backend.name(), || Ok(backend.device()?.client()))
+    }
+
+    /// Opens the backend called `name`, or for `auto` the best one.
+    pub fn named(name: &str) -> Result<Self> {
+        if name == "auto" { Self::auto() } else { Self::open(name.parse()?) }
+    }
+
+    /// Opens a device of any CubeCL runtime.
+    pub fn on<R: Runtime>(device: &R::Device) -> Result<Self> {
+        Self::connect(std::any::type_name::<R>(), || Ok(R::client(device)))
+    }
+
+    fn connect(label: &str, client: impl FnOnce() -> Result<Client>) -> Result<Self> {
+        // Vulkan loaders are not safe against two threads making instances at once.
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _turn = OPENING.lock();
+        let client = catch_panic(client).map_err(|reason| Error::Backend { backend: label.into(), reason })??;
+        let mut device = Device::of(&client);
+        lavapipe::correct(&mut device, &client)?;
+        // CubeCL's names go on to the compiler, as in `wgpu<spirv>`.
+        let backend = client.name().split('<').next().unwrap_or_default();
+        Ok(Self { context: Context::new(client, device), backend })
+    }
+
+    /// The name of the runtime, such as `cpu`, `cuda` or `wgpu`.
+    pub fn backend(&self) -> &'static str {
+        self.backend
+    }
+
+    /// The device's name and properties.
+    pub fn device(&self) -> &Device {
+        self.context.device()
+    }
+
+    /// The launch context, for tools that choose variants themselves.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Uploads `values`, in row-major order.
+    pub fn tensor<T: Element>(&self, values: &[T], shape: impl AsRef<[usize]>) -> Result<Tensor> {
+        self.context.tensor(values, shape.as_ref())
+    }
+
+    /// Uploads elements of `dtype` from their native-endian bytes, in row-major order.
+    pub fn tensor_from_bytes(&self, bytes: Vec<u8>, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+        self.context.tensor_from_bytes(bytes, shape.as_ref(), dtype)
+    }
+
+    /// A tensor whose contents are unspecified until they are written.
+    pub fn empty(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+        self.context.empty(shape.as_ref(), dtype)
+    }
+
+    /// Runs any operator, and gives its result as a new row-major tensor.
+    pub fn run(&self, op: &impl Op) -> Result<Tensor> {
+        self.context.run(op, None, None)
+    }
+
+    /// Runs any operator into `out`, which may be any view with the result's shape and type that
+    /// overlaps neither itself nor an input.
+    pub fn run_into(&self, op: &impl Op, out: &Tensor) -> Result<()> {
+        self.context.run(op, Some(out), None).map(drop)
+    }
+
+    /// Waits until all queued work has run.
+    pub fn sync(&self) -> Result<()> {
+        self.context.sync()
+    }
+
+    /// Runs [`Add`].
+    pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.run(&Add::new(a, b))
+    }
+
+    /// Runs [`ArgMax`].
+    pub fn argmax(&self, x: &Tensor, dim: isize) -> Result<Tensor> {
+        self.run(&ArgMax::new(x, dim))
+    }
+
+    /// Runs [`Cast`].
+    pub fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.run(&Cast::new(x, dtype))
+    }
+
+    /// Runs [`Cast`] into `out`, to its type.
+    pub fn copy_into(&self, x: &Tensor, out: &Tensor) -> Result<()> {
+        self.run_into(&Cast::new(x, out.dtype()), out)
+    }
+
+    /// Runs [`IndexSelect`].
+    pub fn index_select(&self, x: &Tensor, dim: isize, index: &Tensor) -> Result<Tensor> {
+        self.run(&IndexSelect::new(x, dim, index))
+    }
+
+    /// Runs [`Matmul`].
+    pub fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.run(&Matmul::new(a, b))
+    }
+
+    /// Runs [`Matmul`] into `out`.
+    pub fn matmul_into(&self, a: &Tensor, b: &Tensor, out: &Tensor) -> Result<()> {
+        self.run_into(&Matmul::new(a, b), out)
+    }
+
+    /// Runs [`RmsNorm`] with a weight.
+    pub fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+        self.run(&RmsNorm::new(x, eps).weight(weight))
+    }
+
+    /// Runs [`Softmax`].
+    pub fn softmax(&self, x: &Tensor, dim: isize) -> Result<Tensor> {
+        self.run(&Softmax::new(x, dim))
+    }
+
+    /// Runs [`SwiGlu`].
+    pub fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        self.run(&SwiGlu::new(gate, up))
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Session({}, {})", self.backend, self.device().name)
+    }
+}

@@ -1,0 +1,31 @@
+//! The tests that need a device. They are one binary, because each links LLVM.
+
+mod arguments;
+mod failures;
+mod operators;
+mod sessions;
+
+use std::{io::Write, sync::LazyLock};
+
+use kiln::{Backend, Session};
+
+/// Prints past the test harness, which would hide the output of a passing test.
+fn say(text: &str) {
+    writeln!(std::io::stderr(), "{text}").unwrap();
+}
+
+/// A session on each backend that this build and this machine have. A missing one is named; in CI
+/// only CUDA may be missing.
+static SESSIONS: LazyLock<Vec<Session>> = LazyLock::new(|| {
+    let open = |&backend: &Backend| match Session::open(backend) {
+        Ok(session) => Some(session),
+        Err(error) => {
+            assert!(backend == Backend::Cuda || std::env::var_os("CI").is_none(), "{error}");
+            say(&format!("\nNOT RUN on {backend}: {error}"));
+            None
+        }
+    };
+    let sessions: Vec<_> = Backend::ALL.iter().filter_map(open).collect();
+    assert!(!sessions.is_empty(), "no backend has a device");
+    sessions
+});
