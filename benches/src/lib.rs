@@ -1,1 +1,19 @@
-//! x
+//! kiln's benchmark, and the replay of case files.
+
+pub mod case_file;
+pub mod model;
+pub mod operators;
+pub mod peers;
+pub mod replay;
+pub mod report;
+pub mod roofline;
+pub mod timing;
+
+use std::process::ExitCode;
+
+/// The exit status of a program that ended with `outcome`, whose error is printed.
+pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
+    outcome
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

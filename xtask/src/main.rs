@@ -1,1 +1,98 @@
-fn main(){}
+//! Sets up the machine and runs kiln's tasks. It has no dependencies, so that it builds in seconds.
+
+mod cargo;
+mod conda;
+mod lavapipe;
+mod llvm;
+mod peers;
+mod system;
+
+use std::{
+    ffi::OsString,
+    process::{Command, ExitCode},
+};
+
+use system::{Result, run};
+
+const USAGE: &str = "\
+Usage: cargo xtask TASK [OPTIONS]
+
+  generate   Run a language model on kiln's kernels
+  test       Run all tests; options go to `cargo test`
+  bench      Time the operators and the model, with --peers beside other libraries
+  replay     Run case files through kiln
+  lint       Check formatting, clippy, and each backend feature alone
+  setup      Install what the other tasks need; they do so themselves too
+             --peers: also the benchmark's peers
+             --undo-llvm: remove the link from CubeCL to the system's LLVM
+
+generate, bench and replay explain their options with --help.";
+
+fn main() -> ExitCode {
+    let mut words = std::env::args_os().skip(1);
+    let task = words.next().unwrap_or_default();
+    let options: Vec<OsString> = words.collect();
+    let outcome = match task.to_str() {
+        Some("generate") => program("kiln-llama", &options),
+        Some("bench") => program("kiln-bench", &options),
+        Some("replay") => program("kiln-replay", &options),
+        Some("test") => test(&options),
+        Some("lint") => llvm::ensure().and_then(|()| cargo::lint()).map(|()| ExitCode::SUCCESS),
+        Some("setup") => setup(&options).map(|()| ExitCode::SUCCESS),
+        Some("" | "help" | "--help" | "-h") => {
+            println!("{USAGE}");
+            Ok(ExitCode::SUCCESS)
+        }
+        _ => Err(format!("there is no task {task:?}\n\n{USAGE}").into()),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn setup(options: &[OsString]) -> Result<()> {
+    let with_peers = match options {
+        [] => false,
+        [option] if option == "--peers" => true,
+        [option] if option == "--undo-llvm" => return llvm::undo(),
+        _ => return Err(format!("setup takes --peers or --undo-llvm, not {options:?}").into()),
+    };
+    llvm::ensure()?;
+    lavapipe::ensure()?;
+    if with_peers {
+        peers::ensure()?;
+    }
+    eprintln!("setup: everything is in place");
+    Ok(())
+}
+
+/// Builds and runs one of the workspace's programs, with what its options call for.
+fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
+    llvm::ensure()?;
+    let mut command = Command::new(cargo::build(name)?);
+    let has = |option: &str| options.iter().any(|word| word == option);
+    let on_wgpu = options.windows(2).any(|pair| pair == ["--backend", "wgpu"]) || has("--backend=wgpu");
+    if on_wgpu {
+        command.envs(lavapipe::ensure()?);
+    }
+    if name == "kiln-bench" && has("--peers") {
+        command.env(peers::PYTHON_VARIABLE, peers::ensure()?);
+    }
+    // The program explains its own failures, but it cannot explain a signal.
+    let status = command.args(options).status()?;
+    let code = status.code().ok_or_else(|| format!("{name} ended with {status}"))?;
+    Ok(ExitCode::from(u8::try_from(code).unwrap_or(1)))
+}
+
+fn test(options: &[OsString]) -> Result<ExitCode> {
+    llvm::ensure()?;
+    let mut command = cargo::workspace("test");
+    match lavapipe::ensure() {
+        Ok(variables) => cargo::run_tests_with(&mut command, &variables),
+        Err(error) if std::env::var_os("CI").is_some() => return Err(error),
+        Err(error) => eprintln!("warning: without a GPU, the GPU variants will NOT RUN: {error}"),
+    }
+    run(command.args(options))?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor,
+    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
 };
 use kiln_tile::{
     elementwise::{Binary, Pair, zip},
@@ -64,7 +64,9 @@ impl Op for Add {
     fn reference(&self, pair: &Pair) -> Result<Vec<f64>> {
         pair.reference([&self.a, &self.b], |a, b| a + b)
     }
+}
 
+impl Listed for Add {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self { a: args.tensor("a")?, b: args.tensor("b")? })
     }
@@ -76,9 +78,12 @@ impl Op for Add {
             case(dtype, &[3, 0], &[1]),
             case(dtype, &[4, 1, 35], &[6, 35]),
             case(dtype, &[9, 5003], &[9, 1]),
-            Case::new()
-                .filled("a", dtype, [4], Fill::Values(vec![nan, inf, inf, 1.0]))
-                .filled("b", dtype, [4], Fill::Values(vec![1.0, 1.0, -inf, -inf])),
+            Case::new().filled("a", dtype, [4], Fill::Values(vec![nan, inf, inf, 1.0])).filled(
+                "b",
+                dtype,
+                [4],
+                Fill::Values(vec![1.0, 1.0, -inf, -inf]),
+            ),
         ]
     }
 

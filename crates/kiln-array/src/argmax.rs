@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor, View,
-    launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    View, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -101,7 +101,9 @@ impl Op for ArgMax {
         };
         Ok(problem.axis.positions().map(|row| argmax(row) as f64).collect())
     }
+}
 
+impl Listed for ArgMax {
     fn from_args(args: &mut Args) -> Result<Self> {
         let keep_dim = args.optional_attr("keepdim")?.unwrap_or(false);
         Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")?, keep_dim })

@@ -1,7 +1,7 @@
 //! Strided copies, with or without a change of float type.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
 };
 use kiln_tile::{elementwise::copy, spread::Spread};
 
@@ -65,7 +65,9 @@ impl Op for Cast {
     fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
         self.x.to_f64()
     }
+}
 
+impl Listed for Cast {
     fn from_args(args: &mut Args) -> Result<Self> {
         let x = args.tensor("x")?;
         Ok(Self { dtype: args.optional_attr("dtype")?.unwrap_or(x.dtype()), x })

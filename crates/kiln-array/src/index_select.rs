@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Op, Output, Plan, Result,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, Output, Plan, Result,
     Tensor, View, launch,
 };
 use kiln_tile::{
@@ -107,7 +107,9 @@ impl Op for IndexSelect {
         }
         Ok(out)
     }
+}
 
+impl Listed for IndexSelect {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")?, index: args.tensor("index")? })
     }

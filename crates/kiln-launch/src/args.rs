@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::{Check, Error, Result, Tensor};
 
-/// Named tensors and attributes. [`Op::from_args`](crate::Op::from_args) takes them out one by
+/// Named tensors and attributes. [`from_args`](crate::Listed::from_args) takes them out one by
 /// one; any that it leaves are an error.
 #[derive(Clone, Debug)]
 pub struct Args {
@@ -43,17 +43,13 @@ impl Args {
     /// Takes an attribute that may be left out, or be null.
     pub fn optional_attr<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.attrs.remove(name).unwrap_or_default();
-        serde_json::from_value(value).map_err(|error| Error::Argument {
-            op: self.op,
-            reason: format!("`{name}`: {error}"),
-        })
+        serde_json::from_value(value)
+            .map_err(|error| Error::Argument { op: self.op, reason: format!("`{name}`: {error}") })
     }
 
     pub(crate) fn finish(self) -> Result<()> {
         let left: Vec<_> = self.tensors.keys().chain(self.attrs.keys()).cloned().collect();
-        Check(self.op).argument(left.is_empty(), || {
-            format!("there is no argument `{}`", left.join("` or `"))
-        })
+        Check(self.op).argument(left.is_empty(), || format!("there is no argument `{}`", left.join("` or `")))
     }
 
     fn missing(&self, name: &str) -> Error {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::{Args, Case, Context, Cost, DType, Device, Draw, Op, Output, Result, Tensor, Variant};
+use crate::{Args, Case, Context, Cost, DType, Device, Draw, Listed, Op, Output, Result, Tensor, Variant};
 
 /// An entry in a list of operators: all that tests, benchmarks and replay need of an [`Op`].
 #[derive(Clone, Copy)]
@@ -16,18 +16,18 @@ pub struct Operator {
     pub variants: &'static [&'static str],
     /// [`Op::ERROR_FLOOR`].
     pub error_floor: f64,
-    /// [`Op::cases`].
+    /// [`Listed::cases`].
     pub cases: fn(DType) -> Vec<Case>,
-    /// [`Op::arbitrary`].
+    /// [`Listed::arbitrary`].
     pub arbitrary: fn(DType, &mut Draw) -> Case,
-    /// [`Op::benchmarks`].
+    /// [`Listed::benchmarks`].
     pub benchmarks: fn() -> Vec<Case>,
     bind: fn(&mut Args) -> Result<Box<dyn Call>>,
 }
 
 impl Operator {
     /// The entry for `O`.
-    pub const fn of<O: Op>() -> Self {
+    pub const fn of<O: Listed>() -> Self {
         Self {
             name: O::NAME,
             variants: O::Variant::NAMES,

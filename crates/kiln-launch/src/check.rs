@@ -54,9 +54,7 @@ impl Check {
     /// The index of `dim` in `shape`. A negative one counts from the end.
     pub fn dim(self, dim: isize, shape: &[usize]) -> Result<usize> {
         let index = if dim < 0 { shape.len().wrapping_add_signed(dim) } else { dim as usize };
-        self.shape(index < shape.len(), || {
-            format!("dimension {dim} is out of range for shape {shape:?}")
-        })?;
+        self.shape(index < shape.len(), || format!("dimension {dim} is out of range for shape {shape:?}"))?;
         Ok(index)
     }
 

@@ -6,8 +6,8 @@ use cubecl::client::Client;
 use num_traits::AsPrimitive;
 
 use crate::{
-    Check, DType, Device, DeviceKind, Element, Error, Launch, Layout, Op, Output, Result, Tensor,
-    Variant, dtype::with_element, queue::Queue, storage::Storage,
+    Check, DType, Device, DeviceKind, Element, Error, Launch, Layout, Op, Output, Result, Tensor, Variant,
+    dtype::with_element, queue::Queue, storage::Storage,
 };
 
 /// A device to create tensors and run operators on. Clones share one queue.

@@ -97,9 +97,8 @@ impl Device {
     /// [`convert`](crate::convert) does the rest.
     pub fn storage_type(&self, dtype: DType) -> Result<ElemType> {
         let found = self.storage.iter().find(|(held, _)| *held == dtype);
-        found.map(|&(_, elem)| elem).ok_or_else(|| Error::UnsupportedDType {
-            device: self.name.clone(),
-            dtype,
-        })
+        found
+            .map(|&(_, elem)| elem)
+            .ok_or_else(|| Error::UnsupportedDType { device: self.name.clone(), dtype })
     }
 }

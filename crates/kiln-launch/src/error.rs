@@ -17,12 +17,7 @@ pub enum Error {
     Shape { op: &'static str, reason: String },
     /// A tensor has an element type that the operator does not take.
     #[error("{op}: `{argument}` is {found}, but must be {expected}")]
-    DType {
-        op: &'static str,
-        argument: &'static str,
-        found: DType,
-        expected: String,
-    },
+    DType { op: &'static str, argument: &'static str, found: DType, expected: String },
     /// An argument is missing, unknown or has a value that makes no sense.
     #[error("{op}: {reason}")]
     Argument { op: &'static str, reason: String },
@@ -31,35 +26,19 @@ pub enum Error {
     Aliasing { op: &'static str, other: String },
     /// A tensor belongs to another session.
     #[error("{op}: `{argument}` belongs to another session")]
-    ForeignTensor {
-        op: &'static str,
-        argument: &'static str,
-    },
+    ForeignTensor { op: &'static str, argument: &'static str },
     /// A kernel met an index outside the dimension it selects from.
     #[error("{op}: element {position} of `{argument}` is out of the range 0..{bound}")]
-    IndexOutOfRange {
-        op: &'static str,
-        argument: &'static str,
-        position: usize,
-        bound: usize,
-    },
+    IndexOutOfRange { op: &'static str, argument: &'static str, position: usize, bound: usize },
     /// A size is past one of kiln's or the device's limits.
     #[error("{op}: {what} is past the limit of {limit}")]
-    TooLarge {
-        op: &'static str,
-        what: String,
-        limit: usize,
-    },
+    TooLarge { op: &'static str, what: String, limit: usize },
     /// The device cannot hold this element type.
     #[error("{device} has no {dtype}")]
     UnsupportedDType { device: String, dtype: DType },
     /// The variant that was asked for cannot run this problem on this device.
     #[error("{op}: the variant `{variant}` cannot run this problem here; these can: {available}")]
-    UnsupportedVariant {
-        op: &'static str,
-        variant: String,
-        available: String,
-    },
+    UnsupportedVariant { op: &'static str, variant: String, available: String },
     /// A backend is unknown, not linked, or has no usable device.
     #[error("cannot open the backend `{backend}`: {reason}")]
     Backend { backend: String, reason: String },

@@ -163,9 +163,8 @@ impl Layout {
         check_size(shape)?;
         let mut pairs = self.shape().iter().rev().zip(shape.iter().rev());
         let fits = shape.len() >= self.rank && pairs.all(|(&from, &to)| from == to || from == 1);
-        Check("broadcast_to").shape(fits, || {
-            format!("shape {:?} does not broadcast to {shape:?}", self.shape())
-        })?;
+        Check("broadcast_to")
+            .shape(fits, || format!("shape {:?} does not broadcast to {shape:?}", self.shape()))?;
         let mut strides = [0; MAX_RANK];
         strides[shape.len() - self.rank..shape.len()].copy_from_slice(self.strides());
         Self::new(shape, &strides[..shape.len()], self.offset)

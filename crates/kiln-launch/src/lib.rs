@@ -33,7 +33,7 @@ pub use error::{Error, Result, catch_panic};
 pub use faults::IndexFault;
 pub use launch::Launch;
 pub use layout::{Layout, MAX_ELEMENTS, MAX_RANK, broadcast_shapes};
-pub use op::{Cost, Grid, Op, Output, Plan, Variant};
+pub use op::{Cost, Grid, Listed, Op, Output, Plan, Variant};
 pub use scratch::Scratch;
 pub use tensor::Tensor;
 pub use view::{View, ViewArg, convert};

@@ -48,7 +48,11 @@ pub trait Op: Sized + 'static {
 
     /// The result in row-major order, computed on the host in `f64`.
     fn reference(&self, problem: &Self::Problem) -> Result<Vec<f64>>;
+}
 
+/// What puts an operator in a list of [`Operator`](crate::Operator)s, from which it is tested,
+/// benchmarked and replayed.
+pub trait Listed: Op {
     /// The call that named tensors and attributes describe.
     fn from_args(args: &mut Args) -> Result<Self>;
 
@@ -140,4 +144,3 @@ pub struct Grid {
     /// The number of units in a cube.
     pub units: usize,
 }
-

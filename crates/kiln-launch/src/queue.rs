@@ -64,9 +64,9 @@ impl Queue {
         self.bytes += bytes;
         if self.faults.is_full() {
             self.submit(op, |queue| {
- queue.resolve_faults();
- Ok(())
-})
+                queue.resolve_faults();
+                Ok(())
+            })
         } else if self.jobs.len() >= BATCH_JOBS || self.bytes >= BATCH_BYTES {
             self.submit(op, |_| Ok(()))
         } else {
@@ -162,11 +162,7 @@ impl Queue {
     }
 }
 
-fn download<T: bytemuck::Pod>(
-    client: &Client,
-    storage: &Storage,
-    span: Range<usize>,
-) -> Result<Vec<T>> {
+fn download<T: bytemuck::Pod>(client: &Client, storage: &Storage, span: Range<usize>) -> Result<Vec<T>> {
     if span.is_empty() {
         return Ok(Vec::new());
     }

@@ -1,7 +1,7 @@
 //! Linear layers, with their bias, activation and residual fused in.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
 };
 
 use crate::{
@@ -115,7 +115,9 @@ impl Op for Linear {
         }
         operands.reference(problem)
     }
+}
 
+impl Listed for Linear {
     fn from_args(args: &mut Args) -> Result<Self> {
         let (x, weight) = (args.tensor("x")?, args.tensor("weight")?);
         let packed = args.optional_attr("packed")?.unwrap_or(false);

@@ -1,8 +1,8 @@
 //! Batched matrix products.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Op, Output, Plan, Result, Tensor,
-    broadcast_shapes,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, Op, Output, Plan, Result,
+    Tensor, broadcast_shapes,
 };
 
 use crate::{
@@ -109,7 +109,9 @@ impl Op for Matmul {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         self.operands()?.reference(problem)
     }
+}
 
+impl Listed for Matmul {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self { a: args.tensor("a")?, b: args.tensor("b")? })
     }
@@ -128,9 +130,12 @@ impl Op for Matmul {
             case(dtype, &[131, 701], &[701, 259]),
             case(dtype, &[1100, 9], &[9, 1100]),
             // A bad value spoils its own row or column, and no other.
-            Case::new()
-                .filled("a", dtype, [3, 2], Fill::Values(vec![nan, 1.0, 1.0, 2.0, inf, 1.0]))
-                .filled("b", dtype, [2, 3], Fill::Values(vec![1.0, 0.0, 1.0, 2.0, 3.0, -inf])),
+            Case::new().filled("a", dtype, [3, 2], Fill::Values(vec![nan, 1.0, 1.0, 2.0, inf, 1.0])).filled(
+                "b",
+                dtype,
+                [2, 3],
+                Fill::Values(vec![1.0, 0.0, 1.0, 2.0, 3.0, -inf]),
+            ),
         ]
     }
 

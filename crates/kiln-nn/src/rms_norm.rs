@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor, View,
-    launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    View, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -99,13 +99,16 @@ impl Op for RmsNorm {
         }
         Ok(x)
     }
+}
 
+impl Listed for RmsNorm {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self { x: args.tensor("x")?, weight: args.optional_tensor("weight"), eps: args.attr("eps")? })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
-        let unweighted = |shape: [usize; 2], fill| Case::new().filled("x", dtype, shape, fill).attr("eps", 1e-5);
+        let unweighted =
+            |shape: [usize; 2], fill| Case::new().filled("x", dtype, shape, fill).attr("eps", 1e-5);
         vec![
             case(dtype, &[7, 1], dtype),
             case(dtype, &[40, 576], DType::BF16),

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Op, Output, Plan, Result,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, Output, Plan, Result,
     Tensor, View, launch,
 };
 use kiln_tile::{
@@ -165,7 +165,9 @@ impl Op for Rope {
         }
         Ok(x)
     }
+}
 
+impl Listed for Rope {
     fn from_args(args: &mut Args) -> Result<Self> {
         let interleaved = args.optional_attr("interleaved")?.unwrap_or(false);
         Ok(Self {

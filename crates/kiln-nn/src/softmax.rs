@@ -2,7 +2,8 @@
 
 use cubecl::{ir::FloatKind, prelude::*};
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor, View, launch,
+    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor, View,
+    launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -86,7 +87,9 @@ impl Op for Softmax {
         }
         Ok(x)
     }
+}
 
+impl Listed for Softmax {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")? })
     }
@@ -147,11 +150,8 @@ fn softmax_kernel<E: Numeric, N: Size>(
         }
         let scale = Vector::new(1.0f32 / team::reduce::<f32, N>(sums, Fold::Sum, team));
         for col in range_stepped(cols.start, cols.end, cols.step) {
-            let weights = if comptime!(park) {
-                out.load::<N>(to, col)
-            } else {
-                (x.load::<N>(from, col) - peak).exp()
-            };
+            let weights =
+                if comptime!(park) { out.load::<N>(to, col) } else { (x.load::<N>(from, col) - peak).exp() };
             out.store::<f32, N>(to, col, weights * scale);
         }
     }

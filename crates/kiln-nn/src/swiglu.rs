@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Op, Output, Plan, Result, Tensor,
+    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
 };
 use kiln_tile::{
     activation::{Activation, activate},
@@ -65,7 +65,9 @@ impl Op for SwiGlu {
     fn reference(&self, pair: &Pair) -> Result<Vec<f64>> {
         pair.reference([&self.gate, &self.up], |gate, up| Activation::Silu.reference(gate) * up)
     }
+}
 
+impl Listed for SwiGlu {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self { gate: args.tensor("gate")?, up: args.tensor("up")? })
     }

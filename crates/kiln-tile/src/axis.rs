@@ -45,8 +45,7 @@ impl Axis {
     pub fn positions(&self) -> impl Iterator<Item = Vec<usize>> + use<> {
         let width = self.width();
         let inner: usize = self.input.shape[self.dim + 1..].iter().product();
-        (0..self.rows()).map(move |row| {
-            (0..width).map(|at| (row / inner * width + at) * inner + row % inner).collect()
-        })
+        (0..self.rows())
+            .map(move |row| (0..width).map(|at| (row / inner * width + at) * inner + row % inner).collect())
     }
 }

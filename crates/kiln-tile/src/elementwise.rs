@@ -117,12 +117,7 @@ impl Pair {
 }
 
 /// Queues `out = F(a, b)`. `a` and `b` have the type of `out`, and broadcast to its shape.
-pub fn zip<F: Binary>(
-    launch: &mut Launch,
-    spread: Spread,
-    [a, b]: [&Tensor; 2],
-    out: &Tensor,
-) -> Result<()> {
+pub fn zip<F: Binary>(launch: &mut Launch, spread: Spread, [a, b]: [&Tensor; 2], out: &Tensor) -> Result<()> {
     let (a, b) = (a.broadcast_to(out.shape())?, b.broadcast_to(out.shape())?);
     let [a, b, out] = merge_rows([&a, &b, out], 0)?;
     // SAFETY: the three views have one shape, and the kernel stays inside it.

@@ -70,13 +70,20 @@ pub fn own_col(index: usize) -> usize {
     UNIT_POS as usize % GRID_COLS + index * GRID_COLS
 }
 
-/// Adds this unit's part of `left * right` to `sums[first..]`, which holds it row by row.
+/// Adds this unit's part of `left * right`, over `depth` steps, to `sums[first..]`, which holds it
+/// row by row.
 #[cube]
-pub fn multiply_add(sums: &mut Array<f32>, #[comptime] first: usize, left: &Stage, right: &Stage) {
+pub fn multiply_add(
+    sums: &mut Array<f32>,
+    #[comptime] first: usize,
+    left: &Stage,
+    right: &Stage,
+    depth: usize,
+) {
     let rows = comptime!(left.width / GRID_ROWS);
     let cols = comptime!(right.width / GRID_COLS);
     let mut line = Array::<f32>::new(cols);
-    for k in 0..left.depth {
+    for k in 0..depth {
         #[unroll]
         for col in 0..cols {
             line[col] = right.get(own_col(col), k);

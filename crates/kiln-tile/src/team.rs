@@ -88,11 +88,7 @@ pub fn member(#[comptime] team: Team) -> usize {
 
 /// Combines every lane of every member's `value`. All members must call it, and all get the result.
 #[cube]
-pub fn reduce<T: Numeric, N: Size>(
-    value: Vector<T, N>,
-    #[comptime] fold: Fold,
-    #[comptime] team: Team,
-) -> T {
+pub fn reduce<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold, #[comptime] team: Team) -> T {
     let own = fold_lanes::<T, N>(value, fold);
     match team {
         Team::Core => own,

@@ -37,7 +37,8 @@ fn driver(name: &str) -> String {
     use cubecl::wgpu::wgpu::{Backends, Instance, InstanceDescriptor};
 
     let backends = Backends::VULKAN;
-    let instance = Instance::new(InstanceDescriptor { backends, ..InstanceDescriptor::new_without_display_handle() });
+    let instance =
+        Instance::new(InstanceDescriptor { backends, ..InstanceDescriptor::new_without_display_handle() });
     let adapters = cubecl::future::block_on(instance.enumerate_adapters(backends));
     let found = adapters.iter().map(|adapter| adapter.get_info()).find(|info| info.name == name);
     found.map_or_else(|| "an unknown driver".into(), |info| info.driver_info)

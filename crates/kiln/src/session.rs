@@ -56,7 +56,8 @@ impl Session {
         // Vulkan loaders are not safe against two threads making instances at once.
         static OPENING: Mutex<()> = Mutex::new(());
         let _turn = OPENING.lock();
-        let client = catch_panic(client).map_err(|reason| Error::Backend { backend: label.into(), reason })??;
+        let client =
+            catch_panic(client).map_err(|reason| Error::Backend { backend: label.into(), reason })??;
         let mut device = Device::of(&client);
         lavapipe::correct(&mut device, &client)?;
         // CubeCL's names go on to the compiler, as in `wgpu<spirv>`.
@@ -85,7 +86,12 @@ impl Session {
     }
 
     /// Uploads elements of `dtype` from their native-endian bytes, in row-major order.
-    pub fn tensor_from_bytes(&self, bytes: Vec<u8>, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    pub fn tensor_from_bytes(
+        &self,
+        bytes: Vec<u8>,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+    ) -> Result<Tensor> {
         self.context.tensor_from_bytes(bytes, shape.as_ref(), dtype)
     }
 

@@ -1,1 +1,24 @@
-//! x
+//! A Llama-architecture language model on kiln's kernels.
+//!
+//! A [`Source`] finds the files, [`Model`] loads the weights, a [`Sequence`] turns tokens into
+//! logits, and a [`Sampler`] picks the next token. [`Text`] goes between strings and tokens.
+
+mod checkpoint;
+mod config;
+mod hub;
+mod model;
+mod rope;
+mod sampler;
+mod sequence;
+mod source;
+mod text;
+
+pub use config::Config;
+pub use model::{Model, Size};
+pub use sampler::Sampler;
+pub use sequence::Sequence;
+pub use source::Source;
+pub use text::Text;
+
+/// The model that runs when none is named.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

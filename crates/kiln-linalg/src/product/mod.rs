@@ -162,7 +162,13 @@ impl Operands {
         Ok(Problem { output, batch, m, k, n, order, input_bytes })
     }
 
-    pub fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+    pub fn launch(
+        &self,
+        launch: &mut Launch,
+        problem: &Problem,
+        kernel: &Kernel,
+        out: &Tensor,
+    ) -> Result<()> {
         let out = &out.reshape(self.result_shape())?;
         match *kernel {
             Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, out),

@@ -18,7 +18,12 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     Plan { variant: Kernel::Stream, grid: core_grid(cpu.cores, problem.work()), lanes, scratch: 0 }
 }
 
-pub(super) fn launch(launch: &mut Launch, operands: &Operands, problem: &Problem, out: &Tensor) -> Result<()> {
+pub(super) fn launch(
+    launch: &mut Launch,
+    operands: &Operands,
+    problem: &Problem,
+    out: &Tensor,
+) -> Result<()> {
     // SAFETY: the views have the sizes in `problem`, and the kernel clamps rows to `m`.
     unsafe {
         launch!(

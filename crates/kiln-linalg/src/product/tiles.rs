@@ -24,7 +24,12 @@ pub(super) fn plan(problem: &Problem) -> Plan<Kernel> {
     Plan { variant: Kernel::Tiles, grid: cube_grid(tiles), lanes: 1, scratch: 0 }
 }
 
-pub(super) fn launch(launch: &mut Launch, operands: &Operands, problem: &Problem, out: &Tensor) -> Result<()> {
+pub(super) fn launch(
+    launch: &mut Launch,
+    operands: &Operands,
+    problem: &Problem,
+    out: &Tensor,
+) -> Result<()> {
     // SAFETY: the views have the sizes in `problem`, and the kernel tests every access against
     // them. Weights are packed into panels on a CPU only.
     unsafe {
@@ -81,7 +86,7 @@ fn tiles_kernel<E: Numeric, W: Numeric, B: Numeric>(
                 right_stage.set(col, at, value);
             }
             sync_cube();
-            multiply_add(&mut sums, 0usize, &left_stage, &right_stage);
+            multiply_add(&mut sums, 0usize, &left_stage, &right_stage, min(DEPTH, k - first_k));
             sync_cube();
         }
         // The sums leave their registers here, so that the epilogue is compiled once and not 32 times.

@@ -9,8 +9,8 @@ mod step_cubes;
 mod tiles;
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Op, Output, Plan, Result, Tensor,
-    Variant,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Listed, Op, Output, Plan, Result,
+    Tensor, Variant,
 };
 use serde::{Deserialize, Serialize};
 
@@ -188,7 +188,9 @@ impl Op for Attention {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         Ok(reference::attend(&self.q.to_f64()?, &self.k.to_f64()?, &self.v.to_f64()?, problem))
     }
+}
 
+impl Listed for Attention {
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self {
             q: args.tensor("q")?,

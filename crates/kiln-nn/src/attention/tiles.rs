@@ -81,7 +81,7 @@ fn tiles_kernel<E: Numeric>(
                     operand.set(line, col, element::<E>(k, head, first + line, seen, first_col + col));
                 }
                 sync_cube();
-                multiply_add(&mut scores, 0usize, &queries, &operand);
+                multiply_add(&mut scores, 0usize, &queries, &operand, min(SIDE, q.len - first_col));
                 sync_cube();
             }
             #[unroll]
@@ -98,7 +98,7 @@ fn tiles_kernel<E: Numeric>(
                 }
                 let fade = (old_peak - peak).exp();
                 total *= fade;
-                for key in 0..SIDE {
+                for key in 0..min(SIDE, seen - first) {
                     let weight = select(key < count, (weights.get(unit, key) - peak).exp(), 0.0f32);
                     total += weight;
                     weights.set(unit, key, weight);
@@ -118,7 +118,7 @@ fn tiles_kernel<E: Numeric>(
                     sums[tile * OWN + at] *= factors[own_row(at / OWN_COLS)];
                 }
                 sync_cube();
-                multiply_add(&mut sums, comptime!(tile * OWN), &weights, &operand);
+                multiply_add(&mut sums, comptime!(tile * OWN), &weights, &operand, min(SIDE, seen - first));
                 sync_cube();
             }
         }

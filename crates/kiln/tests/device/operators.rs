@@ -28,7 +28,8 @@ fn every_variant_agrees_with_its_reference() {
         seed: setting("KILN_TEST_SEED", 0),
     };
     let only = setting("KILN_TEST_OP", String::new());
-    let operators: Vec<_> = ops::ALL.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
+    let operators: Vec<_> =
+        ops::ALL.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
     assert!(!operators.is_empty(), "there is no operator `{only}`");
 
     let light = Effort { dtypes: &[DType::F32], random_cases: effort.random_cases / 6, ..effort };
@@ -41,7 +42,8 @@ fn every_variant_agrees_with_its_reference() {
             scope.spawn(|| operators.iter().for_each(|op| check(op, backend, context, *effort, &report)));
         }
     });
-    let devices = SESSIONS.iter().map(|session| format!("{} is {}\n", session.backend(), session.device().name));
+    let devices =
+        SESSIONS.iter().map(|session| format!("{} is {}\n", session.backend(), session.device().name));
     say(&format!("\n{}{}", devices.collect::<String>(), report.coverage(&operators)));
     let failures = report.failures();
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));

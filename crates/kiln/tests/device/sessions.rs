@@ -1,0 +1,70 @@
+//! Opening devices, and sharing them.
+
+use kiln::{DType, Session, bf16};
+
+use crate::SESSIONS;
+
+#[test]
+fn auto_never_opens_a_software_adapter() {
+    match Session::auto() {
+        Ok(session) => assert!(!session.device().name.contains("llvmpipe"), "{session:?}"),
+        Err(error) => assert!(!kiln::Backend::Cpu.is_linked(), "{error}"),
+    }
+}
+
+#[test]
+fn an_unknown_backend_lists_the_choices() {
+    let message = Session::named("tpu").unwrap_err().to_string();
+    assert!(message.contains("`tpu`") && message.contains("cuda, wgpu, cpu"), "{message}");
+}
+
+#[test]
+#[cfg(feature = "cpu")]
+fn a_runtime_opens_by_type() {
+    let session = Session::on::<kiln::cubecl::cpu::CpuRuntime>(&Default::default()).unwrap();
+    let x = session.tensor(&[1.5f32], []).unwrap();
+    assert_eq!(session.backend(), "cpu");
+    assert_eq!(session.add(&x, &x).unwrap().to_vec::<f32>().unwrap(), [3.0]);
+}
+
+#[test]
+fn views_read_back_in_row_major_order() {
+    for s in SESSIONS.iter() {
+        let x = s.tensor(&[0.0, 1.0, 2.0, 3.0, 4.0, 5.0].map(bf16::from_f32), [2, 3]).unwrap();
+        let view = x.slice(1, 1..3).unwrap().transpose(0, 1).unwrap();
+        assert_eq!(view.to_f64().unwrap(), [1.0, 4.0, 2.0, 5.0]);
+        assert_eq!(
+            x.slice(0, 1..2).unwrap().broadcast_to([2, 3]).unwrap().to_f64().unwrap(),
+            [3.0, 4.0, 5.0].repeat(2)
+        );
+        assert_eq!(s.empty([3, 0], DType::I64).unwrap().to_vec::<i64>().unwrap(), [0i64; 0]);
+    }
+}
+
+#[test]
+fn work_is_ordered_across_threads() {
+    for s in SESSIONS.iter() {
+        let (sum, one) = (s.tensor(&[0.0f32; 64], [64]).unwrap(), s.tensor(&[1.0f32; 64], [64]).unwrap());
+        for round in 1..=20 {
+            let increase = || s.copy_into(&s.add(&sum, &one).unwrap(), &sum).unwrap();
+            std::thread::scope(|scope| scope.spawn(increase).join().unwrap());
+            assert_eq!(sum.to_vec::<f32>().unwrap(), [round as f32; 64]);
+        }
+    }
+}
+
+#[test]
+fn threads_share_a_session_at_once() {
+    for s in SESSIONS.iter() {
+        let count_by = |step: f32| {
+            let step_tensor = s.tensor(&[step; 64], [64]).unwrap();
+            let sum = (1..200).fold(step_tensor.clone(), |sum, _| s.add(&sum, &step_tensor).unwrap());
+            assert_eq!(sum.to_vec::<f32>().unwrap(), [200.0 * step; 64]);
+        };
+        std::thread::scope(|scope| {
+            for step in 1..=4 {
+                scope.spawn(move || count_by(step as f32));
+            }
+        });
+    }
+}

@@ -1,0 +1,81 @@
+"""The loop that every peer runs: a line of JSON in, a line of JSON out.
+
+{}                      -> the peer's version and build
+{"op", "attrs", "file"} -> whether it can do this task, whose result it has then checked
+{"calls"}               -> the seconds that this many calls take
+"""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+from safetensors import deserialize
+
+THREADS = int(os.environ["OMP_NUM_THREADS"])
+
+# Loose enough for a peer that rounds activations to bf16. It shows that the work is the same.
+TOLERANCE = 0.02
+
+
+def read_tensors(path):
+    """The tensors of a safetensors file as numpy arrays, with bf16 widened to f32."""
+    types = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8"}
+    with open(path, "rb") as file:
+        stored = deserialize(file.read())
+    arrays = {}
+    for name, tensor in stored:
+        array = np.frombuffer(tensor["data"], types[tensor["dtype"]]).reshape(tensor["shape"])
+        if tensor["dtype"] == "BF16":
+            array = (array.astype("<u4") << 16).view("<f4")
+        arrays[name] = aligned(array)
+    return arrays
+
+
+def aligned(array):
+    """A copy that starts on a cache line."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def settle():
+    """Waits until this process's threads have stopped spinning."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+    sys.exit("the peer's threads never stop spinning; unset OMP_WAIT_POLICY and KMP_BLOCKTIME")
+
+
+def serve(description, tasks, to_numpy=np.asarray):
+    """`tasks` maps an op to a function that takes its arguments and gives the call to time."""
+    # Libraries print, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    call = None
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "calls" in request:
+            start = time.perf_counter()
+            for _ in range(request["calls"]):
+                call()
+            answer = time.perf_counter() - start
+        elif "op" in request:
+            answer = request["op"] in tasks
+            if answer:
+                tensors = read_tensors(request["file"])
+                expected = tensors.pop("expected").astype(np.float64)
+                call = tasks[request["op"]](**tensors, **request["attrs"])
+                result = to_numpy(call()).reshape(expected.shape)
+                distance = np.linalg.norm(result - expected) / np.linalg.norm(expected)
+                if not distance <= TOLERANCE:
+                    sys.exit(f"the peer's result is {distance:.3g} away from kiln's")
+        else:
+            answer = description
+        settle()
+        print(json.dumps(answer), file=answers, flush=True)

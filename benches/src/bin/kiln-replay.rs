@@ -1,0 +1,37 @@
+//! Runs case files through kiln.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+use kiln::Session;
+use kiln_bench::replay::{Outcome, replay};
+
+/// Runs every CASES/NAME.safetensors through kiln, and writes RESULTS/NAME.safetensors, .error or
+/// .unsupported.
+#[derive(Parser)]
+#[command(version)]
+struct Options {
+    /// auto, cpu, cuda or wgpu
+    #[arg(long, default_value = "auto")]
+    backend: String,
+    /// The variant to run, in place of the best guess
+    #[arg(long)]
+    variant: Option<String>,
+    /// The folder of case files
+    cases: PathBuf,
+    /// The folder to write into
+    results: PathBuf,
+}
+
+fn main() -> ExitCode {
+    kiln_bench::exit_code(run(&Options::parse()))
+}
+
+fn run(options: &Options) -> anyhow::Result<()> {
+    let session = Session::named(&options.backend)?;
+    let outcomes = replay(&session, options.variant.as_deref(), &options.cases, &options.results)?;
+    let [ran, refused, unsupported] =
+        Outcome::ALL.map(|kind| outcomes.iter().filter(|&&one| one == kind).count());
+    eprintln!("on {}: {ran} ran, {refused} refused, {unsupported} unsupported", session.backend());
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! The libraries that kiln is timed beside. Each runs `peers/serve.py` in a process of its own, so
+//! that their thread pools never meet.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    env, fs,
+    io::{BufRead, BufReader, Write},
+    path::Path,
+    process::{Child, ChildStdin, ChildStdout, Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use kiln::{Device, Tensor};
+use kiln_launch::DeviceKind;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{case_file, timing::Contestant};
+
+/// The peers' names, and their scripts.
+const PEERS: [(&str, &str); 4] = [
+    ("openblas", include_str!("../peers/peer_openblas.py")),
+    ("pytorch", include_str!("../peers/peer_pytorch.py")),
+    ("transformers", include_str!("../peers/peer_transformers.py")),
+    ("llama.cpp", include_str!("../peers/peer_llama_cpp.py")),
+];
+const SERVE: &str = include_str!("../peers/serve.py");
+
+/// A peer's name, and its way to do the task at hand.
+pub type Entrant<'a> = (&'static str, Contestant<'a>);
+
+/// What peers are asked to do.
+pub struct Task {
+    /// An operator, or a phase of the model.
+    pub op: &'static str,
+    /// Its arguments that are not tensors.
+    pub attrs: Value,
+    /// Its tensors.
+    pub inputs: BTreeMap<String, Tensor>,
+    /// kiln's result, which a peer must reproduce before it is timed.
+    pub expected: Tensor,
+}
+
+/// The running peers. By default there are none.
+#[derive(Default)]
+pub struct Peers {
+    peers: Vec<Peer>,
+    folder: Option<TempDir>,
+}
+
+struct Peer {
+    name: &'static str,
+    description: String,
+    process: Child,
+    pipes: RefCell<(ChildStdin, BufReader<ChildStdout>)>,
+}
+
+impl Peers {
+    /// Starts every peer, with as many threads as `device` has cores.
+    pub fn start(device: &Device) -> Result<Self> {
+        let missing = "the peers are not set up; run `cargo xtask bench --peers`, or name their Python in KILN_PEERS_PYTHON";
+        let python = env::var_os("KILN_PEERS_PYTHON").context(missing)?;
+        let threads = match device.kind {
+            DeviceKind::Cpu(cpu) => cpu.cores,
+            DeviceKind::Gpu { .. } => std::thread::available_parallelism()?.get(),
+        };
+        let folder = TempDir::new()?;
+        fs::write(folder.path().join("serve.py"), SERVE)?;
+        let start = |(name, script)| Peer::start(name, script, python.as_ref(), folder.path(), threads);
+        Ok(Self { peers: PEERS.into_iter().map(start).collect::<Result<_>>()?, folder: Some(folder) })
+    }
+
+    /// A line about each peer: its version and how it was built.
+    pub fn descriptions(&self) -> impl Iterator<Item = String> {
+        self.peers.iter().map(|peer| format!("{}: {}", peer.name, peer.description))
+    }
+
+    /// Hands `task` to every peer, and gives those that can do it.
+    pub fn enter(&self, task: &Task) -> Result<Vec<Entrant<'_>>> {
+        let Some(folder) = &self.folder else { return Ok(Vec::new()) };
+        let file = folder.path().join("task.safetensors");
+        let inputs = task.inputs.iter().map(|(name, tensor)| (name.as_str(), tensor));
+        case_file::write(&file, inputs.chain([("expected", &task.expected)]), &[])?;
+        let mut entrants: Vec<Entrant> = Vec::new();
+        for peer in &self.peers {
+            if peer.ask(json!({ "op": task.op, "attrs": task.attrs, "file": file }))? {
+                entrants.push((peer.name, Box::new(|calls| peer.ask(json!({ "calls": calls })))));
+            }
+        }
+        Ok(entrants)
+    }
+}
+
+impl Peer {
+    fn start(name: &'static str, script: &str, python: &Path, folder: &Path, threads: usize) -> Result<Self> {
+        let path = folder.join(format!("peer_{}.py", name.replace('.', "_")));
+        fs::write(&path, script)?;
+        let mut command = Command::new(python);
+        command.arg(path).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.envs(
+            ["OMP", "OPENBLAS", "MKL"].map(|library| (format!("{library}_NUM_THREADS"), threads.to_string())),
+        );
+        // glibc would give each large result fresh pages, where kiln reuses its memory.
+        command.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 40).to_string());
+        // It may point at lavapipe's libraries.
+        command.env_remove("LD_LIBRARY_PATH");
+        let mut process = command.spawn().with_context(|| format!("cannot run {}", python.display()))?;
+        let (requests, answers) =
+            process.stdin.take().zip(process.stdout.take()).context("a peer has no pipes")?;
+        let pipes = RefCell::new((requests, BufReader::new(answers)));
+        let mut peer = Self { name, description: String::new(), process, pipes };
+        peer.description = peer.ask(json!({}))?;
+        Ok(peer)
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: Value) -> Result<T> {
+        let (requests, answers) = &mut *self.pipes.borrow_mut();
+        let mut answer = String::new();
+        let read = writeln!(requests, "{request}").and_then(|()| answers.read_line(&mut answer));
+        ensure!(read.is_ok_and(|bytes| bytes > 0), "the peer {} failed, as it says above", self.name);
+        serde_json::from_str(&answer).with_context(|| format!("the peer {} answered {answer:?}", self.name))
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        // It fails only if the process is gone already.
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}

@@ -1,0 +1,121 @@
+//! The rows of the benchmark, as a table and as JSON.
+
+use std::{collections::BTreeMap, fmt};
+
+use anyhow::Result;
+use kiln::{DType, Session};
+use kiln_launch::Cost;
+use serde::Serialize;
+
+use crate::{
+    peers::{Entrant, Peers},
+    roofline::Roofline,
+    timing::{Contestant, race},
+};
+
+/// What a row measures.
+#[derive(Clone, Debug, Serialize)]
+pub struct Label {
+    /// An operator, or a phase of the model.
+    pub op: &'static str,
+    /// The shapes and options.
+    pub problem: String,
+    /// The type of the first input, or of the activations.
+    pub dtype: DType,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{} {} {}", self.op, self.dtype, self.problem))
+    }
+}
+
+/// One measurement.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    #[serde(flatten)]
+    label: Label,
+    backend: &'static str,
+    variant: &'static str,
+    seconds: f64,
+    spread: f64,
+    flops: usize,
+    bytes: usize,
+    /// The number of tokens, in a model's rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<usize>,
+    peers: BTreeMap<&'static str, f64>,
+}
+
+impl Row {
+    /// Times `ours` in turns with `peers`.
+    pub fn measure<'a>(
+        label: Label,
+        session: &Session,
+        variant: &'static str,
+        Cost { flops, bytes }: Cost,
+        ours: Contestant<'a>,
+        peers: Vec<Entrant<'a>>,
+    ) -> Result<Self> {
+        let (names, mut contestants): (Vec<_>, Vec<_>) = peers.into_iter().unzip();
+        contestants.insert(0, ours);
+        let timings = race(&mut contestants)?;
+        let peers = names.into_iter().zip(timings[1..].iter().map(|timing| timing.median)).collect();
+        let (seconds, spread) = (timings[0].median, timings[0].spread);
+        Ok(Self {
+            label,
+            backend: session.backend(),
+            variant,
+            seconds,
+            spread,
+            flops,
+            bytes,
+            tokens: None,
+            peers,
+        })
+    }
+
+    /// Its line of the table. The rate is that of whichever limit of `roofline` is the nearer.
+    pub fn line(&self, roofline: Roofline) -> String {
+        let (flops, bytes) = (self.flops as f64 / self.seconds, self.bytes as f64 / self.seconds);
+        let (compute, memory) = (flops / roofline.flops, bytes / roofline.bytes);
+        let rate = match compute > memory {
+            true => format!("{:.1} GFLOP/s", flops / 1e9),
+            false => format!("{:.1} GB/s   ", bytes / 1e9),
+        };
+        let tokens = self.tokens.map(|tokens| format!("{:.1} tok/s", tokens as f64 / self.seconds));
+        let ratios =
+            self.peers.iter().map(|(name, seconds)| format!("{:.2}x {name}", seconds / self.seconds));
+        let cells = [
+            self.variant.to_string(),
+            format!("{:.3} ms", self.seconds * 1e3),
+            format!("{:.1}%", self.spread * 100.0),
+            rate,
+            format!("{:.0}%", compute.max(memory) * 100.0),
+            tokens.into_iter().chain(ratios).collect::<Vec<_>>().join(", "),
+        ];
+        columns(&self.label.to_string(), cells.each_ref().map(String::as_str))
+    }
+}
+
+/// What stands above the rows.
+pub fn heading(session: &Session, roofline: Roofline, peers: &Peers) -> String {
+    let (flops, bytes) = (roofline.flops / 1e9, roofline.bytes / 1e9);
+    let mut lines = vec![format!(
+        "{} on {}: roofline {flops:.0} GFLOP/s, {bytes:.1} GB/s",
+        session.backend(),
+        session.device().name
+    )];
+    lines.extend(peers.descriptions());
+    let last = if lines.len() > 1 { "speed beside peers" } else { "" };
+    lines.extend([
+        String::new(),
+        columns("", ["variant", "median", "spread", "rate        ", "roofline", last]),
+    ]);
+    lines.join("\n")
+}
+
+fn columns(label: &str, [variant, median, spread, rate, share, rest]: [&str; 6]) -> String {
+    let line = format!("{label:74} {variant:10} {median:>12} {spread:>6} {rate:>15} {share:>8}  {rest}");
+    line.trim_end().to_string()
+}

@@ -1,0 +1,119 @@
+//! Timing in turns, so that a change in the machine's speed touches every contestant alike.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+/// The least length of a sample, in seconds.
+const SAMPLE: f64 = 0.1;
+
+/// Rounds go on up to this number...
+const MOST_ROUNDS: usize = 15;
+/// ...but after this many...
+const FEWEST_ROUNDS: usize = 5;
+/// ...only within this time.
+const BUDGET: Duration = Duration::from_secs(30);
+
+/// How long kiln's idle threads may go on spinning.
+const SETTLE: Duration = Duration::from_millis(20);
+
+/// Makes a number of calls, and gives the seconds that they took. It leaves no thread running.
+pub type Contestant<'a> = Box<dyn FnMut(usize) -> Result<f64> + 'a>;
+
+/// The time of one call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Timing {
+    /// The median of the samples, in seconds.
+    pub median: f64,
+    /// The distance between their quartiles, as a share of the median.
+    pub spread: f64,
+    /// The fastest sample, in seconds.
+    pub best: f64,
+}
+
+impl Timing {
+    fn of(mut samples: Vec<f64>) -> Self {
+        samples.sort_by(f64::total_cmp);
+        let quantile = |share: f64| {
+            let at = share * (samples.len() - 1) as f64;
+            samples[at as usize] * (1.0 - at.fract()) + samples[at.ceil() as usize] * at.fract()
+        };
+        let median = quantile(0.5);
+        Self { median, spread: (quantile(0.75) - quantile(0.25)) / median, best: samples[0] }
+    }
+}
+
+/// The contestant that makes `call` in this process, and then waits with `finish`.
+pub fn local<'a>(
+    mut call: impl FnMut() -> Result<()> + 'a,
+    finish: impl Fn() -> kiln::Result<()> + 'a,
+) -> Contestant<'a> {
+    Box::new(move |calls| {
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| call())?;
+        finish()?;
+        let seconds = start.elapsed().as_secs_f64();
+        thread::sleep(SETTLE);
+        Ok(seconds)
+    })
+}
+
+/// Warms each contestant up, and then samples them in turns.
+pub fn race(contestants: &mut [Contestant]) -> Result<Vec<Timing>> {
+    let calls = contestants.iter_mut().map(calibrate).collect::<Result<Vec<_>>>()?;
+    let mut samples = vec![Vec::new(); contestants.len()];
+    let start = Instant::now();
+    for round in 0..MOST_ROUNDS {
+        if round >= FEWEST_ROUNDS && start.elapsed() > BUDGET {
+            break;
+        }
+        for ((contestant, &calls), samples) in contestants.iter_mut().zip(&calls).zip(&mut samples) {
+            samples.push(contestant(calls)? / calls as f64);
+        }
+    }
+    Ok(samples.into_iter().map(Timing::of).collect())
+}
+
+/// The number of calls that fill a sample.
+fn calibrate(contestant: &mut Contestant) -> Result<usize> {
+    contestant(1)?;
+    let mut calls = 1;
+    loop {
+        let seconds = contestant(calls)?;
+        if seconds >= SAMPLE {
+            return Ok(calls);
+        }
+        calls = (calls as f64 * (1.2 * SAMPLE / seconds).min(100.0)).ceil() as usize;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn an_outlier_moves_neither_median_nor_spread() {
+        let timing = Timing::of(vec![5.0, 1000.0, 4.0, 3.0, 1.0]);
+        assert_eq!(timing, Timing { median: 4.0, spread: 0.5, best: 1.0 });
+    }
+
+    #[test]
+    fn contestants_take_turns_and_are_timed_by_the_call() {
+        let order = RefCell::new(Vec::new());
+        let pretend = |name: char, seconds: f64| -> Contestant {
+            let order = &order;
+            Box::new(move |calls| {
+                order.borrow_mut().push(name);
+                Ok(seconds * calls as f64)
+            })
+        };
+        let timings = race(&mut [pretend('a', 2.0), pretend('b', 1.0 / 1024.0)]).unwrap();
+        assert_eq!([timings[0].median, timings[1].median], [2.0, 1.0 / 1024.0]);
+        assert!(order.borrow().iter().collect::<String>().ends_with(&"ab".repeat(MOST_ROUNDS)));
+    }
+}

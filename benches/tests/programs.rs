@@ -1,0 +1,92 @@
+//! The replay and benchmark programs, as users run them.
+
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Output},
+};
+
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// Writes a case whose tensors are flat `f32`.
+fn case(folder: &Path, name: &str, op: &str, [attrs, views]: [Value; 2], tensors: &[(&str, &[f32])]) {
+    let bytes: Vec<Vec<u8>> =
+        tensors.iter().map(|(_, values)| values.iter().flat_map(|x| x.to_le_bytes()).collect()).collect();
+    let view = |bytes| TensorView::new(Dtype::F32, vec![<[u8]>::len(bytes) / 4], bytes).unwrap();
+    let tensors = tensors.iter().zip(&bytes).map(|((name, _), bytes)| (name, view(bytes)));
+    let metadata = [("op", op.into()), ("attrs", attrs.to_string()), ("views", views.to_string())];
+    let metadata = metadata.into_iter().map(|(key, value)| (key.into(), value)).collect();
+    safetensors::serialize_to_file(tensors, Some(metadata), &folder.join(format!("{name}.safetensors")))
+        .unwrap();
+}
+
+fn replay(options: &[&str], cases: &Path, results: &Path) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_kiln-replay")).args(options).args([cases, results]).output().unwrap()
+}
+
+fn bench(options: &[&str]) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_kiln-bench")).args(options).output().unwrap()
+}
+
+#[track_caller]
+fn refused(output: Output, words: &str) {
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains(words), "{message}");
+}
+
+#[test]
+fn every_case_gets_its_result_or_its_error() {
+    let (cases, results) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (cases, results) = (cases.path(), results.path());
+    let pair: [(&str, &[f32]); 2] = [("a", &[1.0, 2.0, 3.0]), ("b", &[10.0])];
+    let views = json!({
+        "a": { "offset": 0, "shape": [2], "strides": [2] },
+        "out": { "offset": 1, "shape": [2], "strides": [1] },
+    });
+    case(cases, "v1.views", "add", [json!({}), views], &[pair[0], pair[1], ("out", &[7.0; 4])]);
+    case(cases, "op", "levitate", [json!({}), json!({})], &pair);
+    case(cases, "attr", "add", [json!({ "alpha": 2 }), json!({})], &pair);
+    case(cases, "stray", "add", [json!({}), json!({ "c": { "shape": [], "strides": [] } })], &pair);
+    case(cases, "outside", "add", [json!({}), json!({ "a": { "shape": [4], "strides": [1] } })], &pair);
+    fs::write(cases.join("cut.safetensors"), [9, 0, 0]).unwrap();
+    fs::write(results.join("v1.views.error"), "from an earlier run").unwrap();
+
+    assert!(replay(&[], cases, results).status.success());
+    let bytes = fs::read(results.join("v1.views.safetensors")).unwrap();
+    let expected = [7.0f32, 11.0, 13.0, 7.0].map(f32::to_le_bytes).concat();
+    assert_eq!(SafeTensors::deserialize(&bytes).unwrap().tensor("out").unwrap().data(), expected);
+    let errors = [
+        ("op", "`levitate`"),
+        ("attr", "`alpha`"),
+        ("stray", "`c`"),
+        ("outside", "out of range"),
+        ("cut", "safetensors"),
+    ];
+    for (name, words) in errors {
+        let message = fs::read_to_string(results.join(format!("{name}.error"))).unwrap();
+        assert!(message.contains(words), "{message}");
+    }
+    assert_eq!(fs::read_dir(results).unwrap().count(), 6);
+
+    assert!(replay(&["--variant", "tiles"], cases, results).status.success());
+    assert!(results.join("v1.views.unsupported").exists() && !results.join("v1.views.safetensors").exists());
+    refused(replay(&["--variant", "fastest"], cases, results), "`fastest`");
+    refused(replay(&[], cases, &cases.join(".")), "overwrite the cases");
+    refused(replay(&[], &cases.join("absent"), results), "absent");
+}
+
+#[test]
+fn the_benchmark_writes_the_rows_that_its_filter_names() {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("rows.json");
+    let output = bench(&["--filter", "matmul a=256x256", "--json", file.to_str().unwrap()]);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let rows: Vec<Value> = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+    let [row] = &rows[..] else { panic!("{rows:?}") };
+    let fields = ["op", "problem", "dtype", "flops", "peers"].map(|field| &row[field]);
+    assert_eq!(json!(fields), json!(["matmul", "a=256x256 b=256x256", "f32", 1 << 25, {}]));
+    assert!(row["backend"].is_string() && row["variant"].is_string() && row["seconds"].is_f64());
+    refused(bench(&["--filter", "levitate"]), "no row matches");
+}

@@ -1,0 +1,145 @@
+//! Generates text with a Llama-architecture model.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::Instant,
+};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use kiln::{DType, Session};
+use kiln_llama::{Config, DEFAULT_MODEL, Model, Sampler, Sequence, Source, Text};
+use serde::Serialize;
+
+/// Generates text with a Llama-architecture model, on kiln's kernels.
+#[derive(Parser)]
+#[command(version)]
+struct Options {
+    /// A folder, or a name on the Hugging Face hub
+    #[arg(long, default_value = DEFAULT_MODEL)]
+    model: String,
+    /// auto, cpu, cuda or wgpu
+    #[arg(long, default_value = "auto")]
+    backend: String,
+    /// What to say to the model
+    #[arg(long, default_value = "Why is the sky blue?", allow_hyphen_values = true)]
+    prompt: String,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most new tokens
+    #[arg(long, default_value_t = 256)]
+    tokens: usize,
+    /// The type of the activations: f32, f16 or bf16
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+    /// Sample at this temperature; 0 takes the likeliest token
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
+    temperature: f32,
+    /// Make sampling repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Print one line of JSON at the end, in place of the stream of text
+    #[arg(long)]
+    json: bool,
+}
+
+/// What a run gave. Times include compiling kernels; one that was never reached is null.
+#[derive(Default, Serialize)]
+struct Report {
+    backend: &'static str,
+    /// The new tokens, with the one that ended the answer.
+    tokens: Vec<u32>,
+    text: String,
+    /// From the start of the program.
+    first_token_s: Option<f64>,
+    prefill_tok_s: Option<f64>,
+    decode_tok_s: Option<f64>,
+}
+
+fn main() -> ExitCode {
+    let start = Instant::now();
+    match run(&Options::parse(), start) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as `head` does.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Options, start: Instant) -> Result<()> {
+    // Whatever can be refused is refused before the weights are downloaded.
+    ensure!(options.dtype.is_float(), "--dtype cannot be {}; choose f32, f16 or bf16", options.dtype);
+    let session = Session::named(&options.backend)?;
+    let mut sampler = Sampler::new(&session, options.temperature, options.seed)?;
+    let source = Source::open(&options.model)?;
+    let (config, text) = (Config::read(&source)?, Text::read(&source)?);
+    let prompt = encode(options, &source, &text)?;
+    let (length, context) = (prompt.len(), config.context);
+    ensure!(length > 0, "the prompt is empty");
+    ensure!(length <= context, "the prompt has {length} tokens, beyond the model's context of {context}");
+
+    let model = Model::load(&session, &source, config)?;
+    if let unused @ [first, ..] = model.unused_tensors() {
+        eprintln!("warning: config.json has no place for {} tensors, such as `{first}`", unused.len());
+    }
+    // The last token is never fed back.
+    let limit = options.tokens.min(context - length + 1);
+    let mut sequence = Sequence::new(&model, length + limit.saturating_sub(1), options.dtype)?;
+    let mut decode = text.stream(&prompt)?;
+    session.sync()?;
+
+    let mut report = Report { backend: session.backend(), ..Report::default() };
+    let (mut input, mut phase, mut stopped) = (prompt.clone(), Instant::now(), false);
+    while report.tokens.len() < limit && !stopped {
+        let token = sampler.pick(&sequence.feed(&input)?)?;
+        if report.tokens.is_empty() {
+            report.first_token_s = Some(start.elapsed().as_secs_f64());
+            report.prefill_tok_s = Some(length as f64 / phase.elapsed().as_secs_f64());
+            phase = Instant::now();
+        } else {
+            report.decode_tok_s = Some(report.tokens.len() as f64 / phase.elapsed().as_secs_f64());
+        }
+        report.tokens.push(token);
+        input = vec![token];
+        stopped = model.config().stops.contains(&token);
+        let piece = if stopped { String::new() } else { decode(token)? };
+        if !options.json {
+            write!(io::stdout(), "{piece}").and_then(|()| io::stdout().flush())?;
+        }
+        report.text += &piece;
+    }
+
+    writeln!(io::stdout(), "{}", if options.json { serde_json::to_string(&report)? } else { String::new() })?;
+    if !stopped && limit < options.tokens {
+        eprintln!("warning: the answer stops here, because the model's context of {context} tokens is full");
+    }
+    if let (false, Some(first), Some(rate)) = (options.json, report.first_token_s, report.decode_tok_s) {
+        let (count, device) = (report.tokens.len(), &session.device().name);
+        eprintln!(
+            "\n{count} tokens on {} ({device}): the first after {first:.1} s, then {rate:.1} a second",
+            report.backend
+        );
+    }
+    Ok(())
+}
+
+fn encode(options: &Options, source: &Source, text: &Text) -> Result<Vec<u32>> {
+    if !options.raw {
+        match text.encode_chat(source, &options.prompt)? {
+            Some(tokens) => return Ok(tokens),
+            None => eprintln!("warning: the model has no chat template, so it continues the prompt as it is"),
+        }
+    }
+    text.encode(&options.prompt)
+}

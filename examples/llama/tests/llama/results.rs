@@ -1,0 +1,129 @@
+//! What a sound model gives.
+
+use std::{f64::consts::TAU, fs};
+
+use kiln::DType;
+use kiln_llama::{Config, Model, Sampler, Sequence, Source};
+use serde_json::json;
+
+use crate::{
+    SESSIONS,
+    reference::{Frequencies, plain_frequencies},
+    report,
+    tiny::{Tiny, VOCABULARY},
+};
+
+/// Feeds tokens in pieces of these `lengths` on every backend, and compares the logits after each.
+fn agrees(tiny: &Tiny, frequencies: Frequencies, lengths: &[usize], dtype: DType) {
+    let tolerance = match dtype {
+        DType::F32 => 1e-4,
+        DType::F16 => 1e-2,
+        _ => 8e-2,
+    };
+    let tokens: Vec<u32> = (0..lengths.iter().sum()).map(|at: usize| (at * at % VOCABULARY) as u32).collect();
+    let expected = tiny.logits(&tokens, frequencies);
+    let source = Source::open(tiny.name()).unwrap();
+    for session in SESSIONS.iter() {
+        let model = Model::load(session, &source, Config::read(&source).unwrap()).unwrap();
+        let mut sequence = Sequence::new(&model, tokens.len(), dtype).unwrap();
+        let mut fed = 0;
+        for length in lengths {
+            let got = sequence.feed(&tokens[fed..fed + length]).unwrap().to_f64().unwrap();
+            fed += length;
+            let apart: f64 = got.iter().zip(&expected[fed - 1]).map(|(got, want)| (got - want).powi(2)).sum();
+            let error = (apart / expected[fed - 1].iter().map(|want| want * want).sum::<f64>()).sqrt();
+            assert!(error < tolerance, "{session:?}, {dtype}: an error of {error} after {fed} tokens");
+        }
+        assert!(sequence.feed(&[0]).unwrap_err().to_string().contains("do not fit"));
+    }
+}
+
+#[test]
+fn logits_hold_however_the_tokens_are_fed() {
+    agrees(&Tiny::new(json!({})), plain_frequencies(1e4), &[1, 2, 530, 1, 9], DType::F32);
+}
+
+#[test]
+fn half_activations_stay_close() {
+    for dtype in [DType::F16, DType::BF16] {
+        agrees(&Tiny::new(json!({})), plain_frequencies(1e4), &[1, 1], dtype);
+    }
+}
+
+#[test]
+fn shards_biases_and_a_tied_head_are_honoured() {
+    let options =
+        json!({ "attention_bias": true, "mlp_bias": true, "tie_word_embeddings": true, "rope_theta": 50 });
+    agrees(&Tiny::new(options).sharded(), plain_frequencies(50.0), &[9, 1], DType::F32);
+}
+
+#[test]
+fn rope_scaling_is_honoured_in_the_old_and_the_new_spelling() {
+    // The wavelengths are 6, 14, 29, 63, 135 and 292: two are kept, two blended and two divided.
+    let scaled = plain_frequencies(100.0).map(|frequency| match TAU / frequency {
+        ..16.0 => frequency,
+        64.0.. => frequency / 8.0,
+        wavelength => {
+            let smooth = (64.0 / wavelength - 1.0) / 3.0;
+            (1.0 - smooth) * frequency / 8.0 + smooth * frequency
+        }
+    });
+    let mut llama3 = json!({
+        "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 64,
+    });
+    agrees(&Tiny::new(json!({ "rope_theta": 100, "rope_scaling": llama3 })), scaled, &[40, 1], DType::F32);
+    llama3["rope_theta"] = json!(100);
+    agrees(&Tiny::new(json!({ "rope_parameters": llama3 })), scaled, &[40, 1], DType::F32);
+    let linear = Tiny::new(json!({ "rope_scaling": { "type": "linear", "factor": 4 } }));
+    agrees(&linear, plain_frequencies(1e4).map(|frequency| frequency / 4.0), &[40, 1], DType::F32);
+}
+
+#[test]
+fn samples_follow_the_softmax_at_their_temperature() {
+    let session = SESSIONS.last().unwrap();
+    let logits = session.tensor(&[0.1f32, 0.2, 0.7].map(|share| 2.0 * share.ln()), [3]).unwrap();
+    let mut sampler = Sampler::new(session, 2.0, Some(0)).unwrap();
+    let mut counts = [0i32; 3];
+    (0..2000).for_each(|_| counts[sampler.pick(&logits).unwrap() as usize] += 1);
+    // Four standard deviations of the widest count.
+    assert!(counts.iter().zip([200, 400, 1400]).all(|(count, mean)| (count - mean).abs() < 82), "{counts:?}");
+}
+
+#[test]
+fn the_program_reports_the_greedy_tokens_and_streams_their_text() {
+    let tiny = Tiny::new(json!({}));
+    let options = ["--raw", "--prompt", "t3 t1 t4", "--tokens", "6"];
+    let (report, tokens) = (report(&mut tiny.program(&options)), tiny.greedy(&[3, 1, 4], 6));
+    let text: String = tokens.iter().map(|token| format!(" t{token}")).collect();
+    assert_eq!((&report["tokens"], &report["text"]), (&json!(tokens), &json!(text)));
+    for figure in ["first_token_s", "prefill_tok_s", "decode_tok_s"] {
+        assert!(report[figure].as_f64().unwrap() > 0.0);
+    }
+    assert_eq!(String::from_utf8(tiny.program(&options).output().unwrap().stdout).unwrap(), text + "\n");
+}
+
+#[test]
+fn an_answer_ends_at_a_stop_token_or_when_the_context_is_full() {
+    let tiny = Tiny::new(json!({ "max_position_embeddings": 6 }));
+    let (options, tokens) = (["--raw", "--prompt", "t3 t1 t4"], tiny.greedy(&[3, 1, 4], 4));
+    assert_eq!(report(&mut tiny.program(&options))["tokens"], json!(tokens));
+    tiny.write("generation_config.json", &json!({ "eos_token_id": [999, tokens[0]] }));
+    let stopped = report(&mut tiny.program(&options));
+    assert_eq!((&stopped["tokens"], &stopped["text"]), (&json!(tokens[..1]), &json!("")));
+}
+
+#[test]
+fn the_chat_template_wraps_the_prompt() {
+    let tiny = Tiny::new(json!({}));
+    let template =
+        "{{ bos_token }} {{ messages[0].content.strip() }}{% if add_generation_prompt %} t9{% endif %}";
+    tiny.write(
+        "tokenizer_config.json",
+        &json!({ "bos_token": { "content": "t7" }, "chat_template": template }),
+    );
+    let answer = || report(&mut tiny.program(&["--prompt", "t3", "--tokens", "4"]))["tokens"].take();
+    assert_eq!(answer(), json!(tiny.greedy(&[7, 3, 9], 4)));
+    fs::write(tiny.path("chat_template.jinja"), "t5 {{ messages[0].content }} t2").unwrap();
+    assert_eq!(answer(), json!(tiny.greedy(&[5, 3, 2], 4)));
+}

@@ -1,0 +1,130 @@
+//! A small model with random weights, written as a checkpoint. Its tokens are the words `t0`, `t1`...
+
+use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
+
+use kiln::bf16;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+use safetensors::{Dtype, tensor::TensorView};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const VOCABULARY: usize = 50;
+pub const HIDDEN: usize = 40;
+pub const INTERMEDIATE: usize = 72;
+pub const LAYERS: usize = 2;
+pub const HEADS: usize = 4;
+pub const KEY_HEADS: usize = 2;
+/// Not `HIDDEN / HEADS`, so that the two are never confused.
+pub const HEAD_DIM: usize = 12;
+
+pub struct Tiny {
+    pub config: Value,
+    /// The shape and the values of each tensor.
+    pub weights: BTreeMap<String, (Vec<usize>, Vec<bf16>)>,
+    folder: TempDir,
+}
+
+impl Tiny {
+    /// The model whose config.json has `options` too, in one file.
+    pub fn new(options: Value) -> Self {
+        let mut config = json!({
+            "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN,
+            "intermediate_size": INTERMEDIATE, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS,
+            "num_key_value_heads": KEY_HEADS, "head_dim": HEAD_DIM, "max_position_embeddings": 600,
+            "rms_norm_eps": 1e-3,
+        });
+        config.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
+        let mut rng = StdRng::seed_from_u64(0);
+        let fill = |(name, shape): (String, Vec<usize>)| {
+            let range = if name.ends_with("norm.weight") { 0.5..1.5 } else { -0.4..0.4 };
+            let values = (0..shape.iter().product()).map(|_| bf16::from_f32(rng.random_range(range.clone())));
+            let values = values.collect();
+            (name, (shape, values))
+        };
+        let weights = shapes(&config).into_iter().map(fill).collect();
+        let tiny = Self { config, weights, folder: TempDir::new().unwrap() };
+
+        let vocab: BTreeMap<_, _> = (0..VOCABULARY).map(|id| (format!("t{id}"), id)).collect();
+        let model = json!({ "type": "WordLevel", "vocab": vocab, "unk_token": "t0" });
+        tiny.write(
+            "tokenizer.json",
+            &json!({ "version": "1.0", "pre_tokenizer": { "type": "WhitespaceSplit" }, "model": model }),
+        );
+        tiny.write("config.json", &tiny.config);
+        tiny.save("model.safetensors", |_| true);
+        tiny
+    }
+
+    /// The same model in two files and an index.
+    pub fn sharded(self) -> Self {
+        let shard = |name: &str| if name.contains("k_proj") { "a.safetensors" } else { "b.safetensors" };
+        for file in ["a.safetensors", "b.safetensors"] {
+            self.save(file, |name| shard(name) == file);
+        }
+        let map: BTreeMap<_, _> = self.weights.keys().map(|name| (name, shard(name))).collect();
+        self.write("model.safetensors.index.json", &json!({ "weight_map": map }));
+        fs::remove_file(self.path("model.safetensors")).unwrap();
+        self
+    }
+
+    pub fn name(&self) -> &str {
+        self.folder.path().to_str().unwrap()
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.path().join(file)
+    }
+
+    pub fn write(&self, file: &str, json: &Value) {
+        fs::write(self.path(file), json.to_string()).unwrap();
+    }
+
+    /// Writes the weights that `keep` names to `file`.
+    pub fn save(&self, file: &str, keep: impl Fn(&str) -> bool) {
+        let bytes = |values: &[bf16]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+        let kept = self.weights.iter().filter(|(name, _)| keep(name));
+        let tensors: Vec<_> = kept.map(|(name, (shape, values))| (name, shape, bytes(values))).collect();
+        let views = tensors
+            .iter()
+            .map(|(name, shape, bytes)| (name, TensorView::new(Dtype::BF16, shape.to_vec(), bytes).unwrap()));
+        safetensors::serialize_to_file(views, None, &self.path(file)).unwrap();
+    }
+
+    /// The program, on this model.
+    pub fn program(&self, options: &[&str]) -> Command {
+        crate::program(&[&["--model", self.name()], options].concat())
+    }
+}
+
+fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
+    let mut shapes = vec![
+        ("model.embed_tokens.weight".into(), vec![VOCABULARY, HIDDEN]),
+        ("model.norm.weight".into(), vec![HIDDEN]),
+    ];
+    if config["tie_word_embeddings"] != true {
+        shapes.push(("lm_head.weight".into(), vec![VOCABULARY, HIDDEN]));
+    }
+    let (queries, keys) = (HEADS * HEAD_DIM, KEY_HEADS * HEAD_DIM);
+    let projections = [
+        ("self_attn.q", queries, HIDDEN),
+        ("self_attn.k", keys, HIDDEN),
+        ("self_attn.v", keys, HIDDEN),
+        ("self_attn.o", HIDDEN, queries),
+        ("mlp.gate", INTERMEDIATE, HIDDEN),
+        ("mlp.up", INTERMEDIATE, HIDDEN),
+        ("mlp.down", HIDDEN, INTERMEDIATE),
+    ];
+    for layer in (0..LAYERS).map(|index| format!("model.layers.{index}")) {
+        shapes.extend(
+            ["input", "post_attention"]
+                .map(|norm| (format!("{layer}.{norm}_layernorm.weight"), vec![HIDDEN])),
+        );
+        for (name, outputs, inputs) in projections {
+            shapes.push((format!("{layer}.{name}_proj.weight"), vec![outputs, inputs]));
+            if config[if name.starts_with("mlp") { "mlp_bias" } else { "attention_bias" }] == true {
+                shapes.push((format!("{layer}.{name}_proj.bias"), vec![outputs]));
+            }
+        }
+    }
+    shapes
+}

@@ -1,0 +1,63 @@
+//! Cargo commands. All that build select the same packages and features, so nothing builds twice.
+
+use std::{env, path::PathBuf, process::Command};
+
+use crate::{
+    lavapipe::Variables,
+    system::{Result, root, run},
+};
+
+/// The backends that this system can build.
+const BACKENDS: &[&str] =
+    if cfg!(target_vendor = "apple") { &["cpu", "wgpu"] } else { &["cpu", "cuda", "wgpu"] };
+
+fn cargo(subcommand: &str) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(root()).arg(subcommand);
+    // `cargo run` describes xtask in these. Build scripts that watch them would run again whenever
+    // a build alternates between xtask and plain cargo.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// `subcommand`, on the whole workspace with every backend.
+pub fn workspace(subcommand: &str) -> Command {
+    let features: Vec<_> = BACKENDS.iter().map(|backend| format!("kiln/{backend}")).collect();
+    let mut command = cargo(subcommand);
+    command.args(["--workspace", "--features", &features.join(",")]);
+    command
+}
+
+/// Builds the program `name`, and gives its path.
+pub fn build(name: &str) -> Result<PathBuf> {
+    let path = env::current_exe()?.with_file_name(format!("{name}{}", env::consts::EXE_SUFFIX));
+    if !path.exists() {
+        eprintln!("setup: building {name}; the first build takes about 20 minutes on two cores");
+    }
+    run(workspace("build").args(["--bin", name]))?;
+    Ok(path)
+}
+
+/// Sets `variables` for the test programs alone: the compiler must not load lavapipe's libraries.
+pub fn run_tests_with(command: &mut Command, variables: &Variables) {
+    if !variables.is_empty() {
+        let settings = variables.iter().map(|(name, value)| format!("{name}={}", value.display()));
+        let runner: Vec<String> = std::iter::once("env".to_string()).chain(settings).collect();
+        command.args(["--config", &format!("target.'cfg(unix)'.runner={runner:?}")]);
+    }
+}
+
+/// Checks formatting, clippy on all targets, and each backend alone.
+pub fn lint() -> Result<()> {
+    run(cargo("fmt").args(["--all", "--check"]))?;
+    run(workspace("clippy").args(["--all-targets", "--", "--deny", "warnings"]))?;
+    for backend in BACKENDS {
+        run(cargo("check").args(["--package", "kiln", "--no-default-features", "--features", backend]))?;
+    }
+    Ok(())
+}

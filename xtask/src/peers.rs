@@ -1,0 +1,37 @@
+//! The libraries that the benchmark runs beside.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use crate::{
+    conda,
+    system::{Result, at, install, tool_folder},
+};
+
+/// The variable that tells the benchmark which Python has the peers.
+pub const PYTHON_VARIABLE: &str = "KILN_PEERS_PYTHON";
+
+/// Installs the peers if they are missing, and gives their Python.
+pub fn ensure() -> Result<PathBuf> {
+    let prefix = tool_folder("peers")?;
+    let (python, done) = (prefix.join("bin/python"), prefix.join(".kiln-peers-installed"));
+    if done.exists() {
+        return Ok(python);
+    }
+    eprintln!("setup: installing the peers in {}; building llama.cpp takes some minutes", prefix.display());
+    // conda-forge's PyTorch comes without gigabytes of CUDA.
+    conda::provide(&prefix, &["python=3.12", "pytorch-cpu", "pip"])?;
+    let pip = |arguments: &[&str]| {
+        let mut command = Command::new(&python);
+        // Prebuilt llama.cpp is for any processor, and several times slower.
+        command.env("CMAKE_ARGS", "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF");
+        install(
+            command.args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore"]).args(arguments),
+        )
+    };
+    // PyPI's numpy carries OpenBLAS; the one that came with PyTorch uses MKL.
+    pip(&["--force-reinstall", "--no-deps", "numpy"])?;
+    pip(&["gguf", "safetensors", "threadpoolctl", "transformers"])?;
+    pip(&["--no-cache-dir", "--no-binary", "llama-cpp-python", "llama-cpp-python"])?;
+    at(&done, fs::write(&done, ""))?;
+    Ok(python)
+}
