@@ -121,6 +121,7 @@ impl Listed for ArgMax {
         [
             Case::new().filled("x", dtype, [5, 4], Fill::Values(specials.concat())),
             Case::new().filled("x", dtype, [9, 5003], Fill::Below(200)),
+            Case::new().filled("x", dtype, [64, 64], Fill::Diagonal(1.0)),
             Case::new().random("x", dtype, [2, 49152]),
             Case::new().random("x", dtype, []),
         ]

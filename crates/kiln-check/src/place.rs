@@ -99,6 +99,10 @@ fn values(input: &Input, rng: &mut SmallRng) -> Vec<f64> {
     match &input.fill {
         Fill::Uniform(bound) => elements.map(|_| rng.random_range(-bound..*bound)).collect(),
         Fill::Below(bound) => elements.map(|_| rng.random_range(0..*bound) as f64).collect(),
+        Fill::Diagonal(value) => {
+            let width = input.shape.last().unwrap_or(&1);
+            elements.map(|at| if at / width % width == at % width { *value } else { 0.0 }).collect()
+        }
         Fill::Values(values) => values.clone(),
     }
 }

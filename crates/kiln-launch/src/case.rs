@@ -13,6 +13,8 @@ pub enum Fill {
     Uniform(f64),
     /// Whole numbers from zero up to, and without, this bound.
     Below(usize),
+    /// This value where the last two indices are equal, and zero elsewhere. It singles out each lane.
+    Diagonal(f64),
     /// These values, in row-major order.
     Values(Vec<f64>),
 }

@@ -102,6 +102,7 @@ impl Listed for Softmax {
             case(dtype, &[3, 0], 1),
             case(dtype, &[7, 5003], 1),
             case(dtype, &[5, 37, 12], 1),
+            Case::new().filled("x", dtype, [64, 64], Fill::Diagonal(1000.0)).attr("dim", -1),
             Case::new().filled("x", dtype, [5, 3], Fill::Values(specials.concat())).attr("dim", -1),
         ]
     }

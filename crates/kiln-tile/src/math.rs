@@ -28,21 +28,40 @@ pub fn combine<T: Numeric, N: Size>(
 }
 
 /// Combines the lanes of a vector, by halves.
+///
+/// Each step is a vector of half the width. Shuffling within the full width would be shorter to
+/// write, but LLVM 22 compiles that wrongly for AVX-512: it drops half the lanes.
 #[cube]
 pub fn fold_lanes<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold) -> T {
     let lanes = N::value();
-    let mut folded = value;
-    #[unroll]
-    for level in 0..comptime!(lanes.ilog2() as usize) {
-        let half = comptime!(lanes >> (level + 1));
-        let mut upper = folded;
-        #[unroll]
-        for lane in 0..half {
-            upper.insert(lane, folded.extract(lane + half));
-        }
-        folded = combine::<T, N>(folded, upper, fold);
+    if comptime!(lanes > 16) {
+        fold_lanes::<T, Const<16>>(narrow::<T, N, Const<16>>(value, fold), fold)
+    } else if comptime!(lanes > 8) {
+        fold_lanes::<T, Const<8>>(narrow::<T, N, Const<8>>(value, fold), fold)
+    } else if comptime!(lanes > 4) {
+        fold_lanes::<T, Const<4>>(narrow::<T, N, Const<4>>(value, fold), fold)
+    } else if comptime!(lanes > 2) {
+        fold_lanes::<T, Const<2>>(narrow::<T, N, Const<2>>(value, fold), fold)
+    } else {
+        narrow::<T, N, Const<1>>(value, fold).extract(0usize)
     }
-    folded.extract(0usize)
+}
+
+/// Cuts a vector into parts of `M` lanes, and combines them.
+#[cube]
+fn narrow<T: Numeric, N: Size, M: Size>(value: Vector<T, N>, #[comptime] fold: Fold) -> Vector<T, M> {
+    let (wide, lanes) = (N::value(), M::value());
+    let mut folded = Vector::<T, M>::empty();
+    #[unroll]
+    for index in 0..comptime!(wide / lanes) {
+        let mut part = Vector::<T, M>::empty();
+        #[unroll]
+        for lane in 0..lanes {
+            part.insert(lane, value.extract(comptime!(index * lanes + lane)));
+        }
+        folded = if comptime!(index == 0) { part } else { combine::<T, M>(folded, part, fold) };
+    }
+    folded
 }
 
 /// The vector `first, first + 1, ...`.

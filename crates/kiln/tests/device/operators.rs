@@ -11,12 +11,12 @@ fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
     std::env::var(name).map_or(default, parse)
 }
 
-/// The CPU, planned for as if it had three cores and 32 registers of 512 bits. LLVM splits vectors
-/// that are too wide, so any processor runs these plans.
-fn wider_cpu(session: &Session) -> Option<Context> {
+/// The CPU, planned for as if it had three cores, and AVX2's registers or AVX-512's: whichever it
+/// has not. LLVM splits vectors that are too wide, so any processor runs these plans.
+fn other_cpu(session: &Session) -> Option<Context> {
     let mut device = session.device().clone();
     let DeviceKind::Cpu(cpu) = &mut device.kind else { return None };
-    (cpu.cores, cpu.registers, device.vector_width) = (3, 32, 16);
+    (cpu.cores, cpu.registers, device.vector_width) = if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
     Some(Context::new(kiln::cubecl::Device::cpu().unwrap().client(), device))
 }
 
@@ -34,7 +34,7 @@ fn every_variant_agrees_with_its_reference() {
 
     let light = Effort { dtypes: &[DType::F32], random_cases: effort.random_cases / 6, ..effort };
     let mut targets: Vec<_> = SESSIONS.iter().map(|s| (s.backend(), s.context().clone(), effort)).collect();
-    targets.extend(SESSIONS.iter().filter_map(wider_cpu).map(|context| ("wider cpu", context, light)));
+    targets.extend(SESSIONS.iter().filter_map(other_cpu).map(|context| ("other cpu", context, light)));
 
     let report = Report::default();
     std::thread::scope(|scope| {
