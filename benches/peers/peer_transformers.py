@@ -1,11 +1,16 @@
 """Hugging Face's transformers on the CPU, in f32."""
 
 import functools
+import inspect
 
 import torch
 import transformers
 
 from serve import serve
+
+# The name of this argument depends on the version.
+ARGUMENTS = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
+CACHE = "cache" if "cache" in ARGUMENTS else "past_key_values"
 
 
 @functools.cache
@@ -18,10 +23,9 @@ def feed(model, tokens, step):
     model, pieces = load(model), torch.tensor([tokens]).split(step, 1)
 
     def call():
-        cache = None
+        cache = transformers.DynamicCache()
         for piece in pieces:
-            output = model(piece, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache = output.past_key_values
+            output = model(piece, use_cache=True, logits_to_keep=1, **{CACHE: cache})
             output.logits.argmax().item()
         return output.logits
 

@@ -1,6 +1,6 @@
 //! The launch queue: the one place that hands work to CubeCL.
 //!
-//! Operators are collected on the caller's thread and submitted in short batches *on the device's
+//! Operators are collected on the caller's thread and submitted in batches *on the device's
 //! own thread*, while the caller sleeps. That closes three traps at once:
 //!
 //! - A panic in a backend's compiler is seen, where it would otherwise leave stale data behind.
@@ -21,10 +21,13 @@ use crate::{
     storage::{GRANULE, Health, Storage},
 };
 
-/// A batch is submitted when it has this many operators...
+/// A batch for a GPU is submitted when it has this many operators...
 const BATCH_JOBS: usize = 64;
-/// ...or touches this many bytes, which keeps large operators from waiting.
+/// ...or touches this many bytes, so that the GPU works while the caller queues more.
 const BATCH_BYTES: usize = 32 << 20;
+/// The operators in a batch for the CPU. Nothing overlaps there, and each hand-over costs about
+/// 0.2 ms, so this only bounds memory.
+const CPU_BATCH_JOBS: usize = 1024;
 
 /// All sessions share one stream, and so one memory pool for each device.
 static STREAM: LazyLock<StreamId> = LazyLock::new(StreamId::allocate);
@@ -61,13 +64,17 @@ impl Queue {
     pub fn push(&mut self, job: Job, bytes: usize) -> Result<()> {
         let op = job.op;
         self.jobs.push(job);
-        self.bytes += bytes;
+        self.bytes = self.bytes.saturating_add(bytes);
+        let full = match self.synchronous {
+            true => self.jobs.len() >= CPU_BATCH_JOBS,
+            false => self.jobs.len() >= BATCH_JOBS || self.bytes >= BATCH_BYTES,
+        };
         if self.faults.is_full() {
             self.submit(op, |queue| {
                 queue.resolve_faults();
                 Ok(())
             })
-        } else if self.jobs.len() >= BATCH_JOBS || self.bytes >= BATCH_BYTES {
+        } else if full {
             self.submit(op, |_| Ok(()))
         } else {
             Ok(())

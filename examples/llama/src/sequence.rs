@@ -1,24 +1,23 @@
 //! The forward pass, against a cache of keys and values.
 
-use std::ops::Range;
-
 use anyhow::{Result, bail, ensure};
 use kiln::{
     DType, Tensor,
-    ops::{Attention, Linear, Rope},
+    ops::{Attention, Linear, RmsNorm, Rope, SwiGlu},
 };
 
-use crate::{Config, Model, model::Layer};
+use crate::{Config, Model};
 
 /// The most tokens that go through the model together. It bounds the memory of a long prompt.
 const CHUNK: usize = 512;
 
-/// A growing list of tokens. All its lasting memory is allocated when it is made.
+/// A growing list of tokens. All its memory is allocated when it is made.
 pub struct Sequence<'a> {
     model: &'a Model,
-    dtype: DType,
     /// The keys and the values of each layer, as [1, head, position, feature].
     cache: Vec<[Tensor; 2]>,
+    /// What `forward` works in, as [token, feature].
+    buffers: [Tensor; 8],
     cos: Tensor,
     sin: Tensor,
     /// 0, 1, 2 and so on.
@@ -29,16 +28,19 @@ pub struct Sequence<'a> {
 impl<'a> Sequence<'a> {
     /// An empty sequence with room for `capacity` tokens, whose activations have the type `dtype`.
     pub fn new(model: &'a Model, capacity: usize, dtype: DType) -> Result<Self> {
-        let (session, Config { context, key_heads, head_dim, angles, .. }) = (&model.session, &model.config);
-        ensure!(capacity <= *context, "{capacity} tokens are beyond the model's context of {context}");
+        let Config { context, hidden, intermediate, heads, key_heads, head_dim, angles, .. } = model.config;
+        let session = &model.session;
+        ensure!(capacity <= context, "{capacity} tokens are beyond the model's context of {context}");
         ensure!(dtype.is_float(), "activations cannot be {dtype}; choose f32, f16 or bf16");
-        let half = || session.empty([1, *key_heads, capacity, *head_dim], dtype);
+        let half = || session.empty([1, key_heads, capacity, head_dim], dtype);
         let cache = model.layers.iter().map(|_| Ok([half()?, half()?])).collect::<Result<_>>()?;
+        let (queries, keys) = (heads * head_dim, key_heads * head_dim);
+        let widths = [hidden, hidden, hidden, queries + 2 * keys, queries, queries, 2 * intermediate, intermediate];
+        let buffers = try_map(&widths, |&width| session.empty([capacity.min(CHUNK), width], dtype))?;
         let pairs = head_dim / 2;
-        let [cos, sin] =
-            angles.tables(capacity, pairs).map(|table| session.tensor(&table, [capacity, pairs]));
+        let [cos, sin] = try_map(&angles.tables(capacity, pairs), |table| session.tensor(table, [capacity, pairs]))?;
         let positions = session.tensor(&(0..).take(capacity).collect::<Vec<i32>>(), [capacity])?;
-        Ok(Self { model, dtype, cache, cos: cos?, sin: sin?, positions, len: 0 })
+        Ok(Self { model, cache, buffers, cos, sin, positions, len: 0 })
     }
 
     /// The number of tokens that can still be fed.
@@ -69,61 +71,49 @@ impl<'a> Sequence<'a> {
             self.len += chunk.len();
         }
         let Some(last) = last else { bail!("the prompt is empty") };
-        let last = session.rms_norm(&self.convert(last, DType::F32)?, &self.model.norm, config.eps)?;
+        let last = session.rms_norm(&session.cast(&last, DType::F32)?, &self.model.norm, config.eps)?;
         Ok(session.run(&Linear::new(&last, &self.model.head))?.reshape([config.vocabulary])?)
     }
 
-    /// The output of the last layer, as [token, feature].
+    /// Adds `tokens` to the cache, and gives the output of the last layer, as [token, feature].
     fn forward(&self, tokens: &[u32]) -> kiln::Result<Tensor> {
         let Model { session, config, embedding, layers, .. } = self.model;
+        let Config { intermediate, heads, key_heads, head_dim, eps, .. } = *config;
+        let (count, end) = (tokens.len(), self.len + tokens.len());
+        let [x, y, normed, qkv, turned, mixed, gate_up, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
+        let by_head = |rows: &&Tensor| rows.reshape([1, count, rows.shape()[1] / head_dim, head_dim])?.transpose(1, 2);
+        let [all_heads, queries, mixed_heads] = &try_map(&[qkv, turned, mixed], by_head)?;
+        let parts = [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)];
+        let [q, k, v] = &try_map(&parts, |&(first, len)| all_heads.slice(1, first..first + len))?;
+        let [gate, up] = &try_map(&[0, intermediate], |&first| gate_up.slice(1, first..first + intermediate))?;
+        let positions = self.positions.slice(0, self.len..end)?;
+        let rope = |heads| Rope::new(heads, &self.cos, &self.sin, &positions);
+
         let ids: Vec<i32> = tokens.iter().map(|&token| token as i32).collect();
-        let embedded = session.index_select(embedding, 0, &session.tensor(&ids, [ids.len()])?)?;
-        let mut x = self.convert(embedded, self.dtype)?;
-        // Every layer's attention writes here, with the heads of a token side by side.
-        let mixed = session.empty([tokens.len(), config.heads * config.head_dim], self.dtype)?;
+        session.copy_into(&session.index_select(embedding, 0, &session.tensor(&ids, [count])?)?, x)?;
         for (layer, cache) in layers.iter().zip(&self.cache) {
-            self.attend(layer, cache, &x, &mixed)?;
-            x = session.run(&layer.output.of(&mixed).residual(&x))?;
+            let [new_keys, new_values] = &try_map(cache, |half| half.slice(2, self.len..end))?;
+            let [keys, values] = &try_map(cache, |half| half.slice(2, 0..end))?;
 
-            let both =
-                session.run(&layer.gate_up.of(&session.rms_norm(&x, &layer.mlp_norm, config.eps)?))?;
-            let width = config.intermediate;
-            let gated = session.swiglu(&both.slice(1, 0..width)?, &both.slice(1, width..2 * width)?)?;
-            x = session.run(&layer.down.of(&gated).residual(&x))?;
+            session.run_into(&RmsNorm::new(x, eps).weight(&layer.attention_norm), normed)?;
+            session.run_into(&layer.qkv.of(normed), qkv)?;
+            session.run_into(&rope(q), queries)?;
+            session.run_into(&rope(k), new_keys)?;
+            session.copy_into(v, new_values)?;
+            session.run_into(&Attention::new(queries, keys, values).causal(true), mixed_heads)?;
+            session.run_into(&layer.output.of(mixed).residual(x), y)?;
+
+            session.run_into(&RmsNorm::new(y, eps).weight(&layer.mlp_norm), normed)?;
+            session.run_into(&layer.gate_up.of(normed), gate_up)?;
+            session.run_into(&SwiGlu::new(gate, up), gated)?;
+            session.run_into(&layer.down.of(gated).residual(y), x)?;
         }
-        Ok(x)
+        Ok(x.clone())
     }
+}
 
-    /// Adds the keys and values of `x` to the cache, and writes its attention to `mixed`.
-    fn attend(
-        &self,
-        layer: &Layer,
-        [keys, values]: &[Tensor; 2],
-        x: &Tensor,
-        mixed: &Tensor,
-    ) -> kiln::Result<()> {
-        let (session, Config { heads, key_heads, head_dim, eps, .. }) =
-            (&self.model.session, self.model.config());
-        let count = x.shape()[0];
-        let (new, all) = (self.len..self.len + count, 0..self.len + count);
-        let by_head =
-            |rows: &Tensor| rows.reshape([1, count, rows.shape()[1] / head_dim, *head_dim])?.transpose(1, 2);
-        let qkv =
-            by_head(&session.run(&layer.qkv.of(&session.rms_norm(x, &layer.attention_norm, *eps)?))?)?;
-        let positions = self.positions.slice(0, new.clone())?;
-        let turned = |part: Range<usize>| {
-            kiln::Result::Ok(Rope::new(&qkv.slice(1, part)?, &self.cos, &self.sin, &positions))
-        };
-
-        let first_value = heads + key_heads;
-        let queries = session.run(&turned(0..*heads)?)?;
-        session.run_into(&turned(*heads..first_value)?, &keys.slice(2, new.clone())?)?;
-        session.copy_into(&qkv.slice(1, first_value..first_value + key_heads)?, &values.slice(2, new)?)?;
-        let attention = Attention::new(&queries, &keys.slice(2, all.clone())?, &values.slice(2, all)?);
-        session.run_into(&attention.causal(true), &by_head(mixed)?)
-    }
-
-    fn convert(&self, x: Tensor, dtype: DType) -> kiln::Result<Tensor> {
-        if x.dtype() == dtype { Ok(x) } else { self.model.session.cast(&x, dtype) }
-    }
+/// `map`, for a function that can fail.
+fn try_map<T, const N: usize>(items: &[T; N], make: impl Fn(&T) -> kiln::Result<Tensor>) -> kiln::Result<[Tensor; N]> {
+    let tensors = items.iter().map(make).collect::<kiln::Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|at| tensors[at].clone()))
 }
