@@ -60,7 +60,9 @@ def convert(folder, path):
 def load(folder):
     path = SCRATCH / "model.gguf"
     vocabulary = convert(Path(folder), path)
-    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    options = llama_cpp.llama_model_default_params()
+    options.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # A mapped file may get no huge pages.
+    model = llama_cpp.llama_model_load_from_file(bytes(path), options)
     if not model:
         raise SystemExit("llama.cpp cannot load the converted model")
     options = llama_cpp.llama_context_default_params()

@@ -102,8 +102,9 @@ impl Peer {
         command.envs(
             ["OMP", "OPENBLAS", "MKL"].map(|library| (format!("{library}_NUM_THREADS"), threads.to_string())),
         );
-        // glibc would give each large result fresh pages, where kiln reuses its memory.
+        // Like kiln, the peers reuse their memory, and have it in huge pages.
         command.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 40).to_string());
+        command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
         // It may point at lavapipe's libraries.
         command.env_remove("LD_LIBRARY_PATH");
         let mut process = command.spawn().with_context(|| format!("cannot run {}", python.display()))?;

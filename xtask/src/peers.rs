@@ -31,7 +31,8 @@ pub fn ensure() -> Result<PathBuf> {
     // PyPI's numpy carries OpenBLAS; the one that came with PyTorch uses MKL.
     pip(&["--force-reinstall", "--no-deps", "numpy"])?;
     pip(&["gguf", "safetensors", "threadpoolctl", "transformers"])?;
-    pip(&["--no-cache-dir", "--no-binary", "llama-cpp-python", "llama-cpp-python"])?;
+    // The benchmark calls its C interface, which changes often.
+    pip(&["--no-cache-dir", "--no-binary", "llama-cpp-python", "llama-cpp-python==0.3.38"])?;
     at(&done, fs::write(&done, ""))?;
     Ok(python)
 }

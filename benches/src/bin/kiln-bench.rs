@@ -13,6 +13,10 @@ use kiln_bench::{
     roofline::Roofline,
 };
 
+/// It asks for huge pages. The peers are given them too.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Checks and times kiln's operators and a language model.
 #[derive(Parser)]
 #[command(version)]

@@ -12,6 +12,10 @@ use kiln::{DType, Session};
 use kiln_llama::{Config, DEFAULT_MODEL, Model, Sampler, Sequence, Source, Text};
 use serde::Serialize;
 
+/// It asks for huge pages, which speed up the CPU backend's walk through the weights.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Generates text with a Llama-architecture model, on kiln's kernels.
 #[derive(Parser)]
 #[command(version)]

@@ -35,10 +35,12 @@ impl<'a> Sequence<'a> {
         let half = || session.empty([1, key_heads, capacity, head_dim], dtype);
         let cache = model.layers.iter().map(|_| Ok([half()?, half()?])).collect::<Result<_>>()?;
         let (queries, keys) = (heads * head_dim, key_heads * head_dim);
-        let widths = [hidden, hidden, hidden, queries + 2 * keys, queries, queries, 2 * intermediate, intermediate];
+        let widths =
+            [hidden, hidden, hidden, queries + 2 * keys, queries, queries, 2 * intermediate, intermediate];
         let buffers = try_map(&widths, |&width| session.empty([capacity.min(CHUNK), width], dtype))?;
         let pairs = head_dim / 2;
-        let [cos, sin] = try_map(&angles.tables(capacity, pairs), |table| session.tensor(table, [capacity, pairs]))?;
+        let [cos, sin] =
+            try_map(&angles.tables(capacity, pairs), |table| session.tensor(table, [capacity, pairs]))?;
         let positions = session.tensor(&(0..).take(capacity).collect::<Vec<i32>>(), [capacity])?;
         Ok(Self { model, cache, buffers, cos, sin, positions, len: 0 })
     }
@@ -80,12 +82,15 @@ impl<'a> Sequence<'a> {
         let Model { session, config, embedding, layers, .. } = self.model;
         let Config { intermediate, heads, key_heads, head_dim, eps, .. } = *config;
         let (count, end) = (tokens.len(), self.len + tokens.len());
-        let [x, y, normed, qkv, turned, mixed, gate_up, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
-        let by_head = |rows: &&Tensor| rows.reshape([1, count, rows.shape()[1] / head_dim, head_dim])?.transpose(1, 2);
+        let [x, y, normed, qkv, turned, mixed, gate_up, gated] =
+            &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
+        let by_head =
+            |rows: &&Tensor| rows.reshape([1, count, rows.shape()[1] / head_dim, head_dim])?.transpose(1, 2);
         let [all_heads, queries, mixed_heads] = &try_map(&[qkv, turned, mixed], by_head)?;
         let parts = [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)];
         let [q, k, v] = &try_map(&parts, |&(first, len)| all_heads.slice(1, first..first + len))?;
-        let [gate, up] = &try_map(&[0, intermediate], |&first| gate_up.slice(1, first..first + intermediate))?;
+        let [gate, up] =
+            &try_map(&[0, intermediate], |&first| gate_up.slice(1, first..first + intermediate))?;
         let positions = self.positions.slice(0, self.len..end)?;
         let rope = |heads| Rope::new(heads, &self.cos, &self.sin, &positions);
 
@@ -113,7 +118,10 @@ impl<'a> Sequence<'a> {
 }
 
 /// `map`, for a function that can fail.
-fn try_map<T, const N: usize>(items: &[T; N], make: impl Fn(&T) -> kiln::Result<Tensor>) -> kiln::Result<[Tensor; N]> {
+fn try_map<T, const N: usize>(
+    items: &[T; N],
+    make: impl Fn(&T) -> kiln::Result<Tensor>,
+) -> kiln::Result<[Tensor; N]> {
     let tensors = items.iter().map(make).collect::<kiln::Result<Vec<_>>>()?;
     Ok(std::array::from_fn(|at| tensors[at].clone()))
 }

@@ -16,7 +16,8 @@ fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
 fn other_cpu(session: &Session) -> Option<Context> {
     let mut device = session.device().clone();
     let DeviceKind::Cpu(cpu) = &mut device.kind else { return None };
-    (cpu.cores, cpu.registers, device.vector_width) = if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
+    (cpu.cores, cpu.registers, device.vector_width) =
+        if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
     Some(Context::new(kiln::cubecl::Device::cpu().unwrap().client(), device))
 }
 
