@@ -1,4 +1,4 @@
-//! Linear layers, with their bias, activation and residual fused in.
+//! Linear layers, with their norm, bias, activation and residual fused in.
 
 use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
@@ -6,10 +6,10 @@ use kiln_launch::{
 
 use crate::{
     Activation, Weight,
-    product::{Kernel, Operands, Problem},
+    product::{Kernel, Norm, Operands, Problem},
 };
 
-/// `activation(x @ weight.T + bias) + residual`, in one kernel.
+/// `activation(norm(x) @ weight.T + bias) + residual`, in one kernel.
 ///
 /// `x` is [.., inputs] and the result [.., outputs], of the same type. `weight` and `bias` may have
 /// any float type: they are widened as they are read, and `x` is never rounded to theirs. All
@@ -17,6 +17,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Linear {
     x: Tensor,
+    norm: Option<Norm>,
     weight: Weight,
     /// What a case's weight was packed from, so that the reference checks the packing too.
     unpacked: Option<Tensor>,
@@ -29,7 +30,21 @@ impl Linear {
     /// `x @ weight.T`. `weight` is a `&Tensor` of [outputs, inputs], or a packed [`&Weight`](Weight).
     pub fn new(x: &Tensor, weight: impl Into<Weight>) -> Self {
         let activation = Activation::Identity;
-        Self { x: x.clone(), weight: weight.into(), unpacked: None, bias: None, residual: None, activation }
+        Self {
+            x: x.clone(),
+            norm: None,
+            weight: weight.into(),
+            unpacked: None,
+            bias: None,
+            residual: None,
+            activation,
+        }
+    }
+
+    /// First applies an RMS norm to the rows of `x`, with one `weight` of any float type for each
+    /// input. The normalized values are not rounded.
+    pub fn rms_norm(self, weight: &Tensor, eps: f32) -> Self {
+        Self { norm: Some(Norm { weight: weight.clone(), eps }), ..self }
     }
 
     /// Adds `bias`, with one value for each output, before the activation.
@@ -50,6 +65,7 @@ impl Linear {
     fn operands(&self) -> Result<Operands> {
         Ok(Operands {
             left: self.x.clone(),
+            norm: self.norm.clone(),
             right: self.weight.right(Check(Self::NAME))?,
             bias: self.bias.clone(),
             residual: self.residual.clone(),
@@ -66,6 +82,7 @@ impl Op for Linear {
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         let mut inputs = vec![("x", &self.x), ("weight", self.weight.tensor())];
+        inputs.extend(self.norm.iter().map(|norm| ("norm_weight", &norm.weight)));
         inputs.extend(self.bias.iter().map(|bias| ("bias", bias)));
         inputs.extend(self.residual.iter().map(|residual| ("residual", residual)));
         inputs
@@ -81,6 +98,13 @@ impl Op for Linear {
             format!("`x` has shape {:?}, but `weight` takes {inputs} inputs", self.x.shape())
         })?;
         let shape = operands.result_shape();
+        if let Some(Norm { weight, eps }) = &self.norm {
+            check.float("norm_weight", weight)?;
+            check.has_shape("norm_weight", weight, &[inputs])?;
+            check.argument(eps.is_finite() && *eps >= 0.0, || {
+                format!("`eps` is {eps}, but must be finite and not negative")
+            })?;
+        }
         if let Some(bias) = &self.bias {
             check.float("bias", bias)?;
             check.has_shape("bias", bias, &[outputs])?;
@@ -121,8 +145,13 @@ impl Listed for Linear {
     fn from_args(args: &mut Args) -> Result<Self> {
         let (x, weight) = (args.tensor("x")?, args.tensor("weight")?);
         let packed = args.optional_attr("packed")?.unwrap_or(false);
+        let norm = match args.optional_tensor("norm_weight") {
+            Some(weight) => Some(Norm { weight, eps: args.attr("eps")? }),
+            None => None,
+        };
         Ok(Self {
             x,
+            norm,
             weight: if packed { Weight::pack(&weight)? } else { Weight::from(&weight) },
             unpacked: packed.then_some(weight),
             bias: args.optional_tensor("bias"),
@@ -140,7 +169,8 @@ impl Listed for Linear {
                 case.random("residual", dtype, [2, rows, 100]).attr("activation", "gelu")
             };
             let empty = layer(dtype, dtype, &[2, 0], 5).random("bias", DType::F32, [5]);
-            let all = [narrow(1), narrow(64), fused(1), fused(19), empty];
+            let all =
+                [narrow(1), normed(narrow(1), dtype), normed(narrow(70), dtype), fused(3), fused(19), empty];
             cases.extend(all.map(|case| case.attr("packed", packed)));
         }
         let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
@@ -158,6 +188,9 @@ impl Listed for Linear {
         let mut case = layer(dtype, draw.pick(DType::FLOATS), &shape, outputs);
         if draw.flag() {
             case = case.random("bias", draw.pick(DType::FLOATS), [outputs]);
+        }
+        if draw.flag() {
+            case = normed(case, draw.pick(DType::FLOATS));
         }
         if draw.flag() {
             shape.pop();
@@ -178,6 +211,11 @@ impl Listed for Linear {
 }
 
 const ACTIVATIONS: [&str; 5] = ["copy", "relu", "silu", "gelu", "gelu_tanh"];
+
+fn normed(layer: Case, weight: DType) -> Case {
+    let inputs = layer.inputs[1].shape[1];
+    layer.random("norm_weight", weight, [inputs]).attr("eps", 0.01)
+}
 
 fn layer(dtype: DType, weight: DType, x: &[usize], outputs: usize) -> Case {
     Case::new().random("x", dtype, x).random("weight", weight, [outputs, x[x.len() - 1]])

@@ -7,7 +7,6 @@ use kiln_launch::{
 };
 use kiln_tile::{
     axis::Axis,
-    math::Fold,
     team::{self, Team},
 };
 
@@ -148,13 +147,7 @@ fn rms_norm_kernel<E: Numeric, W: Numeric, N: Size>(
     let cols = team::columns::<N>(x.len, team);
     for row in range_stepped(rows.start, rows.end, rows.step) {
         let (from, to) = (x.start(row), out.start(row));
-        let mut squares = Vector::<f32, N>::new(0.0f32);
-        for col in range_stepped(cols.start, cols.end, cols.step) {
-            let values = x.load::<N>(from, col);
-            squares = fma(values, values, squares);
-        }
-        let mean = team::reduce::<f32, N>(squares, Fold::Sum, team) / f32::cast_from(x.len);
-        let scale = Vector::new(1.0f32 / (mean + eps).sqrt());
+        let scale = Vector::new(team::inverse_rms::<E, N>(x, from, eps, team));
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let mut values = x.load::<N>(from, col) * scale;
             #[comptime]

@@ -7,10 +7,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{Check, Cost, Error, Launch, Output, Result, Tensor, View, broadcast_shapes, launch};
 
-use crate::{
-    math::blocks,
-    spread::{Span, Spread, share},
-};
+use crate::spread::{Span, Spread, share};
 
 /// The most elements in a core's piece.
 const CORE_PIECE: usize = 2048;
@@ -60,14 +57,14 @@ fn piece_len<N: Size>(#[comptime] spread: Spread) -> comptime_type!(usize) {
 #[cube]
 pub fn pieces<N: Size>(rows: usize, len: usize, #[comptime] spread: Spread) -> Span {
     let size = piece_len::<N>(spread);
-    share(rows * blocks(len, size), spread)
+    share(rows * len.div_ceil(size), spread)
 }
 
 /// The piece that an item of [`pieces`] stands for.
 #[cube]
 pub fn piece<N: Size>(item: usize, len: usize, #[comptime] spread: Spread) -> Piece {
     let size = piece_len::<N>(spread);
-    let in_row = blocks(len, size);
+    let in_row = len.div_ceil(size);
     let start = item % in_row * size;
     Piece { row: item / in_row, start, end: min(start + size, len) }
 }

@@ -80,9 +80,3 @@ pub fn counting<N: Size>(first: usize) -> Vector<u32, N> {
 pub fn minus_infinity() -> f32 {
     f32::reinterpret(0xff80_0000u32)
 }
-
-/// `count / size`, rounded up.
-#[cube]
-pub fn blocks(count: usize, size: usize) -> usize {
-    (count + size - 1) / size
-}

@@ -3,7 +3,7 @@
 //! A row kernel is written once against a team, and is CPU-shaped or GPU-shaped by the team it gets.
 
 use cubecl::prelude::*;
-use kiln_launch::{Device, DeviceKind, Plan, Variant};
+use kiln_launch::{Device, DeviceKind, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -84,6 +84,19 @@ pub fn member(#[comptime] team: Team) -> usize {
         Team::Plane => UNIT_POS_PLANE as usize,
         Team::Cube => UNIT_POS as usize,
     }
+}
+
+/// `1 / sqrt(mean(x^2) + eps)` of the row that begins at `start`. All members must call it.
+#[cube]
+pub fn inverse_rms<E: Numeric, N: Size>(x: &View<E>, start: usize, eps: f32, #[comptime] team: Team) -> f32 {
+    let cols = columns::<N>(x.len, team);
+    let mut squares = Vector::<f32, N>::new(0.0f32);
+    for col in range_stepped(cols.start, cols.end, cols.step) {
+        let values = x.load::<N>(start, col);
+        squares = fma(values, values, squares);
+    }
+    let mean = reduce::<f32, N>(squares, Fold::Sum, team) / f32::cast_from(max(x.len, 1usize));
+    1.0f32 / (mean + eps).sqrt()
 }
 
 /// Combines every lane of every member's `value`. All members must call it, and all get the result.

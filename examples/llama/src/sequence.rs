@@ -1,9 +1,11 @@
 //! The forward pass, against a cache of keys and values.
 
+use std::iter::repeat_n;
+
 use anyhow::{Result, bail, ensure};
 use kiln::{
     DType, Tensor,
-    ops::{Attention, Linear, RmsNorm, Rope, SwiGlu},
+    ops::{Attention, Linear, Rope, SwiGlu},
 };
 
 use crate::{Config, Model};
@@ -14,13 +16,14 @@ const CHUNK: usize = 512;
 /// A growing list of tokens. All its memory is allocated when it is made.
 pub struct Sequence<'a> {
     model: &'a Model,
-    /// The keys and the values of each layer, as [1, head, position, feature].
-    cache: Vec<[Tensor; 2]>,
+    /// The keys and then the values of each layer, as [2, head, position, feature].
+    cache: Vec<Tensor>,
     /// What `forward` works in, as [token, feature].
-    buffers: [Tensor; 8],
+    buffers: [Tensor; 7],
     cos: Tensor,
     sin: Tensor,
-    /// 0, 1, 2 and so on.
+    /// The keys' positions 0, 1, 2... above a row of zeros for the values. Position zero turns
+    /// nothing, so one RoPE writes both into the cache.
     positions: Tensor,
     len: usize,
 }
@@ -32,22 +35,22 @@ impl<'a> Sequence<'a> {
         let session = &model.session;
         ensure!(capacity <= context, "{capacity} tokens are beyond the model's context of {context}");
         ensure!(dtype.is_float(), "activations cannot be {dtype}; choose f32, f16 or bf16");
-        let half = || session.empty([1, key_heads, capacity, head_dim], dtype);
-        let cache = model.layers.iter().map(|_| Ok([half()?, half()?])).collect::<Result<_>>()?;
+        let cache = model.layers.iter().map(|_| session.empty([2, key_heads, capacity, head_dim], dtype));
+        let cache = cache.collect::<kiln::Result<_>>()?;
         let (queries, keys) = (heads * head_dim, key_heads * head_dim);
-        let widths =
-            [hidden, hidden, hidden, queries + 2 * keys, queries, queries, 2 * intermediate, intermediate];
+        let widths = [hidden, hidden, queries + 2 * keys, queries, queries, 2 * intermediate, intermediate];
         let buffers = try_map(&widths, |&width| session.empty([capacity.min(CHUNK), width], dtype))?;
         let pairs = head_dim / 2;
         let [cos, sin] =
             try_map(&angles.tables(capacity, pairs), |table| session.tensor(table, [capacity, pairs]))?;
-        let positions = session.tensor(&(0..).take(capacity).collect::<Vec<i32>>(), [capacity])?;
+        let positions: Vec<i32> = (0..).take(capacity).chain(repeat_n(0, capacity)).collect();
+        let positions = session.tensor(&positions, [2, capacity])?;
         Ok(Self { model, cache, buffers, cos, sin, positions, len: 0 })
     }
 
     /// The number of tokens that can still be fed.
     pub fn room(&self) -> usize {
-        self.positions.numel() - self.len
+        self.positions.shape()[1] - self.len
     }
 
     /// Forgets all but the first `len` tokens.
@@ -73,8 +76,8 @@ impl<'a> Sequence<'a> {
             self.len += chunk.len();
         }
         let Some(last) = last else { bail!("the prompt is empty") };
-        let last = session.rms_norm(&session.cast(&last, DType::F32)?, &self.model.norm, config.eps)?;
-        Ok(session.run(&Linear::new(&last, &self.model.head))?.reshape([config.vocabulary])?)
+        let head = Linear::new(&session.cast(&last, DType::F32)?, &self.model.head);
+        Ok(session.run(&head.rms_norm(&self.model.norm, config.eps))?.reshape([config.vocabulary])?)
     }
 
     /// Adds `tokens` to the cache, and gives the output of the last layer, as [token, feature].
@@ -82,34 +85,32 @@ impl<'a> Sequence<'a> {
         let Model { session, config, embedding, layers, .. } = self.model;
         let Config { intermediate, heads, key_heads, head_dim, eps, .. } = *config;
         let (count, end) = (tokens.len(), self.len + tokens.len());
-        let [x, y, normed, qkv, turned, mixed, gate_up, gated] =
+        let [x, y, qkv, turned, mixed, gate_up, gated] =
             &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
         let by_head =
             |rows: &&Tensor| rows.reshape([1, count, rows.shape()[1] / head_dim, head_dim])?.transpose(1, 2);
         let [all_heads, queries, mixed_heads] = &try_map(&[qkv, turned, mixed], by_head)?;
-        let parts = [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)];
-        let [q, k, v] = &try_map(&parts, |&(first, len)| all_heads.slice(1, first..first + len))?;
+        let q = all_heads.slice(1, 0..heads)?;
+        let kv =
+            all_heads.slice(1, heads..heads + 2 * key_heads)?.reshape([2, key_heads, count, head_dim])?;
         let [gate, up] =
             &try_map(&[0, intermediate], |&first| gate_up.slice(1, first..first + intermediate))?;
-        let positions = self.positions.slice(0, self.len..end)?;
-        let rope = |heads| Rope::new(heads, &self.cos, &self.sin, &positions);
+        let positions = self.positions.slice(1, self.len..end)?;
+        let turn_queries = Rope::new(&q, &self.cos, &self.sin, &positions.slice(0, 0..1)?);
+        let turn_keys = Rope::new(&kv, &self.cos, &self.sin, &positions);
 
         let ids: Vec<i32> = tokens.iter().map(|&token| token as i32).collect();
         session.copy_into(&session.index_select(embedding, 0, &session.tensor(&ids, [count])?)?, x)?;
         for (layer, cache) in layers.iter().zip(&self.cache) {
-            let [new_keys, new_values] = &try_map(cache, |half| half.slice(2, self.len..end))?;
-            let [keys, values] = &try_map(cache, |half| half.slice(2, 0..end))?;
-
-            session.run_into(&RmsNorm::new(x, eps).weight(&layer.attention_norm), normed)?;
-            session.run_into(&layer.qkv.of(normed), qkv)?;
-            session.run_into(&rope(q), queries)?;
-            session.run_into(&rope(k), new_keys)?;
-            session.copy_into(v, new_values)?;
+            let [keys, values] =
+                &try_map(&[0..1, 1..2], |half| cache.slice(0, half.clone())?.slice(2, 0..end))?;
+            session.run_into(&layer.qkv.of(x).rms_norm(&layer.attention_norm, eps), qkv)?;
+            session.run_into(&turn_queries, queries)?;
+            session.run_into(&turn_keys, &cache.slice(2, self.len..end)?)?;
             session.run_into(&Attention::new(queries, keys, values).causal(true), mixed_heads)?;
             session.run_into(&layer.output.of(mixed).residual(x), y)?;
 
-            session.run_into(&RmsNorm::new(y, eps).weight(&layer.mlp_norm), normed)?;
-            session.run_into(&layer.gate_up.of(normed), gate_up)?;
+            session.run_into(&layer.gate_up.of(y).rms_norm(&layer.mlp_norm, eps), gate_up)?;
             session.run_into(&SwiGlu::new(gate, up), gated)?;
             session.run_into(&layer.down.of(gated).residual(y), x)?;
         }

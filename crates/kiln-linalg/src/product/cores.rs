@@ -14,13 +14,13 @@
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
 use kiln_tile::{
-    math::blocks,
     registers::{Left, multiply_add, tile_rows, zeros},
     spread::{Spread, core_grid, share},
+    team::Team,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue};
+use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue, prologue::Prologue};
 
 /// The panels packed together, so that a row of the right operand is read several cache lines at
 /// a time.
@@ -68,7 +68,8 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
         .min_by_key(time)
         .unwrap_or((tile_rows, lanes));
 
-    let scratch = grid.units * (rows * depth + GROUP * lanes * depth + rows * cols);
+    let scratch =
+        grid.units * (rows * depth + GROUP * lanes * depth + rows * cols + rows.next_multiple_of(lanes));
     Plan { variant: Kernel::Cores(Blocks { tile_rows, rows, cols, depth }), grid, lanes, scratch }
 }
 
@@ -87,6 +88,7 @@ pub(super) fn launch(
             cores_kernel::launch_unchecked,
             launch.lanes(),
             launch.rows(&operands.left),
+            operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.right.tensor()),
             operands.epilogue(|tensor| launch.rows(tensor))?,
             launch.rows(out),
@@ -114,8 +116,9 @@ struct Slice {
 }
 
 #[cube(launch_unchecked)]
-fn cores_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
+fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     left: &View<E>,
+    prologue: &Prologue<G>,
     right: &View<W>,
     epilogue: &Epilogue<E, B>,
     out: &mut View<E>,
@@ -127,28 +130,33 @@ fn cores_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
     block_depth: usize,
     #[comptime] tile_rows: usize,
     #[comptime] in_panels: bool,
-    #[define(E, W, B)] _elems: [ElemType; 3],
+    #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
     let lanes = N::value();
     let (k, n) = (left.len, out.len);
-    let left_at = scratch.own_start::<N>();
+    let scales_at = scratch.own_start::<N>();
+    let left_at = scales_at + block_rows.div_ceil(lanes);
     let right_at = left_at + block_rows * block_depth / lanes;
     let sums_at = right_at + GROUP * block_depth;
 
-    let (down, across) = (blocks(m, block_rows), blocks(n, block_cols));
-    let slices = max(blocks(k, block_depth), 1usize);
+    let (down, across) = (m.div_ceil(block_rows), n.div_ceil(block_cols));
+    let slices = max(k.div_ceil(block_depth), 1usize);
     let tasks = share(batch * down * across, Spread::Cores);
     for task in tasks.start..tasks.end {
         let matrix = task / (down * across);
         let top = task % down * block_rows;
         let (first_row, rows) = (matrix * m + top, min(block_rows, m - top));
         let first_col = task / down % across * block_cols;
-        let (tiles, panels) = (blocks(rows, tile_rows), blocks(min(block_cols, n - first_col), lanes));
+        let (tiles, panels) = (rows.div_ceil(tile_rows), min(block_cols, n - first_col).div_ceil(lanes));
+        for row in 0..rows {
+            let scale = prologue.scale::<E, N>(left, left.start(first_row + row), Team::Core);
+            scratch.set(scales_at * lanes + row, scale);
+        }
         for index in 0..slices {
             let start = index * block_depth;
             let len = min(block_depth, k - start);
-            let slice = Slice { start, len, chunks: blocks(len, lanes) };
-            pack_left::<E, N>(left, first_row, rows, &slice, scratch, left_at, tile_rows);
+            let slice = Slice { start, len, chunks: len.div_ceil(lanes) };
+            pack_left::<E, G, N>(left, prologue, first_row, rows, &slice, scratch, left_at, tile_rows);
             for group in range_stepped(0, panels, GROUP) {
                 let (col, count) = (first_col + group * lanes, min(GROUP, panels - group));
                 pack_right::<W, N>(right, matrix, col, count, &slice, scratch, right_at, in_panels);
@@ -167,8 +175,9 @@ fn cores_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
                 }
                 if index + 1 == slices {
                     for row in 0..rows {
+                        let scale = Vector::new(scratch.get(scales_at * lanes + row));
                         for panel in 0..count {
-                            let sums = scratch.read::<N>(group_at + panel * tiles * tile_rows + row);
+                            let sums = scratch.read::<N>(group_at + panel * tiles * tile_rows + row) * scale;
                             epilogue.store::<N>(out, first_row + row, col + panel * lanes, sums);
                         }
                     }
@@ -209,8 +218,9 @@ fn multiply_tile<N: Size>(
 
 /// Packs `rows` rows. The last one repeats to fill its tile.
 #[cube]
-fn pack_left<E: Numeric, N: Size>(
+fn pack_left<E: Numeric, G: Numeric, N: Size>(
     left: &View<E>,
+    prologue: &Prologue<G>,
     first_row: usize,
     rows: usize,
     slice: &Slice,
@@ -218,11 +228,12 @@ fn pack_left<E: Numeric, N: Size>(
     at: usize,
     #[comptime] tile_rows: usize,
 ) {
-    for row in 0..blocks(rows, tile_rows) * tile_rows {
+    for row in 0..rows.div_ceil(tile_rows) * tile_rows {
         let from = left.start(first_row + min(row, rows - 1));
         let to = at + row / tile_rows * slice.chunks * tile_rows + row % tile_rows;
         for chunk in 0..slice.chunks {
-            let values = left.load::<N>(from, slice.start + chunk * N::value());
+            let col = slice.start + chunk * N::value();
+            let values = prologue.weigh::<N>(left.load::<N>(from, col), col);
             scratch.write::<N>(to + chunk * tile_rows, values);
         }
     }

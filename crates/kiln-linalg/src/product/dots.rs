@@ -7,12 +7,12 @@
 use cubecl::prelude::*;
 use kiln_launch::{Device, Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
-    math::{Fold, blocks},
+    math::Fold,
     registers::zeros,
     team::{self, Team},
 };
 
-use super::{Kernel, Operands, Problem, epilogue::Epilogue, stream::row_starts};
+use super::{Kernel, Operands, Problem, epilogue::Epilogue, group::Group, prologue::Prologue};
 
 pub(super) fn plans(problem: &Problem, device: &Device) -> impl Iterator<Item = Plan<Kernel>> {
     let tasks = problem.batch * problem.n * problem.m.div_ceil(problem.row_group());
@@ -34,6 +34,7 @@ pub(super) fn launch(
             dots_kernel::launch_unchecked,
             launch.lanes(),
             launch.rows(&operands.left),
+            operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(&operands.right.tensor().transpose(-1, -2)?),
             operands.epilogue(|tensor| launch.rows(tensor).scalar())?,
             launch.rows(out).scalar(),
@@ -48,8 +49,9 @@ pub(super) fn launch(
 }
 
 #[cube(launch_unchecked)]
-fn dots_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
+fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     left: &View<E>,
+    prologue: &Prologue<G>,
     columns: &View<W>,
     epilogue: &Epilogue<E, B>,
     out: &mut View<E>,
@@ -57,28 +59,31 @@ fn dots_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
     m: usize,
     #[comptime] group: usize,
     #[comptime] team: Team,
-    #[define(E, W, B)] _elems: [ElemType; 3],
+    #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
-    let groups = blocks(m, group);
+    let groups = m.div_ceil(group);
     let tasks = team::rows(batch * out.len * groups, team);
     let depth = team::columns::<N>(left.len, team);
+    let mut chosen = Group::new(group);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let matrix = task / (out.len * groups);
         let col = task / groups % out.len;
         let top = task % groups * group;
         let (first_row, rows) = (matrix * m + top, min(group, m - top));
-        let starts = row_starts::<E>(left, first_row, rows, group);
+        if task == tasks.start || groups > 1 || col < tasks.step {
+            chosen.choose::<E, G, N>(left, prologue, first_row, rows, team);
+        }
         let column = columns.start(matrix) + col * columns.pitch;
         let mut sums = zeros::<N>(group);
         for k in range_stepped(depth.start, depth.end, depth.step) {
-            let values = columns.load::<N>(column, k);
+            let values = prologue.weigh::<N>(columns.load::<N>(column, k), k);
             #[unroll]
             for row in 0..group {
-                sums[row] = fma(left.load::<N>(starts[row], k), values, sums[row]);
+                sums[row] = fma(left.load::<N>(chosen.starts[row], k), values, sums[row]);
             }
         }
         for row in 0..rows {
-            let sum = team::reduce::<f32, N>(sums[row], Fold::Sum, team);
+            let sum = team::reduce::<f32, N>(sums[row], Fold::Sum, team) * chosen.scales[row];
             if team::member(team) == 0 {
                 epilogue.store::<Const<1>>(out, first_row + row, col, Vector::new(sum));
             }

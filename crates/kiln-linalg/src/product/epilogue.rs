@@ -1,7 +1,7 @@
 //! What happens to a finished sum on its way to memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Launch, Result, Tensor, View, ViewArg};
+use kiln_launch::{Result, Tensor, View, ViewArg};
 use kiln_tile::activation::{Activation, activate};
 
 use super::Operands;
@@ -42,11 +42,5 @@ impl Operands {
         let residual = self.residual.as_ref().map(|residual| residual.broadcast_to(self.result_shape()));
         let (bias, residual) = (self.bias.as_ref().map(&view), residual.transpose()?.as_ref().map(view));
         Ok(EpilogueLaunch::new(bias.into(), residual.into(), self.activation))
-    }
-
-    /// The types of the left operand, the right one and the bias.
-    pub(super) fn elems(&self, launch: &Launch) -> Result<[ElemType; 3]> {
-        let bias = self.bias.as_ref().unwrap_or(&self.left);
-        Ok([launch.elem(&self.left)?, launch.elem(self.right.tensor())?, launch.elem(bias)?])
     }
 }

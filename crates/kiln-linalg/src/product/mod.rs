@@ -3,15 +3,19 @@
 mod cores;
 mod dots;
 mod epilogue;
+mod group;
+mod prologue;
 mod reference;
 mod stream;
 mod tiles;
 
+use cubecl::ir::ElemType;
 use kiln_launch::{Cost, Device, DeviceKind, Launch, Output, Plan, Result, Tensor, Variant};
 use kiln_tile::team::Team;
 use serde::{Deserialize, Serialize};
 
 use crate::Activation;
+pub(crate) use prologue::Norm;
 
 /// The most rows for which the kernels that read the right operand once for every few rows are
 /// the first guess...
@@ -19,10 +23,11 @@ const FEW_ROWS: usize = 4;
 /// ...and the most for which they are offered at all.
 const MAX_FEW_ROWS: usize = 16;
 
-/// `activation(left * right + bias) + residual`.
+/// `activation(norm(left) * right + bias) + residual`.
 pub(crate) struct Operands {
     /// [.., k]. Its rows are shared evenly among the matrices of `right`, in order.
     pub left: Tensor,
+    pub norm: Option<Norm>,
     pub right: Right,
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
@@ -144,6 +149,14 @@ impl Operands {
 
     fn rows_shape(&self) -> &[usize] {
         &self.left.shape()[..self.left.rank() - 1]
+    }
+
+    /// The types of the left operand, the norm's weight, the right operand and the bias.
+    fn elems(&self, launch: &Launch) -> Result<[ElemType; 4]> {
+        let norm = self.norm.as_ref().map_or(&self.left, |norm| &norm.weight);
+        let tensors = [&self.left, norm, self.right.tensor(), self.bias.as_ref().unwrap_or(&self.left)];
+        let [left, norm, right, bias] = tensors.map(|tensor| launch.elem(tensor));
+        Ok([left?, norm?, right?, bias?])
     }
 
     /// Describes checked operands whose result is given `shape`.

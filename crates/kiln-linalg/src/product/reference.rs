@@ -2,11 +2,18 @@
 
 use kiln_launch::{Result, Tensor};
 
-use super::{Operands, Problem, Right};
+use super::{Norm, Operands, Problem, Right};
 
 impl Operands {
     pub fn reference(&self, &Problem { m, k, n, .. }: &Problem) -> Result<Vec<f64>> {
-        let left = self.left.to_f64()?;
+        let mut left = self.left.to_f64()?;
+        if let Some(Norm { weight, eps }) = &self.norm {
+            let weight = weight.to_f64()?;
+            for row in left.chunks_mut(k.max(1)) {
+                let size = (row.iter().map(|x| x * x).sum::<f64>() / k as f64 + f64::from(*eps)).sqrt();
+                row.iter_mut().zip(&weight).for_each(|(x, weight)| *x *= weight / size);
+            }
+        }
         let right = match &self.right {
             Right::Matrices(matrices) => matrices.to_f64()?,
             Right::Panels { panels, .. } => {

@@ -7,12 +7,15 @@
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
-    math::blocks,
     registers::zeros,
     spread::{Spread, core_grid, share},
+    team::Team,
 };
 
-use super::{Kernel, Operands, Order, Problem, cores::panel_start, epilogue::Epilogue};
+use super::{
+    Kernel, Operands, Order, Problem, cores::panel_start, epilogue::Epilogue, group::Group,
+    prologue::Prologue,
+};
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     Plan { variant: Kernel::Stream, grid: core_grid(cpu.cores, problem.work()), lanes, scratch: 0 }
@@ -31,6 +34,7 @@ pub(super) fn launch(
             stream_kernel::launch_unchecked,
             launch.lanes(),
             launch.rows(&operands.left).scalar(),
+            operands.prologue(|tensor| launch.rows(tensor).scalar()),
             launch.matrices(operands.right.tensor()),
             operands.epilogue(|tensor| launch.rows(tensor))?,
             launch.rows(out),
@@ -45,8 +49,9 @@ pub(super) fn launch(
 }
 
 #[cube(launch_unchecked)]
-fn stream_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
+fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     left: &View<E>,
+    prologue: &Prologue<G>,
     right: &View<W>,
     epilogue: &Epilogue<E, B>,
     out: &mut View<E>,
@@ -54,44 +59,32 @@ fn stream_kernel<E: Numeric, W: Numeric, B: Numeric, N: Size>(
     m: usize,
     #[comptime] group: usize,
     #[comptime] in_panels: bool,
-    #[define(E, W, B)] _elems: [ElemType; 3],
+    #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
     let lanes = N::value();
-    let (groups, panels) = (blocks(m, group), blocks(out.len, lanes));
+    let (groups, panels) = (m.div_ceil(group), out.len.div_ceil(lanes));
     let tasks = share(batch * panels * groups, Spread::Cores);
+    let mut chosen = Group::new(group);
     for task in tasks.start..tasks.end {
         let matrix = task / (panels * groups);
         let col = task / groups % panels * lanes;
         let top = task % groups * group;
         let (first_row, rows) = (matrix * m + top, min(group, m - top));
-        let starts = row_starts::<E>(left, first_row, rows, group);
+        if task == tasks.start || groups > 1 || col == 0 {
+            chosen.choose::<E, G, N>(left, prologue, first_row, rows, Team::Core);
+        }
         let (panel, panel_col) = panel_start::<W, N>(right, matrix, col, in_panels);
         let mut sums = zeros::<N>(group);
         for k in 0..left.len {
             let values = right.load::<N>(panel + k * right.pitch, panel_col);
             #[unroll]
             for row in 0..group {
-                sums[row] = fma(Vector::new(left.get::<f32>(starts[row], k)), values, sums[row]);
+                let factor = prologue.element::<E>(left, chosen.starts[row], k);
+                sums[row] = fma(Vector::new(factor), values, sums[row]);
             }
         }
         for row in 0..rows {
-            epilogue.store::<N>(out, first_row + row, col, sums[row]);
+            epilogue.store::<N>(out, first_row + row, col, sums[row] * Vector::new(chosen.scales[row]));
         }
     }
-}
-
-/// Where each of `rows` rows starts. The last one repeats to fill the group.
-#[cube]
-pub(super) fn row_starts<E: Numeric>(
-    left: &View<E>,
-    first_row: usize,
-    rows: usize,
-    #[comptime] group: usize,
-) -> Array<usize> {
-    let mut starts = Array::<usize>::new(group);
-    #[unroll]
-    for row in 0..group {
-        starts[row] = left.start(first_row + min(row.runtime(), rows - 1));
-    }
-    starts
 }

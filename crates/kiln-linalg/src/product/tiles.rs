@@ -7,12 +7,12 @@
 use cubecl::prelude::*;
 use kiln_launch::{Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
-    math::blocks,
     shared::{GRID_COLS, GRID_ROWS, Stage, multiply_add, own_col, own_row, zeros},
     spread::cube_grid,
+    team::Team,
 };
 
-use super::{Kernel, Operands, Problem, epilogue::Epilogue};
+use super::{Kernel, Operands, Problem, epilogue::Epilogue, prologue::Prologue};
 
 const SIDE: usize = 64;
 const DEPTH: usize = 16;
@@ -37,6 +37,7 @@ pub(super) fn launch(
             launch,
             tiles_kernel::launch_unchecked,
             launch.rows(&operands.left),
+            operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.right.tensor()),
             operands.epilogue(|tensor| launch.rows(tensor))?,
             launch.rows(out),
@@ -49,20 +50,22 @@ pub(super) fn launch(
 }
 
 #[cube(launch_unchecked)]
-fn tiles_kernel<E: Numeric, W: Numeric, B: Numeric>(
+fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
     left: &View<E>,
+    prologue: &Prologue<G>,
     right: &View<W>,
     epilogue: &Epilogue<E, B>,
     out: &mut View<E>,
     batch: usize,
     m: usize,
-    #[define(E, W, B)] _elems: [ElemType; 3],
+    #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
     let (k, n) = (left.len, out.len);
     let (left_strided, right_strided) = (left.is_strided(), right.is_strided());
     let mut left_stage = Stage::new(SIDE, DEPTH);
     let mut right_stage = Stage::new(SIDE, DEPTH);
-    let (down, across) = (blocks(m, SIDE), blocks(n, SIDE));
+    let mut scales = Shared::<[f32]>::new_slice(SIDE);
+    let (down, across) = (m.div_ceil(SIDE), n.div_ceil(SIDE));
     for task in range_stepped(CUBE_POS, batch * down * across, CUBE_COUNT) {
         let matrix = task / (down * across);
         let top = task / across % down * SIDE;
@@ -74,7 +77,7 @@ fn tiles_kernel<E: Numeric, W: Numeric, B: Numeric>(
                 let (row, at) = left_stage.slot(round, comptime!(!left_strided));
                 let mut value = 0.0f32;
                 if top + row < m && first_k + at < k {
-                    value = left.get::<f32>(left.start(matrix * m + top + row), first_k + at);
+                    value = prologue.element::<E>(left, left.start(matrix * m + top + row), first_k + at);
                 }
                 left_stage.set(row, at, value);
 
@@ -89,6 +92,12 @@ fn tiles_kernel<E: Numeric, W: Numeric, B: Numeric>(
             multiply_add(&mut sums, 0usize, &left_stage, &right_stage, min(DEPTH, k - first_k));
             sync_cube();
         }
+        let unit = UNIT_POS as usize;
+        if unit < min(SIDE, m - top) {
+            scales[unit] =
+                prologue.scale::<E, Const<1>>(left, left.start(matrix * m + top + unit), Team::Core);
+        }
+        sync_cube();
         // The sums leave their registers here, so that the epilogue is compiled once and not 32 times.
         let mut finished = Array::<f32>::new(OWN_ROWS * OWN_COLS);
         #[unroll]
@@ -98,8 +107,10 @@ fn tiles_kernel<E: Numeric, W: Numeric, B: Numeric>(
         for at in 0..OWN_ROWS * OWN_COLS {
             let (row, col) = (top + own_row(at / OWN_COLS), first_col + own_col(at % OWN_COLS));
             if row < m && col < n {
-                epilogue.store::<Const<1>>(out, matrix * m + row, col, Vector::new(finished[at]));
+                let sum = finished[at] * scales[row - top];
+                epilogue.store::<Const<1>>(out, matrix * m + row, col, Vector::new(sum));
             }
         }
+        sync_cube();
     }
 }

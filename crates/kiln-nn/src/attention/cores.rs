@@ -10,7 +10,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
 use kiln_tile::{
-    math::{blocks, minus_infinity},
+    math::minus_infinity,
     registers::{Left, multiply_add, tile_rows, zeros},
     spread::{core_grid, pin_units_to_cores},
 };
@@ -111,20 +111,20 @@ fn cores_kernel<E: Numeric, N: Size>(
     let lanes = N::value();
     let key_block = comptime!(key_block(tile_rows));
     let panels = scratch.own_start::<N>();
-    let panel_len = STATE + k.len + blocks(v.len, tile_rows) * tile_rows;
+    let panel_len = STATE + k.len + v.len.div_ceil(tile_rows) * tile_rows;
     let scores = panels + PANELS * panel_len;
     let keys = scores + key_block;
-    let values = keys + key_block * blocks(k.len, lanes);
+    let values = keys + key_block * k.len.div_ceil(lanes);
     let places = Places { panels, panel_len, scores, keys, values, dim: k.len, value_dim: v.len };
 
-    let row_blocks = blocks(sizes.rows, PANELS * lanes);
+    let row_blocks = sizes.rows.div_ceil(PANELS * lanes);
     let tasks = sizes.key_heads * row_blocks;
     pin_units_to_cores(tasks);
     for task in range_stepped(UNIT_POS as usize, tasks, CUBE_DIM as usize) {
         let head = task % sizes.key_heads;
         let top = (row_blocks - 1 - task / sizes.key_heads) * PANELS * lanes;
         let rows = min(PANELS * lanes, sizes.rows - top);
-        let count = blocks(rows, lanes);
+        let count = rows.div_ceil(lanes);
         for index in 0..count {
             start_panel::<E, N>(q, sizes, head, top + index * lanes, scratch, &places, index);
         }
@@ -189,7 +189,7 @@ fn stage<E: Numeric, N: Size>(
     scratch: &mut Scratch,
     at: usize,
 ) {
-    let vectors = blocks(source.len, N::value());
+    let vectors = source.len.div_ceil(N::value());
     let top = source.start(head) + first * source.pitch;
     for row in 0..count {
         for vector in 0..vectors {
@@ -214,7 +214,7 @@ fn attend<N: Size>(
 ) {
     let lanes = N::value();
     let panel = places.panel(index);
-    let key_pitch = blocks(places.dim, lanes) * lanes;
+    let key_pitch = places.dim.div_ceil(lanes) * lanes;
     for key in range_stepped(0, count, tile_rows) {
         let mut tile = zeros::<N>(tile_rows);
         let start = places.keys * lanes + key * key_pitch;
@@ -247,7 +247,7 @@ fn attend<N: Size>(
     scratch.write::<N>(panel.peaks, peaks);
     scratch.write::<N>(panel.totals, totals);
 
-    let value_pitch = blocks(places.value_dim, lanes) * lanes;
+    let value_pitch = places.value_dim.div_ceil(lanes) * lanes;
     for col in range_stepped(0, places.value_dim, tile_rows) {
         let mut tile = zeros::<N>(tile_rows);
         let left = Left { start: places.values * lanes + col, row_stride: 1usize, depth_stride: value_pitch };

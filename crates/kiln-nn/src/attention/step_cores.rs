@@ -1,12 +1,13 @@
-//! Attention on a CPU, a query at a time: the shape of decoding.
+//! Attention on a CPU, for few queries: the shape of decoding.
 //!
-//! A core takes a row, and its lanes run along the features. Keys and values are read in place, a
-//! block at a time; only that block's scores and the row's sums are in scratch memory.
+//! A core takes a run of rows, and its lanes run along the features. Keys and values are read in
+//! place, a block at a time, and each block serves all the core's rows of that key head while it is
+//! in L1. Only one block's scores and each row's running state are in scratch memory.
 
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
 use kiln_tile::{
-    math::{Fold, blocks, fold_lanes, minus_infinity},
+    math::{Fold, fold_lanes, minus_infinity},
     spread::{Spread, core_grid, share},
 };
 
@@ -15,16 +16,22 @@ use super::{Attention, Kernel, Problem, sizes::Sizes};
 /// The keys in a block: a multiple of any vector width.
 const KEY_BLOCK: usize = 32;
 
+/// The most rows that share a pass over the keys.
+const ROWS: usize = 8;
+
+/// The vectors that a row keeps before its sums: its peak, and its totals.
+const STATE: usize = 2;
+
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     // The threshold ignores the keys, so that a growing cache does not change the kernel.
     let grid = core_grid(cpu.cores, if problem.key_heads * problem.rows() > 1 { usize::MAX } else { 0 });
-    let values = KEY_BLOCK + problem.value_dim.next_multiple_of(lanes);
+    let values = KEY_BLOCK + ROWS * (STATE * lanes + problem.value_dim.next_multiple_of(lanes));
     Plan { variant: Kernel::StepCores, grid, lanes, scratch: grid.units * values }
 }
 
 pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out: &Tensor) -> Result<()> {
     // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit room for a block of
-    // scores and a row of sums.
+    // scores and the state of `ROWS` rows.
     unsafe {
         launch!(
             launch,
@@ -54,50 +61,88 @@ fn step_cores_kernel<E: Numeric, N: Size>(
 ) {
     let lanes = N::value();
     let scores_at = scratch.own_start::<N>();
-    let sums_at = scores_at + KEY_BLOCK / lanes;
+    let states_at = scores_at + KEY_BLOCK / lanes;
+    let state_len = STATE + v.len.div_ceil(lanes);
     let tasks = share(sizes.key_heads * sizes.rows, Spread::Cores);
-    for task in tasks.start..tasks.end {
-        let (head, row) = (task / sizes.rows, task % sizes.rows);
-        let (query, seen) = (sizes.query(head, row), sizes.seen(row));
-        let (q_row, k_top, v_top) = (q.start(query), k.start(head), v.start(head));
-        let mut peak = f32::min_value();
-        let mut totals = Vector::<f32, N>::new(0.0f32);
-        for vector in 0..blocks(v.len, lanes) {
-            scratch.write::<N>(sums_at + vector, Vector::new(0.0f32));
+    let mut task = tasks.start;
+    while task < tasks.end {
+        let (head, top) = (task / sizes.rows, task % sizes.rows);
+        let rows = min(min(ROWS, sizes.rows - top), tasks.end - task);
+        for at in 0..rows * state_len {
+            let start = select(at % state_len == 0, f32::min_value(), 0.0f32);
+            scratch.write::<N>(states_at + at, Vector::new(start));
         }
-        for first in range_stepped(0, seen, KEY_BLOCK) {
-            let count = min(KEY_BLOCK, seen - first);
-            let old_peak = peak;
-            for key in 0..count {
-                let score = dot::<E, N>(q, q_row, k, k_top + (first + key) * k.pitch) * sizes.scale;
-                peak = select(score > peak, score, peak);
-                scratch.set(scores_at * lanes + key, score);
-            }
-            for key in count..KEY_BLOCK {
-                scratch.set(scores_at * lanes + key, minus_infinity());
-            }
-            let fade = Vector::<f32, N>::new(old_peak - peak).exp();
-            totals *= fade;
-            for at in scores_at..sums_at {
-                let weights = (scratch.read::<N>(at) - Vector::new(peak)).exp();
-                totals += weights;
-                scratch.write::<N>(at, weights);
-            }
-            for vector in 0..blocks(v.len, lanes) {
-                let mut sums = Vector::<f32, N>::new(0.0f32);
+        let (k_top, v_top) = (k.start(head), v.start(head));
+        for first in range_stepped(0, sizes.seen(top + rows - 1), KEY_BLOCK) {
+            for row in 0..rows {
+                let count = min(KEY_BLOCK, max(sizes.seen(top + row), first) - first);
+                let q_row = q.start(sizes.query(head, top + row));
                 for key in 0..count {
-                    let values = v.load::<N>(v_top + (first + key) * v.pitch, vector * lanes);
-                    sums = fma(Vector::new(scratch.get(scores_at * lanes + key)), values, sums);
+                    let score = dot::<E, N>(q, q_row, k, k_top + (first + key) * k.pitch);
+                    scratch.set(scores_at * lanes + key, score * sizes.scale);
                 }
-                let sums = fma(scratch.read::<N>(sums_at + vector), fade, sums);
-                scratch.write::<N>(sums_at + vector, sums);
+                absorb::<E, N>(
+                    v,
+                    v_top + first * v.pitch,
+                    count,
+                    scratch,
+                    scores_at,
+                    states_at + row * state_len,
+                );
             }
         }
-        let scale = Vector::new(sizes.normalizer(row, fold_lanes::<f32, N>(totals, Fold::Sum)));
-        let to = out.start(query);
-        for vector in 0..blocks(v.len, lanes) {
-            out.store::<f32, N>(to, vector * lanes, scratch.read::<N>(sums_at + vector) * scale);
+        for row in 0..rows {
+            let state_at = states_at + row * state_len;
+            let total = fold_lanes::<f32, N>(scratch.read::<N>(state_at + 1), Fold::Sum);
+            let scale = Vector::new(sizes.normalizer(top + row, total));
+            let to = out.start(sizes.query(head, top + row));
+            for vector in 0..v.len.div_ceil(lanes) {
+                out.store::<f32, N>(to, vector * lanes, scratch.read::<N>(state_at + STATE + vector) * scale);
+            }
         }
+        task += rows;
+    }
+}
+
+/// Takes `count` scores, and the values that begin at `v_top`, into one row's state.
+#[cube]
+fn absorb<E: Numeric, N: Size>(
+    v: &View<E>,
+    v_top: usize,
+    count: usize,
+    scratch: &mut Scratch,
+    scores_at: usize,
+    state_at: usize,
+) {
+    let lanes = N::value();
+    for key in count..KEY_BLOCK {
+        scratch.set(scores_at * lanes + key, minus_infinity());
+    }
+    let old_peak = scratch.read::<N>(state_at);
+    let mut peaks = old_peak;
+    for at in 0..KEY_BLOCK / lanes {
+        let scores = scratch.read::<N>(scores_at + at);
+        peaks = select_many(scores.greater_than(&peaks), scores, peaks);
+    }
+    let peak = Vector::new(fold_lanes::<f32, N>(peaks, Fold::Max));
+    let fade = (old_peak - peak).exp();
+    let mut totals = scratch.read::<N>(state_at + 1) * fade;
+    for at in 0..KEY_BLOCK / lanes {
+        let weights = (scratch.read::<N>(scores_at + at) - peak).exp();
+        totals += weights;
+        scratch.write::<N>(scores_at + at, weights);
+    }
+    scratch.write::<N>(state_at, peak);
+    scratch.write::<N>(state_at + 1, totals);
+    for vector in 0..v.len.div_ceil(lanes) {
+        let mut sums = Vector::<f32, N>::new(0.0f32);
+        for key in 0..count {
+            let values = v.load::<N>(v_top + key * v.pitch, vector * lanes);
+            sums = fma(Vector::new(scratch.get(scores_at * lanes + key)), values, sums);
+        }
+        let at = state_at + STATE + vector;
+        let sums = fma(scratch.read::<N>(at), fade, sums);
+        scratch.write::<N>(at, sums);
     }
 }
 

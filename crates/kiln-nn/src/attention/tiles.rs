@@ -8,7 +8,6 @@
 use cubecl::prelude::*;
 use kiln_launch::{Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
-    math::blocks,
     shared::{GRID_COLS, GRID_ROWS, Stage, multiply_add, own_col, own_row, zeros},
     spread::cube_grid,
 };
@@ -60,7 +59,7 @@ fn tiles_kernel<E: Numeric>(
     let mut weights = Stage::new(SIDE, SIDE);
     // What each row's sums are to be multiplied by.
     let mut factors = Shared::<[f32]>::new_slice(SIDE);
-    let row_tiles = blocks(sizes.rows, SIDE);
+    let row_tiles = sizes.rows.div_ceil(SIDE);
     for task in range_stepped(CUBE_POS, sizes.key_heads * row_tiles, CUBE_COUNT) {
         let (head, top) = (task / row_tiles, task % row_tiles * SIDE);
         let rows = min(SIDE, sizes.rows - top);

@@ -1,0 +1,66 @@
+//! The RMS norm that a product can apply to its left operand as it reads it.
+//!
+//! The norm is a weight for each column and a scale for each row. Kernels apply the two apart, and
+//! without a norm neither leaves any code.
+
+use cubecl::prelude::*;
+use kiln_launch::{Tensor, View, ViewArg};
+use kiln_tile::team::{self, Team};
+
+use super::Operands;
+
+/// An RMS norm, on the host.
+#[derive(Clone, Debug)]
+pub(crate) struct Norm {
+    pub weight: Tensor,
+    pub eps: f32,
+}
+
+/// The norm of the left operand, if there is one.
+#[derive(CubeType, CubeLaunch)]
+pub struct Prologue<G: Numeric> {
+    weight: ComptimeOption<View<G>>,
+    eps: f32,
+}
+
+#[cube]
+impl<G: Numeric> Prologue<G> {
+    /// `values`, the elements of a row from `col` on, times their weights.
+    pub fn weigh<N: Size>(&self, values: Vector<f32, N>, col: usize) -> Vector<f32, N> {
+        let mut result = values;
+        #[comptime]
+        if let ComptimeOption::Some(weight) = &self.weight {
+            result *= weight.load::<N>(weight.start(0usize), col);
+        }
+        result
+    }
+
+    /// Element `col` of the row of `left` that begins at `start`, times its weight. Both views must
+    /// be scalar.
+    pub fn element<E: Numeric>(&self, left: &View<E>, start: usize, col: usize) -> f32 {
+        let mut value = left.get::<f32>(start, col);
+        #[comptime]
+        if let ComptimeOption::Some(weight) = &self.weight {
+            value *= weight.get::<f32>(weight.start(0usize), col);
+        }
+        value
+    }
+
+    /// The scale of the row of `left` that begins at `start`. The whole team must call it.
+    pub fn scale<E: Numeric, N: Size>(&self, left: &View<E>, start: usize, #[comptime] team: Team) -> f32 {
+        let mut scale = 1.0f32;
+        #[comptime]
+        if let ComptimeOption::Some(_weight) = &self.weight {
+            scale = team::inverse_rms::<E, N>(left, start, self.eps, team);
+        }
+        scale
+    }
+}
+
+impl Operands {
+    /// The launch argument of the prologue. `view` makes the argument of its weight.
+    pub(super) fn prologue<G: Numeric>(&self, view: impl Fn(&Tensor) -> ViewArg) -> PrologueLaunch<G> {
+        let norm = self.norm.as_ref();
+        PrologueLaunch::new(norm.map(|norm| view(&norm.weight)).into(), norm.map_or(0.0, |norm| norm.eps))
+    }
+}
