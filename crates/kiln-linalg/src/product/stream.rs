@@ -33,8 +33,8 @@ pub(super) fn launch(
             launch,
             stream_kernel::launch_unchecked,
             launch.lanes(),
-            launch.rows(&operands.left).scalar(),
-            operands.prologue(|tensor| launch.rows(tensor).scalar()),
+            launch.rows(&operands.left),
+            operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.right.tensor()),
             operands.epilogue(|tensor| launch.rows(tensor))?,
             launch.rows(out),
@@ -64,6 +64,7 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let lanes = N::value();
     let (groups, panels) = (m.div_ceil(group), out.len.div_ceil(lanes));
     let tasks = share(batch * panels * groups, Spread::Cores);
+    let mut factors = Array::<f32>::new(comptime!(group * lanes));
     let mut chosen = Group::new(group);
     for task in tasks.start..tasks.end {
         let matrix = task / (panels * groups);
@@ -75,12 +76,23 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         }
         let (panel, panel_col) = panel_start::<W, N>(right, matrix, col, in_panels);
         let mut sums = zeros::<N>(group);
-        for k in 0..left.len {
-            let values = right.load::<N>(panel + k * right.pitch, panel_col);
+        for first in range_stepped(0, left.len, lanes) {
+            // The fewer instructions a step takes, the more loads are in flight. So the left operand
+            // is widened and weighed a vector at a time, out here.
             #[unroll]
             for row in 0..group {
-                let factor = prologue.element::<E>(left, chosen.starts[row], k);
-                sums[row] = fma(Vector::new(factor), values, sums[row]);
+                let values = prologue.weigh::<N>(left.load::<N>(chosen.starts[row], first), first);
+                #[unroll]
+                for lane in 0..lanes {
+                    factors[comptime!(row * lanes + lane)] = values.extract(lane);
+                }
+            }
+            for k in 0..min(lanes, left.len - first) {
+                let values = right.load::<N>(panel + (first + k) * right.pitch, panel_col);
+                #[unroll]
+                for row in 0..group {
+                    sums[row] = fma(Vector::new(factors[row * lanes + k]), values, sums[row]);
+                }
             }
         }
         for row in 0..rows {
