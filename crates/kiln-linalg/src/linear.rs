@@ -24,6 +24,7 @@ pub struct Linear {
     bias: Option<Tensor>,
     residual: Option<Tensor>,
     activation: Activation,
+    gated: bool,
 }
 
 impl Linear {
@@ -38,6 +39,7 @@ impl Linear {
             bias: None,
             residual: None,
             activation,
+            gated: false,
         }
     }
 
@@ -57,16 +59,33 @@ impl Linear {
         Self { activation, ..self }
     }
 
+    /// Makes it a gated unit, as in Llama's feed-forward layer. The weight is then
+    /// [2, outputs, inputs] and a bias [2, outputs]; the first part's activated result multiplies the
+    /// second part's.
+    pub fn gated(self) -> Self {
+        Self { gated: true, ..self }
+    }
+
     /// Adds `residual` after the activation. It has the type of `x`, and broadcasts to the result.
     pub fn residual<'a>(self, residual: impl Into<Option<&'a Tensor>>) -> Self {
         Self { residual: residual.into().cloned(), ..self }
     }
 
     fn operands(&self) -> Result<Operands> {
+        let check = Check(Self::NAME);
+        let (right, parts) = self.weight.right(check)?;
+        check.shape(self.gated == (parts == 2), || {
+            let (outputs, inputs) = (right.size().1, right.size().0);
+            match self.gated {
+                true => format!("`weight` has shape [{outputs}, {inputs}], but a gated one must be [2, outputs, inputs]"),
+                false => format!("`weight` has shape [2, {outputs}, {inputs}], but must be [outputs, inputs] unless it is gated"),
+            }
+        })?;
         Ok(Operands {
             left: self.x.clone(),
             norm: self.norm.clone(),
-            right: self.weight.right(Check(Self::NAME))?,
+            right,
+            parts,
             bias: self.bias.clone(),
             residual: self.residual.clone(),
             activation: self.activation,
@@ -107,7 +126,7 @@ impl Op for Linear {
         }
         if let Some(bias) = &self.bias {
             check.float("bias", bias)?;
-            check.has_shape("bias", bias, &[outputs])?;
+            check.has_shape("bias", bias, &[2, outputs][usize::from(!self.gated)..])?;
         }
         if let Some(residual) = &self.residual {
             check.dtype("residual", residual, &[self.x.dtype()])?;
@@ -135,7 +154,7 @@ impl Op for Linear {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let mut operands = self.operands()?;
         if let Some(source) = &self.unpacked {
-            operands.right = Weight::from(source).right(Check(Self::NAME))?;
+            operands.right = Weight::from(source).right(Check(Self::NAME))?.0;
         }
         operands.reference(problem)
     }
@@ -152,6 +171,7 @@ impl Listed for Linear {
         Ok(Self {
             x,
             norm,
+            gated: args.optional_attr("gated")?.unwrap_or(false),
             weight: if packed { Weight::pack(&weight)? } else { Weight::from(&weight) },
             unpacked: packed.then_some(weight),
             bias: args.optional_tensor("bias"),
@@ -169,8 +189,15 @@ impl Listed for Linear {
                 case.random("residual", dtype, [2, rows, 100]).attr("activation", "gelu")
             };
             let empty = layer(dtype, dtype, &[2, 0], 5).random("bias", DType::F32, [5]);
-            let all =
-                [narrow(1), normed(narrow(1), dtype), normed(narrow(70), dtype), fused(3), fused(19), empty];
+            let all = [
+                narrow(1),
+                gated(normed(narrow(1), dtype)),
+                normed(narrow(70), dtype),
+                gated(fused(3)),
+                fused(19),
+                gated(fused(40)),
+                empty,
+            ];
             cases.extend(all.map(|case| case.attr("packed", packed)));
         }
         let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
@@ -197,6 +224,9 @@ impl Listed for Linear {
             shape.push(outputs);
             case = case.random("residual", dtype, draw.broadcastable(&shape));
         }
+        if draw.flag() {
+            case = gated(case);
+        }
         case.attr("activation", draw.pick(&ACTIVATIONS)).attr("packed", draw.flag())
     }
 
@@ -215,6 +245,12 @@ const ACTIVATIONS: [&str; 5] = ["copy", "relu", "silu", "gelu", "gelu_tanh"];
 fn normed(layer: Case, weight: DType) -> Case {
     let inputs = layer.inputs[1].shape[1];
     layer.random("norm_weight", weight, [inputs]).attr("eps", 0.01)
+}
+
+fn gated(mut layer: Case) -> Case {
+    let doubled = layer.inputs.iter_mut().filter(|input| ["weight", "bias"].contains(&input.name));
+    doubled.for_each(|input| input.shape.insert(0, 2));
+    layer.attr("gated", true)
 }
 
 fn layer(dtype: DType, weight: DType, x: &[usize], outputs: usize) -> Case {

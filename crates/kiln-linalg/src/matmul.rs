@@ -61,7 +61,15 @@ impl Matmul {
     fn operands(&self) -> Result<Operands> {
         let (left, right) = self.broadcast()?;
         let right = Right::Matrices(right);
-        Ok(Operands { left, right, norm: None, bias: None, residual: None, activation: Activation::Identity })
+        Ok(Operands {
+            left,
+            right,
+            norm: None,
+            parts: 1,
+            bias: None,
+            residual: None,
+            activation: Activation::Identity,
+        })
     }
 }
 

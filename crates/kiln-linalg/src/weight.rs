@@ -5,7 +5,8 @@ use kiln_launch::{Check, DeviceKind, Result, Tensor};
 
 use crate::product::Right;
 
-/// The [outputs, inputs] weight of a [`Linear`](crate::Linear): a tensor, or a packed copy of one.
+/// The weight of a [`Linear`](crate::Linear): a tensor, or a packed copy of one. It is
+/// [outputs, inputs], or for a gated layer [2, outputs, inputs].
 #[derive(Clone, Debug)]
 pub struct Weight {
     tensor: Tensor,
@@ -17,26 +18,27 @@ impl Weight {
     /// A copy of `weight`, of the same type, in the order that its device reads fastest. Make it
     /// once for a weight that is used many times.
     ///
-    /// On a CPU that order is [panel, input, lane], where a panel is one vector of outputs: each
-    /// core then reads one unbroken stream, and sums nothing across lanes. On a GPU it is row-major.
+    /// On a CPU that order is [panel, part, input, lane], where a panel is one vector of outputs:
+    /// each core then reads one unbroken stream, and sums nothing across lanes. On a GPU it is
+    /// row-major.
     pub fn pack(weight: &Tensor) -> Result<Self> {
         let check = Check("pack_weight");
         check.float("weight", weight)?;
-        let [outputs, inputs] = check.dims("weight", weight, ["outputs", "inputs"])?;
+        let [parts, outputs, inputs] = dims(check, weight)?;
         let (context, dtype) = (weight.context(), weight.dtype());
         let copy = |from: &Tensor, to: &Tensor| context.run(&Cast::new(from, dtype), Some(to), None);
         if let DeviceKind::Gpu { .. } = context.device().kind {
             return Ok(Self::from(&copy(weight, &context.empty(weight.shape(), dtype)?)?));
         }
         let lanes = context.device().lanes();
-        let (whole, rest) = (outputs / lanes, outputs % lanes);
-        let panels = context.empty(&[outputs.div_ceil(lanes), inputs, lanes], dtype)?;
-        let rows = weight.slice(0, 0..whole * lanes)?.reshape([whole, lanes, inputs])?;
-        copy(&rows.transpose(1, 2)?, &panels.slice(0, 0..whole)?)?;
-        if rest > 0 {
-            // The lanes past the last output stay unspecified; their sums are never stored.
-            let rows = weight.slice(0, whole * lanes..outputs)?.reshape([1, rest, inputs])?;
-            copy(&rows.transpose(1, 2)?, &panels.slice(0, whole..whole + 1)?.slice(2, 0..rest)?)?;
+        let panels = context.empty(&[outputs.div_ceil(lanes), parts, inputs, lanes], dtype)?;
+        let whole = outputs / lanes;
+        // The lanes past the last output stay unspecified; their sums are never stored.
+        for (range, width) in [(0..whole, lanes), (whole..panels.shape()[0], outputs % lanes)] {
+            let first = range.start * lanes;
+            let rows = weight.slice(-2, first..first + range.len() * width)?;
+            let rows = rows.reshape([parts, range.len(), width, inputs])?.transpose(0, 1)?;
+            copy(&rows.transpose(2, 3)?, &panels.slice(0, range)?.slice(3, 0..width)?)?;
         }
         Ok(Self { tensor: panels, packed_outputs: Some(outputs) })
     }
@@ -45,14 +47,26 @@ impl Weight {
         &self.tensor
     }
 
-    /// The weight as the right operand of a product: [inputs, outputs].
-    pub(crate) fn right(&self, check: Check) -> Result<Right> {
+    /// The weight as the right operand of a product, and its number of parts.
+    pub(crate) fn right(&self, check: Check) -> Result<(Right, usize)> {
         match self.packed_outputs {
-            Some(columns) => Ok(Right::Panels { panels: self.tensor.clone(), columns }),
-            None => {
-                check.dims("weight", &self.tensor, ["outputs", "inputs"])?;
-                Ok(Right::Matrices(self.tensor.transpose(0, 1)?))
+            Some(columns) => {
+                Ok((Right::Panels { panels: self.tensor.clone(), columns }, self.tensor.shape()[1]))
             }
+            None => {
+                let [parts, ..] = dims(check, &self.tensor)?;
+                Ok((Right::Matrices(self.tensor.transpose(-2, -1)?), parts))
+            }
+        }
+    }
+}
+
+/// The parts, outputs and inputs of a weight.
+fn dims(check: Check, weight: &Tensor) -> Result<[usize; 3]> {
+    match *weight.shape() {
+        [2, outputs, inputs] => Ok([2, outputs, inputs]),
+        _ => {
+            check.dims("weight", weight, ["outputs", "inputs"]).map(|[outputs, inputs]| [1, outputs, inputs])
         }
     }
 }

@@ -37,7 +37,7 @@ pub(crate) struct Layer {
     pub qkv: Projection,
     pub output: Projection,
     pub mlp_norm: Tensor,
-    /// Gives the gate and its operand side by side.
+    /// The two parts of a gated unit.
     pub gate_up: Projection,
     pub down: Projection,
 }
@@ -98,43 +98,41 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn layer(&mut self, index: usize) -> Result<Layer> {
-        let Config { hidden, intermediate, heads, key_heads, head_dim, attention_bias, mlp_bias, .. } =
-            *self.config;
+        let Config { hidden, intermediate, heads, key_heads, head_dim, .. } = *self.config;
         let (queries, keys) = (heads * head_dim, key_heads * head_dim);
         let layer = format!("model.layers.{index}");
-        let (attention, mlp) = (format!("{layer}.self_attn"), format!("{layer}.mlp"));
         Ok(Layer {
             attention_norm: self.norm(&format!("{layer}.input_layernorm"))?,
-            qkv: self.projection(
-                &attention,
-                &[("q", queries), ("k", keys), ("v", keys)],
-                hidden,
-                attention_bias,
-            )?,
-            output: self.projection(&attention, &[("o", hidden)], queries, attention_bias)?,
+            qkv: self.attention(&layer, &[("q", queries), ("k", keys), ("v", keys)], hidden)?,
+            output: self.attention(&layer, &[("o", hidden)], queries)?,
             mlp_norm: self.norm(&format!("{layer}.post_attention_layernorm"))?,
-            gate_up: self.projection(
-                &mlp,
-                &[("gate", intermediate), ("up", intermediate)],
-                hidden,
-                mlp_bias,
-            )?,
-            down: self.projection(&mlp, &[("down", hidden)], intermediate, mlp_bias)?,
+            gate_up: self.mlp(&layer, &["gate", "up"], &[2, intermediate], hidden)?,
+            down: self.mlp(&layer, &["down"], &[hidden], intermediate)?,
         })
     }
 
-    /// The projections `parts` of `block`, each given with its number of outputs, as one.
+    fn attention(&mut self, layer: &str, parts: &[(&str, usize)], inputs: usize) -> Result<Projection> {
+        let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
+        let parts = parts.iter().map(|&(part, outputs)| (format!("{layer}.self_attn.{part}_proj"), outputs));
+        self.projection(parts.collect(), &[outputs], inputs, self.config.attention_bias)
+    }
+
+    fn mlp(&mut self, layer: &str, parts: &[&str], outputs: &[usize], inputs: usize) -> Result<Projection> {
+        let parts = parts.iter().map(|part| (format!("{layer}.mlp.{part}_proj"), outputs[outputs.len() - 1]));
+        self.projection(parts.collect(), outputs, inputs, self.config.mlp_bias)
+    }
+
+    /// The projections `parts`, each with its number of outputs, as one whose outputs have this `shape`.
     fn projection(
         &mut self,
-        block: &str,
-        parts: &[(&str, usize)],
+        parts: Vec<(String, usize)>,
+        shape: &[usize],
         inputs: usize,
         biased: bool,
     ) -> Result<Projection> {
         let mut take = |kind: &str, row: &[usize]| {
-            let parts: Vec<_> =
-                parts.iter().map(|&(part, rows)| (format!("{block}.{part}_proj.{kind}"), rows)).collect();
-            self.checkpoint.take(self.session, &parts, row)
+            let parts: Vec<_> = parts.iter().map(|(part, rows)| (format!("{part}.{kind}"), *rows)).collect();
+            anyhow::Ok(self.checkpoint.take(self.session, &parts, row)?.reshape([shape, row].concat())?)
         };
         let (weight, bias) = (take("weight", &[inputs])?, biased.then(|| take("bias", &[])).transpose()?);
         self.size.layer_weights += weight.numel();

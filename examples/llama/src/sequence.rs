@@ -5,7 +5,7 @@ use std::iter::repeat_n;
 use anyhow::{Result, bail, ensure};
 use kiln::{
     DType, Tensor,
-    ops::{Attention, Linear, Rope, SwiGlu},
+    ops::{Activation, Attention, Linear, Rope},
 };
 
 use crate::{Config, Model};
@@ -19,7 +19,7 @@ pub struct Sequence<'a> {
     /// The keys and then the values of each layer, as [2, head, position, feature].
     cache: Vec<Tensor>,
     /// What `forward` works in, as [token, feature].
-    buffers: [Tensor; 7],
+    buffers: [Tensor; 6],
     cos: Tensor,
     sin: Tensor,
     /// The keys' positions 0, 1, 2... above a row of zeros for the values. Position zero turns
@@ -38,7 +38,7 @@ impl<'a> Sequence<'a> {
         let cache = model.layers.iter().map(|_| session.empty([2, key_heads, capacity, head_dim], dtype));
         let cache = cache.collect::<kiln::Result<_>>()?;
         let (queries, keys) = (heads * head_dim, key_heads * head_dim);
-        let widths = [hidden, hidden, queries + 2 * keys, queries, queries, 2 * intermediate, intermediate];
+        let widths = [hidden, hidden, queries + 2 * keys, queries, queries, intermediate];
         let buffers = try_map(&widths, |&width| session.empty([capacity.min(CHUNK), width], dtype))?;
         let pairs = head_dim / 2;
         let [cos, sin] =
@@ -83,18 +83,15 @@ impl<'a> Sequence<'a> {
     /// Adds `tokens` to the cache, and gives the output of the last layer, as [token, feature].
     fn forward(&self, tokens: &[u32]) -> kiln::Result<Tensor> {
         let Model { session, config, embedding, layers, .. } = self.model;
-        let Config { intermediate, heads, key_heads, head_dim, eps, .. } = *config;
+        let Config { heads, key_heads, head_dim, eps, .. } = *config;
         let (count, end) = (tokens.len(), self.len + tokens.len());
-        let [x, y, qkv, turned, mixed, gate_up, gated] =
-            &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
+        let [x, y, qkv, turned, mixed, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
         let by_head =
             |rows: &&Tensor| rows.reshape([1, count, rows.shape()[1] / head_dim, head_dim])?.transpose(1, 2);
         let [all_heads, queries, mixed_heads] = &try_map(&[qkv, turned, mixed], by_head)?;
         let q = all_heads.slice(1, 0..heads)?;
         let kv =
             all_heads.slice(1, heads..heads + 2 * key_heads)?.reshape([2, key_heads, count, head_dim])?;
-        let [gate, up] =
-            &try_map(&[0, intermediate], |&first| gate_up.slice(1, first..first + intermediate))?;
         let positions = self.positions.slice(1, self.len..end)?;
         let turn_queries = Rope::new(&q, &self.cos, &self.sin, &positions.slice(0, 0..1)?);
         let turn_keys = Rope::new(&kv, &self.cos, &self.sin, &positions);
@@ -110,8 +107,8 @@ impl<'a> Sequence<'a> {
             session.run_into(&Attention::new(queries, keys, values).causal(true), mixed_heads)?;
             session.run_into(&layer.output.of(mixed).residual(x), y)?;
 
-            session.run_into(&layer.gate_up.of(y).rms_norm(&layer.mlp_norm, eps), gate_up)?;
-            session.run_into(&SwiGlu::new(gate, up), gated)?;
+            let swiglu = layer.gate_up.of(y).rms_norm(&layer.mlp_norm, eps);
+            session.run_into(&swiglu.activation(Activation::Silu).gated(), gated)?;
             session.run_into(&layer.down.of(gated).residual(y), x)?;
         }
         Ok(x.clone())

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue, prologue::Prologue};
 
 /// The panels packed together, so that a row of the right operand is read several cache lines at
-/// a time.
+/// a time. It is even, so that it holds whole pairs of a gated product.
 const GROUP: usize = 8;
 
 /// The longest sides of a block. Longer ones pack less often; these keep its sums to 2 MiB.
@@ -48,6 +48,9 @@ pub struct Blocks {
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     let [batch, m, k, n] = [problem.batch, problem.m, problem.k, problem.n].map(|len| len.max(1));
+    // The panels of a gated product's parts alternate, and a block takes whole pairs.
+    let pair = problem.parts * lanes;
+    let n = n.div_ceil(lanes) * pair;
     let grid = core_grid(cpu.cores, problem.work() / lanes);
     let tile_rows = tile_rows(cpu.registers);
     // A panel takes a little over half of L1, which leaves room for the left operand's stream.
@@ -64,9 +67,9 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
         rounds * (rows * cols + PACK_COST * (rows + cols))
     };
     let (rows, cols) = cuts(m, MAX_ROWS, tile_rows)
-        .flat_map(|rows| cuts(n, MAX_COLS, lanes).map(move |cols| (rows, cols)))
+        .flat_map(|rows| cuts(n, MAX_COLS, pair).map(move |cols| (rows, cols)))
         .min_by_key(time)
-        .unwrap_or((tile_rows, lanes));
+        .unwrap_or((tile_rows, pair));
 
     let scratch =
         grid.units * (rows * depth + GROUP * lanes * depth + rows * cols + rows.next_multiple_of(lanes));
@@ -133,7 +136,8 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
     let lanes = N::value();
-    let (k, n) = (left.len, out.len);
+    let parts = comptime!(epilogue.parts);
+    let (k, n) = (left.len, out.len.div_ceil(lanes) * lanes * parts);
     let scales_at = scratch.own_start::<N>();
     let left_at = scales_at + block_rows.div_ceil(lanes);
     let right_at = left_at + block_rows * block_depth / lanes;
@@ -158,8 +162,8 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             let slice = Slice { start, len, chunks: len.div_ceil(lanes) };
             pack_left::<E, G, N>(left, prologue, first_row, rows, &slice, scratch, left_at, tile_rows);
             for group in range_stepped(0, panels, GROUP) {
-                let (col, count) = (first_col + group * lanes, min(GROUP, panels - group));
-                pack_right::<W, N>(right, matrix, col, count, &slice, scratch, right_at, in_panels);
+                let (first, count) = (first_col / lanes + group, min(GROUP, panels - group));
+                pack_right::<W, N>(right, matrix, first, count, &slice, scratch, right_at, parts, in_panels);
                 let group_at = sums_at + group * tiles * tile_rows;
                 for panel in 0..count {
                     for tile in 0..tiles {
@@ -176,9 +180,17 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                 if index + 1 == slices {
                     for row in 0..rows {
                         let scale = Vector::new(scratch.get(scales_at * lanes + row));
-                        for panel in 0..count {
-                            let sums = scratch.read::<N>(group_at + panel * tiles * tile_rows + row) * scale;
-                            epilogue.store::<N>(out, first_row + row, col + panel * lanes, sums);
+                        for panel in range_stepped(0, count, parts) {
+                            let at = group_at + panel * tiles * tile_rows + row;
+                            let sums = scratch.read::<N>(at) * scale;
+                            let last = scratch.read::<N>(at + (parts - 1) * tiles * tile_rows) * scale;
+                            epilogue.store::<N>(
+                                out,
+                                first_row + row,
+                                (first + panel) / parts * lanes,
+                                sums,
+                                last,
+                            );
                         }
                     }
                 }
@@ -239,24 +251,25 @@ fn pack_left<E: Numeric, G: Numeric, N: Size>(
     }
 }
 
-/// Packs `count` panels from column `col` on, reading along whichever way the memory runs.
+/// Packs `count` panels from number `first` on, reading along whichever way the memory runs.
 #[cube]
 fn pack_right<W: Numeric, N: Size>(
     right: &View<W>,
     matrix: usize,
-    col: usize,
+    first: usize,
     count: usize,
     slice: &Slice,
     scratch: &mut Scratch,
     at: usize,
+    #[comptime] parts: usize,
     #[comptime] in_panels: bool,
 ) {
     let lanes = N::value();
     let padded = slice.chunks * lanes;
     let strided = right.is_strided();
-    if comptime!(in_panels || strided) {
+    if comptime!(in_panels || strided || parts > 1) {
         for panel in 0..count {
-            let (top, col) = panel_start::<W, N>(right, matrix, col + panel * lanes, in_panels);
+            let (top, col) = panel_start::<W, N>(right, matrix, first + panel, parts, in_panels);
             for k in 0..slice.len {
                 let values = right.load::<N>(top + (slice.start + k) * right.pitch, col);
                 scratch.write::<N>(at + panel * padded + k, values);
@@ -266,7 +279,7 @@ fn pack_right<W: Numeric, N: Size>(
         let top = right.start(matrix);
         for k in 0..slice.len {
             for panel in 0..count {
-                let values = right.load::<N>(top + (slice.start + k) * right.pitch, col + panel * lanes);
+                let values = right.load::<N>(top + (slice.start + k) * right.pitch, (first + panel) * lanes);
                 scratch.write::<N>(at + panel * padded + k, values);
             }
         }
@@ -278,17 +291,18 @@ fn pack_right<W: Numeric, N: Size>(
     }
 }
 
-/// The (row, col) address of the top of the panel that begins at column `col` of `matrix`.
+/// The (row, col) address of the top of panel number `panel` of `matrix`. Parts alternate.
 #[cube]
 pub(super) fn panel_start<W: Numeric, N: Size>(
     right: &View<W>,
     matrix: usize,
-    col: usize,
+    panel: usize,
+    #[comptime] parts: usize,
     #[comptime] in_panels: bool,
 ) -> (usize, usize) {
     if comptime!(in_panels) {
-        (right.start(col / N::value()), 0usize.runtime())
+        (right.start(panel), 0usize.runtime())
     } else {
-        (right.start(matrix), col)
+        (right.start(matrix * parts + panel % parts), panel / parts * N::value())
     }
 }

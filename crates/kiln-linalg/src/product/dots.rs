@@ -64,6 +64,8 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let groups = m.div_ceil(group);
     let tasks = team::rows(batch * out.len * groups, team);
     let depth = team::columns::<N>(left.len, team);
+    let parts = comptime!(epilogue.parts);
+    let mut finished = Array::<f32>::new(comptime!(parts * group));
     let mut chosen = Group::new(group);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let matrix = task / (out.len * groups);
@@ -73,19 +75,25 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         if task == tasks.start || groups > 1 || col < tasks.step {
             chosen.choose::<E, G, N>(left, prologue, first_row, rows, team);
         }
-        let column = columns.start(matrix) + col * columns.pitch;
-        let mut sums = zeros::<N>(group);
-        for k in range_stepped(depth.start, depth.end, depth.step) {
-            let values = prologue.weigh::<N>(columns.load::<N>(column, k), k);
-            #[unroll]
-            for row in 0..group {
-                sums[row] = fma(left.load::<N>(chosen.starts[row], k), values, sums[row]);
+        for part in 0..parts {
+            let column = columns.start(matrix * parts + part) + col * columns.pitch;
+            let mut sums = zeros::<N>(group);
+            for k in range_stepped(depth.start, depth.end, depth.step) {
+                let values = prologue.weigh::<N>(columns.load::<N>(column, k), k);
+                #[unroll]
+                for row in 0..group {
+                    sums[row] = fma(left.load::<N>(chosen.starts[row], k), values, sums[row]);
+                }
+            }
+            for row in 0..rows {
+                finished[part * group + row] =
+                    team::reduce::<f32, N>(sums[row], Fold::Sum, team) * chosen.scales[row];
             }
         }
-        for row in 0..rows {
-            let sum = team::reduce::<f32, N>(sums[row], Fold::Sum, team) * chosen.scales[row];
-            if team::member(team) == 0 {
-                epilogue.store::<Const<1>>(out, first_row + row, col, Vector::new(sum));
+        if team::member(team) == 0 {
+            for row in 0..rows {
+                let (first, last) = (finished[row], finished[(parts - 1) * group + row]);
+                epilogue.store::<Const<1>>(out, first_row + row, col, Vector::new(first), Vector::new(last));
             }
         }
     }

@@ -24,11 +24,15 @@ const FEW_ROWS: usize = 4;
 const MAX_FEW_ROWS: usize = 16;
 
 /// `activation(norm(left) * right + bias) + residual`.
+///
+/// A gated product has two *parts* in `right` and `bias`, and multiplies the first part's activated
+/// sums by the second's.
 pub(crate) struct Operands {
     /// [.., k]. Its rows are shared evenly among the matrices of `right`, in order.
     pub left: Tensor,
     pub norm: Option<Norm>,
     pub right: Right,
+    pub parts: usize,
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
     pub activation: Activation,
@@ -36,9 +40,9 @@ pub(crate) struct Operands {
 
 /// The right operand.
 pub(crate) enum Right {
-    /// [batch.., k, n].
+    /// [batch.., k, n], or if gated [part, k, n].
     Matrices(Tensor),
-    /// One matrix as [panel, k, lane].
+    /// One matrix as [panel, part, k, lane].
     Panels { panels: Tensor, columns: usize },
 }
 
@@ -47,7 +51,7 @@ impl Right {
     pub fn size(&self) -> (usize, usize) {
         match self {
             Self::Matrices(b) => (b.shape()[b.rank() - 2], b.shape()[b.rank() - 1]),
-            Self::Panels { panels, columns } => (panels.shape()[1], *columns),
+            Self::Panels { panels, columns } => (panels.shape()[2], *columns),
         }
     }
 
@@ -73,6 +77,7 @@ pub struct Problem {
     m: usize,
     k: usize,
     n: usize,
+    parts: usize,
     order: Order,
     input_bytes: usize,
 }
@@ -127,12 +132,12 @@ impl Problem {
     }
 
     pub(crate) fn cost(&self) -> Cost {
-        Cost { flops: 2 * self.work(), bytes: self.input_bytes + self.output.bytes() }
+        Cost { flops: self.work().saturating_mul(2), bytes: self.input_bytes + self.output.bytes() }
     }
 
     /// The number of multiply-adds.
     fn work(&self) -> usize {
-        self.output.numel() * self.k
+        self.output.numel() * self.k * self.parts
     }
 
     /// The number of rows that the kernels for few rows take at once.
@@ -167,12 +172,12 @@ impl Operands {
             Right::Matrices(b) => {
                 let along_depth = b.layout().strides()[b.rank() - 1] != 1;
                 let order = if along_depth { Order::AlongDepth } else { Order::AlongColumns };
-                (b.shape()[..b.rank() - 2].iter().product(), order)
+                (b.shape()[..b.rank() - 2].iter().product::<usize>() / self.parts, order)
             }
         };
         let m = self.rows_shape().iter().product::<usize>() / batch.max(1);
         let output = Output::new(shape, self.left.dtype())?;
-        Ok(Problem { output, batch, m, k, n, order, input_bytes })
+        Ok(Problem { output, batch, m, k, n, parts: self.parts, order, input_bytes })
     }
 
     pub fn launch(

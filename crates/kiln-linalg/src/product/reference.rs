@@ -1,11 +1,42 @@
 //! The product on the host, in `f64`.
 
-use kiln_launch::{Result, Tensor};
+use kiln_launch::Result;
 
 use super::{Norm, Operands, Problem, Right};
 
+/// The rows that take their turns with one row of the right operand, while it is in the cache.
+const ROWS: usize = 16;
+
 impl Operands {
-    pub fn reference(&self, &Problem { m, k, n, .. }: &Problem) -> Result<Vec<f64>> {
+    pub fn reference(&self, &Problem { m, k, n, parts, .. }: &Problem) -> Result<Vec<f64>> {
+        let (left, right) = (self.normed_left(k)?, self.unpacked_right()?);
+        let shape = self.result_shape();
+        let bias = self.bias.as_ref().map_or(Ok(vec![0.0; parts * n]), |bias| bias.to_f64())?;
+        let product = |part: usize| {
+            let mut sums = bias[part * n..][..n].repeat(shape.iter().product::<usize>() / n);
+            for (block, sums) in sums.chunks_mut(ROWS * n).enumerate() {
+                for at in 0..k {
+                    for (row, sums) in (block * ROWS..).zip(sums.chunks_mut(n)) {
+                        let (a, line) =
+                            (left[row * k + at], &right[((row / m * parts + part) * k + at) * n..]);
+                        sums.iter_mut().zip(line).for_each(|(sum, b)| *sum += a * b);
+                    }
+                }
+            }
+            sums
+        };
+        let mut out: Vec<f64> = product(0).into_iter().map(|sum| self.activation.reference(sum)).collect();
+        if parts > 1 {
+            out.iter_mut().zip(product(1)).for_each(|(value, factor)| *value *= factor);
+        }
+        if let Some(residual) = &self.residual {
+            let terms = residual.broadcast_to(&shape)?.to_f64()?;
+            out.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
+        }
+        Ok(out)
+    }
+
+    fn normed_left(&self, k: usize) -> Result<Vec<f64>> {
         let mut left = self.left.to_f64()?;
         if let Some(Norm { weight, eps }) = &self.norm {
             let weight = weight.to_f64()?;
@@ -14,29 +45,17 @@ impl Operands {
                 row.iter_mut().zip(&weight).for_each(|(x, weight)| *x *= weight / size);
             }
         }
-        let right = match &self.right {
-            Right::Matrices(matrices) => matrices.to_f64()?,
-            Right::Panels { panels, .. } => {
-                let rows = panels.transpose(0, 1)?.to_f64()?;
-                let padded = panels.shape()[0] * panels.shape()[2];
-                rows.chunks(padded).flat_map(|row| &row[..n]).copied().collect()
-            }
-        };
-        let shape = self.result_shape();
-        let everywhere = |term: &Option<Tensor>| match term {
-            Some(term) => term.broadcast_to(&shape)?.to_f64(),
-            None => Ok(vec![0.0; shape.iter().product()]),
-        };
-        let mut out = everywhere(&self.bias)?;
-        for (row, sums) in out.chunks_mut(n).enumerate() {
-            let matrix = &right[row / m * k * n..][..k * n];
-            for (a, line) in left[row * k..][..k].iter().zip(matrix.chunks(n)) {
-                for (sum, b) in sums.iter_mut().zip(line) {
-                    *sum += a * b;
-                }
+        Ok(left)
+    }
+
+    fn unpacked_right(&self) -> Result<Vec<f64>> {
+        match &self.right {
+            Right::Matrices(matrices) => matrices.to_f64(),
+            Right::Panels { panels, columns } => {
+                let rows = panels.transpose(0, 1)?.transpose(1, 2)?.to_f64()?;
+                let padded = panels.shape()[0] * panels.shape()[3];
+                Ok(rows.chunks(padded).flat_map(|row| &row[..*columns]).copied().collect())
             }
         }
-        let finish = |(sum, residual)| self.activation.reference(sum) + residual;
-        Ok(out.into_iter().zip(everywhere(&self.residual)?).map(finish).collect::<Vec<f64>>())
     }
 }

@@ -20,7 +20,7 @@ const OWN_ROWS: usize = SIDE / GRID_ROWS;
 const OWN_COLS: usize = SIDE / GRID_COLS;
 
 pub(super) fn plan(problem: &Problem) -> Plan<Kernel> {
-    let tiles = problem.batch * problem.m.div_ceil(SIDE) * problem.n.div_ceil(SIDE);
+    let tiles = problem.batch * problem.m.div_ceil(SIDE) * problem.n.div_ceil(SIDE / problem.parts);
     Plan { variant: Kernel::Tiles, grid: cube_grid(tiles), lanes: 1, scratch: 0 }
 }
 
@@ -65,12 +65,15 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
     let mut left_stage = Stage::new(SIDE, DEPTH);
     let mut right_stage = Stage::new(SIDE, DEPTH);
     let mut scales = Shared::<[f32]>::new_slice(SIDE);
-    let (down, across) = (m.div_ceil(SIDE), n.div_ceil(SIDE));
+    // The parts of a gated product lie side by side in a tile, so a unit owns both sums of a column.
+    let parts = comptime!(epilogue.parts);
+    let width = comptime!(SIDE / parts);
+    let own_cols = comptime!(OWN_COLS / parts);
+    let (down, across) = (m.div_ceil(SIDE), n.div_ceil(width));
     for task in range_stepped(CUBE_POS, batch * down * across, CUBE_COUNT) {
         let matrix = task / (down * across);
         let top = task / across % down * SIDE;
-        let first_col = task % across * SIDE;
-        let right_start = right.start(matrix);
+        let first_col = task % across * width;
         let mut sums = zeros(OWN_ROWS * OWN_COLS);
         for first_k in range_stepped(0, k, DEPTH) {
             for round in 0..left_stage.rounds() {
@@ -83,8 +86,9 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
 
                 let (col, at) = right_stage.slot(round, right_strided);
                 let mut value = 0.0f32;
-                if first_col + col < n && first_k + at < k {
-                    value = right.get::<f32>(right_start + (first_k + at) * right.pitch, first_col + col);
+                if first_col + col % width < n && first_k + at < k {
+                    let start = right.start(matrix * parts + col / width) + (first_k + at) * right.pitch;
+                    value = right.get::<f32>(start, first_col + col % width);
                 }
                 right_stage.set(col, at, value);
             }
@@ -104,11 +108,13 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
         for at in 0..OWN_ROWS * OWN_COLS {
             finished[at] = sums[at];
         }
-        for at in 0..OWN_ROWS * OWN_COLS {
-            let (row, col) = (top + own_row(at / OWN_COLS), first_col + own_col(at % OWN_COLS));
+        for index in 0..OWN_ROWS * own_cols {
+            let (row, col) = (top + own_row(index / own_cols), first_col + own_col(index % own_cols));
             if row < m && col < n {
-                let sum = finished[at] * scales[row - top];
-                epilogue.store::<Const<1>>(out, matrix * m + row, col, Vector::new(sum));
+                let at = index / own_cols * OWN_COLS + index % own_cols;
+                let first = Vector::new(finished[at] * scales[row - top]);
+                let last = Vector::new(finished[at + OWN_COLS - own_cols] * scales[row - top]);
+                epilogue.store::<Const<1>>(out, matrix * m + row, col, first, last);
             }
         }
         sync_cube();

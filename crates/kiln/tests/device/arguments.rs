@@ -34,6 +34,9 @@ fn shapes_that_clash_are_named() {
     refused(s.run(&Linear::new(&a, &Weight::pack(&b).unwrap())), &["linear", "[2, 3]", "5 inputs"]);
     refused(s.run(&Linear::new(&a, &a).bias(&b)), &["linear", "`bias`", "[2]"]);
     refused(s.run(&Linear::new(&a, &a).residual(&b)), &["linear", "`residual`", "[2, 2]"]);
+    refused(s.run(&Linear::new(&a, &a).gated()), &["linear", "[2, 3]", "gated"]);
+    refused(s.run(&Linear::new(&a, &ones(s, &[2, 4, 3]))), &["linear", "[2, 4, 3]", "gated"]);
+    refused(s.run(&Linear::new(&a, &a).rms_norm(&b, 1e-5)), &["linear", "`norm_weight`", "[3]"]);
     refused(s.tensor(&[1.0f32; 5], [2, 3]), &["[2, 3]", "5 were given"]);
 
     let (q, kv) = (ones(s, &[1, 3, 2, 4]), ones(s, &[1, 2, 2, 4]));
