@@ -31,7 +31,7 @@ fn shapes_that_clash_are_named() {
     refused(s.softmax(&a, isize::MIN), &["softmax", "out of range"]);
     refused(s.argmax(&ones(s, &[2, 0]), -1), &["argmax", "empty"]);
     refused(s.rms_norm(&a, &ones(s, &[4]), 1e-5), &["rms_norm", "`weight`", "[4]"]);
-    refused(s.run(&Linear::new(&a, &Weight::pack(&b).unwrap())), &["linear", "[2, 3]", "5 inputs"]);
+    refused(s.run(&Linear::new(&a, Weight::pack(&b).unwrap())), &["linear", "[2, 3]", "5 inputs"]);
     refused(s.run(&Linear::new(&a, &a).bias(&b)), &["linear", "`bias`", "[2]"]);
     refused(s.run(&Linear::new(&a, &a).residual(&b)), &["linear", "`residual`", "[2, 2]"]);
     refused(s.run(&Linear::new(&a, &a).gated()), &["linear", "[2, 3]", "gated"]);

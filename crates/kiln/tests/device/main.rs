@@ -11,7 +11,7 @@ use kiln::{Backend, Session};
 
 /// Prints past the test harness, which would hide the output of a passing test.
 fn say(text: &str) {
-    writeln!(std::io::stderr(), "{text}").unwrap();
+    writeln!(std::io::stderr().lock(), "{text}").unwrap();
 }
 
 /// A session on each backend that this build and this machine have. A missing one is named; in CI

@@ -19,7 +19,7 @@ use serde_json::Value;
 /// Says that a test cannot run, past the harness that would hide it. In CI that is a failure.
 fn not_run(reason: &str) {
     assert!(std::env::var_os("CI").is_none(), "{reason}");
-    writeln!(std::io::stderr(), "\nNOT RUN: {reason}").unwrap();
+    writeln!(std::io::stderr().lock(), "\nNOT RUN: {reason}").unwrap();
 }
 
 /// A session on each backend that has a device. The operators' tests name those that have none.
