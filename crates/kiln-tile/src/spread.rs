@@ -66,7 +66,10 @@ pub fn share(count: usize, #[comptime] spread: Spread) -> Span {
             pin_units_to_cores(count);
             let unit = UNIT_POS as usize;
             let units = CUBE_DIM as usize;
-            Span { start: count * unit / units, end: count * (unit + 1) / units, step: 1usize }
+            // Not `count * unit / units`, which overflows 32 bits on many cores.
+            let (each, extra) = (count / units, count % units);
+            let start = unit * each + min(unit, extra);
+            Span { start, end: start + each + usize::cast_from(unit < extra), step: 1usize }
         }
         Spread::Units => Span { start: ABSOLUTE_POS, end: count, step: CUBE_COUNT * CUBE_DIM as usize },
     }

@@ -107,7 +107,8 @@ impl Checkpoint {
                 .with_context(|| format!("cannot read `{name}` from {}", entry.path.display()))?;
         }
         let shape = [&[parts.iter().map(|(_, rows)| rows).sum()], row].concat();
-        Ok(session.tensor_from_bytes(bytes, shape, common.context("no tensor was asked for")?)?)
+        let tensor = session.tensor_from_bytes(bytes, shape, common.context("no tensor was asked for")?);
+        tensor.with_context(|| format!("cannot load `{}`", parts[0].0))
     }
 }
 

@@ -140,20 +140,18 @@ impl Fields {
     }
 
     /// transformers 5 writes `rope_parameters`; earlier ones write `rope_theta` and `rope_scaling`.
+    /// Where there are both, `rope_scaling` has the last word.
     fn angles(&self) -> Result<Angles> {
-        let theta = self.positive("rope_theta", Some(10_000.0))?;
-        for name in ["rope_scaling", "rope_parameters"] {
+        let mut angles =
+            Angles { theta: self.positive("rope_theta", Some(10_000.0))?, scaling: Scaling::None };
+        for name in ["rope_parameters", "rope_scaling"] {
             if let Some(rope) = self.optional(name)?.map(Fields) {
-                let read = || {
-                    anyhow::Ok(Angles {
-                        theta: rope.positive("rope_theta", Some(theta))?,
-                        scaling: rope.scaling()?,
-                    })
-                };
-                return read().with_context(|| format!("in `{name}`"));
+                let within = || format!("in `{name}`");
+                angles.theta = rope.positive("rope_theta", Some(angles.theta)).with_context(within)?;
+                angles.scaling = rope.scaling().with_context(within)?;
             }
         }
-        Ok(Angles { theta, scaling: Scaling::None })
+        Ok(angles)
     }
 
     fn scaling(&self) -> Result<Scaling> {

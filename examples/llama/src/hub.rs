@@ -5,8 +5,10 @@
 
 use std::{
     env, fs,
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal, Read, Write},
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
     time::Duration,
 };
 
@@ -19,11 +21,8 @@ use ureq::{
     tls::{RootCerts, TlsConfig},
 };
 
-/// How long to wait for a server to connect, and then to answer.
-const PATIENCE: Duration = Duration::from_secs(60);
-
-/// A download that is slower than this many bytes a second, over its whole length, has stalled.
-const SLOWEST: u64 = 50_000;
+/// How many seconds a server may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
+const PATIENCE: u32 = 60;
 
 /// A hub, and the folder that keeps its files.
 pub(crate) struct Hub {
@@ -31,6 +30,7 @@ pub(crate) struct Hub {
     cache: PathBuf,
     token: Option<String>,
     offline: bool,
+    patience: Duration,
     agent: Agent,
 }
 
@@ -53,6 +53,8 @@ impl Hub {
         let home = variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")));
         let cache = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home.as_ref()?.join("hub")));
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home?.join("token")).ok());
+        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+        let patience = Duration::from_secs(seconds.unwrap_or(PATIENCE).into());
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
         let config = Agent::config_builder().tls_config(tls).http_status_as_error(false);
         Ok(Self {
@@ -63,8 +65,10 @@ impl Hub {
                 .into(),
             cache: cache.context("there is no home folder to keep models in; set HF_HOME")?,
             token: token.map(|token| token.trim().into()),
-            offline: variable("HF_HUB_OFFLINE").is_some_and(|value| value != "0"),
-            agent: config.timeout_connect(Some(PATIENCE)).build().into(),
+            offline: variable("HF_HUB_OFFLINE")
+                .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase())),
+            patience,
+            agent: config.timeout_connect(Some(patience)).build().into(),
         })
     }
 
@@ -96,7 +100,7 @@ impl Hub {
         for _ in 0..3 {
             let request = self.authorized(self.agent.head(&url)).config().max_redirects(0);
             let response =
-                request.timeout_global(Some(PATIENCE)).build().call().with_context(|| url.clone())?;
+                request.timeout_global(Some(self.patience)).build().call().with_context(|| url.clone())?;
             refuse_failure(&url, &response)?;
             match (header(&response, "x-repo-commit"), header(&response, "location")) {
                 (Some(commit), _) if is_commit(commit) => return Ok(commit.into()),
@@ -105,6 +109,16 @@ impl Hub {
             }
         }
         bail!("{url} names no commit")
+    }
+
+    /// The response to a GET of `url`, once its headers are in. The agent's own limit on that wait
+    /// would run on through the body.
+    fn get(&self, url: &str) -> Result<Response<Body>> {
+        let (request, (sender, answer)) = (self.authorized(self.agent.get(url)), mpsc::channel());
+        thread::spawn(move || drop(sender.send(request.call())));
+        let response =
+            answer.recv_timeout(self.patience).with_context(|| format!("{url} does not answer"))?;
+        response.with_context(|| url.to_string())
     }
 
     /// Adds the token. It does not follow a redirect.
@@ -129,26 +143,39 @@ impl Repository {
         if path.exists() || absent.exists() || self.hub.offline {
             return Ok(());
         }
-        let (hub, url) = (&self.hub, format!("{}/{name}", self.url));
-        let head = hub.authorized(hub.agent.head(&url)).config().timeout_global(Some(PATIENCE)).build();
-        let head = head.call().with_context(|| url.clone())?;
-        if head.status() == 404 {
-            return store(&absent, |_| Ok(()));
+        let url = format!("{}/{name}", self.url);
+        let response = self.hub.get(&url)?;
+        if response.status() == 404 {
+            // A proxy's 404 may pass, so only the hub's own is remembered.
+            let certain = header(&response, "x-repo-commit").is_some();
+            return if certain { store(&absent, |_| Ok(())) } else { Ok(()) };
         }
-        refuse_failure(&url, &head)?;
-        let bytes: Option<u64> = header(&head, "content-length").and_then(|bytes| bytes.parse().ok());
-        let deadline = PATIENCE + Duration::from_secs(bytes.unwrap_or(1 << 30) / SLOWEST);
-        let get = hub.authorized(hub.agent.get(&url)).config().timeout_global(Some(deadline)).build();
-        let response = get.call().with_context(|| url.clone())?;
         refuse_failure(&url, &response)?;
-        let bar = progress(name, bytes)?;
-        // A body that ends before its stated length is an error of the reader's.
-        let mut body = bar.wrap_read(response.into_body().into_reader());
+        let bar = progress(name, response.body().content_length())?;
+        let body = bar.wrap_read(response.into_body().into_reader());
         store(&path, |file| {
-            io::copy(&mut body, file).map(drop).with_context(|| format!("the download of {url} broke off"))
+            copy(body, file, self.hub.patience).with_context(|| format!("the download of {url} broke off"))
         })?;
         bar.finish();
         Ok(())
+    }
+}
+
+/// Copies all of `body`, unless it fails, ends before its stated length or stalls. A read cannot be
+/// timed out, so another thread does the reading.
+fn copy(mut body: impl Read + Send + 'static, file: &mut impl Write, patience: Duration) -> Result<()> {
+    let (sender, pieces) = mpsc::sync_channel(16);
+    thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        while sender.send(body.read(&mut buffer).map(|len| buffer[..len].to_vec())).is_ok() {}
+    });
+    loop {
+        let piece =
+            pieces.recv_timeout(patience).with_context(|| format!("nothing came for {patience:?}"))??;
+        if piece.is_empty() {
+            return Ok(());
+        }
+        file.write_all(&piece)?;
     }
 }
 

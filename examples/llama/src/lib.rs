@@ -11,6 +11,7 @@ mod rope;
 mod sampler;
 mod sequence;
 mod source;
+mod stream;
 mod text;
 
 pub use config::Config;
@@ -18,6 +19,7 @@ pub use model::{Model, Size};
 pub use sampler::Sampler;
 pub use sequence::Sequence;
 pub use source::Source;
+pub use stream::Stream;
 pub use text::Text;
 
 /// The model that runs when none is named.

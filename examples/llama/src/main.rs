@@ -66,14 +66,6 @@ fn main() -> ExitCode {
     let start = Instant::now();
     match run(&Options::parse(), start) {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader has seen enough, as `head` does.
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -100,7 +92,7 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     // The last token is never fed back.
     let limit = options.tokens.min(context - length + 1);
     let mut sequence = Sequence::new(&model, length + limit.saturating_sub(1), options.dtype)?;
-    let mut decode = text.stream(&prompt)?;
+    let mut stream = text.stream(&prompt);
     session.sync()?;
 
     let mut report = Report { backend: session.backend(), ..Report::default() };
@@ -117,14 +109,16 @@ fn run(options: &Options, start: Instant) -> Result<()> {
         report.tokens.push(token);
         input = vec![token];
         stopped = model.config().stops.contains(&token);
-        let piece = if stopped { String::new() } else { decode(token)? };
-        if !options.json {
-            write!(io::stdout(), "{piece}").and_then(|()| io::stdout().flush())?;
+        let piece = if stopped { String::new() } else { stream.push(token)? };
+        if !options.json && !print(&piece)? {
+            return Ok(());
         }
         report.text += &piece;
     }
 
-    writeln!(io::stdout(), "{}", if options.json { serde_json::to_string(&report)? } else { String::new() })?;
+    let rest = stream.rest()?;
+    report.text += &rest;
+    print(&(if options.json { serde_json::to_string(&report)? } else { rest } + "\n"))?;
     if !stopped && limit < options.tokens {
         eprintln!("warning: the answer stops here, because the model's context of {context} tokens is full");
     }
@@ -136,6 +130,14 @@ fn run(options: &Options, start: Instant) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Prints `text` at once, and says whether anyone still reads: `head` stops early.
+fn print(text: &str) -> Result<bool> {
+    match write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        other => Ok(other.map(|()| true)?),
+    }
 }
 
 fn encode(options: &Options, source: &Source, text: &Text) -> Result<Vec<u32>> {

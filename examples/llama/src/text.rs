@@ -5,7 +5,7 @@ use minijinja::{Environment, ErrorKind, context};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::Source;
+use crate::{Source, Stream};
 
 /// A model's tokenizer.
 pub struct Text(Tokenizer);
@@ -36,14 +36,9 @@ impl Text {
         self.tokens(&chat, false).map(Some)
     }
 
-    /// A function that takes the tokens which follow `prompt`, and gives the text that each one
-    /// completes. Special tokens give none.
-    pub fn stream(&self, prompt: &[u32]) -> Result<impl FnMut(u32) -> Result<String>> {
-        let mut stream = self.0.decode_stream(true);
-        let mut step = move |token| Ok(stream.step(token).map_err(Error::from_boxed)?.unwrap_or_default());
-        // Whether a token begins with a space can depend on what comes before it.
-        prompt.iter().try_for_each(|&token| step(token).map(drop))?;
-        Ok(step)
+    /// A stream for the tokens that follow `prompt`.
+    pub fn stream(&self, prompt: &[u32]) -> Stream<'_> {
+        Stream::new(&self.0, prompt)
     }
 
     fn tokens(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -60,7 +55,8 @@ fn template_in(settings: &Value) -> Option<&str> {
     }
 }
 
-/// Renders a template with the options and helpers that transformers gives it.
+/// Renders a template as transformers does, but with no `strftime_now`: an answer does not depend on
+/// the date.
 fn render(template: &str, settings: &Value, text: &str) -> Result<String> {
     let mut jinja = Environment::new();
     jinja.set_trim_blocks(true);
@@ -69,13 +65,12 @@ fn render(template: &str, settings: &Value, text: &str) -> Result<String> {
     jinja.add_function("raise_exception", |message: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
-    let token =
-        |name: &str| settings[name].as_str().or(settings[name]["content"].as_str()).unwrap_or_default();
-    let variables = context! {
-        messages => [context! { role => "user", content => text }],
-        add_generation_prompt => true,
-        bos_token => token("bos_token"),
-        eos_token => token("eos_token"),
-    };
+    for (name, value) in settings.as_object().into_iter().flatten() {
+        if let (true, Some(token)) = (name.ends_with("_token"), value.as_str().or(value["content"].as_str()))
+        {
+            jinja.add_global(name, token);
+        }
+    }
+    let variables = context! { messages => [context! { role => "user", content => text }], add_generation_prompt => true };
     Ok(jinja.render_str(template, variables)?)
 }

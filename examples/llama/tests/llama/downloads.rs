@@ -24,6 +24,8 @@ struct Hub {
     requests: AtomicUsize,
     /// Whether the connection breaks half way through the weights.
     flaky: AtomicBool,
+    /// Whether it then stays open, and silent.
+    stalls: AtomicBool,
 }
 
 impl Hub {
@@ -48,6 +50,9 @@ impl Hub {
         stream
             .write_all(&[format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n").into_bytes(), body].concat())
             .unwrap();
+        if self.stalls.load(SeqCst) && path.ends_with(".safetensors") {
+            std::mem::forget(stream);
+        }
     }
 }
 
@@ -63,13 +68,16 @@ fn a_broken_download_leaves_nothing_and_a_whole_one_is_kept() {
     let run = |model: &str| -> Command {
         let mut command = program(&["--model", model, "--raw", "--prompt", "t1", "--tokens", "3"]);
         command.env("HF_ENDPOINT", &endpoint).env("HF_HOME", home.path()).env("NO_PROXY", "127.0.0.1");
-        command.env_remove("HF_HUB_CACHE").env_remove("HF_HUB_OFFLINE").env_remove("HF_TOKEN");
+        command.env_remove("HF_HUB_CACHE").env("HF_HUB_OFFLINE", "false").env_remove("HF_TOKEN");
         command
     };
 
     refused(&mut run("other/model"), &["`other/model`", "404"]);
     refused(run("some/model").env("HF_HUB_OFFLINE", "1"), &["HF_HUB_OFFLINE"]);
     hub.flaky.store(true, SeqCst);
+    hub.stalls.store(true, SeqCst);
+    refused(run("some/model").env("HF_HUB_DOWNLOAD_TIMEOUT", "2"), &["broke off", "nothing came for 2s"]);
+    hub.stalls.store(false, SeqCst);
     refused(&mut run("some/model"), &["a.safetensors broke off"]);
     let snapshot = home.path().join("hub/models--some--model/snapshots").join(COMMIT);
     let mut names = fs::read_dir(snapshot).unwrap().map(|entry| entry.unwrap().file_name());

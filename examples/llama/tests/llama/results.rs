@@ -3,7 +3,7 @@
 use std::{f64::consts::TAU, fs};
 
 use kiln::DType;
-use kiln_llama::{Config, Model, Sampler, Sequence, Source};
+use kiln_llama::{Config, Model, Sampler, Sequence, Source, Text};
 use serde_json::json;
 
 use crate::{
@@ -75,6 +75,8 @@ fn rope_scaling_is_honoured_in_the_old_and_the_new_spelling() {
     agrees(&Tiny::new(json!({ "rope_theta": 100, "rope_scaling": llama3 })), scaled, &[40, 1], DType::F32);
     llama3["rope_theta"] = json!(100);
     agrees(&Tiny::new(json!({ "rope_parameters": llama3 })), scaled, &[40, 1], DType::F32);
+    let both = json!({ "rope_parameters": { "rope_theta": 100 }, "rope_scaling": { "type": "default" } });
+    agrees(&Tiny::new(both), plain_frequencies(100.0), &[40, 1], DType::F32);
     let linear = Tiny::new(json!({ "rope_scaling": { "type": "linear", "factor": 4 } }));
     agrees(&linear, plain_frequencies(1e4).map(|frequency| frequency / 4.0), &[40, 1], DType::F32);
 }
@@ -126,4 +128,20 @@ fn the_chat_template_wraps_the_prompt() {
     assert_eq!(answer(), json!(tiny.greedy(&[7, 3, 9], 4)));
     fs::write(tiny.path("chat_template.jinja"), "t5 {{ messages[0].content }} t2").unwrap();
     assert_eq!(answer(), json!(tiny.greedy(&[5, 3, 2], 4)));
+}
+
+#[test]
+fn a_stream_joins_bytes_into_characters_and_survives_invalid_ones() {
+    let tiny = Tiny::new(json!({}));
+    let vocab = json!({ "a": 0, "<0x0A>": 1, "<0xC3>": 2, "<0xA9>": 3, "\u{fffd}": 4 });
+    let model = json!({ "type": "WordLevel", "vocab": vocab, "unk_token": "a" });
+    tiny.write(
+        "tokenizer.json",
+        &json!({ "version": "1.0", "decoder": { "type": "ByteFallback" }, "model": model }),
+    );
+    let text = Text::read(&Source::open(tiny.name()).unwrap()).unwrap();
+    let mut stream = text.stream(&[4]);
+    let pieces = [0, 2, 3, 1, 2, 0, 2].map(|token| stream.push(token).unwrap());
+    assert_eq!(pieces, ["a", "", "\u{e9}", "\n", "", "\u{fffd}a", ""]);
+    assert_eq!(stream.rest().unwrap(), "\u{fffd}");
 }
