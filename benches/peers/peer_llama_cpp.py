@@ -20,8 +20,8 @@ def convert(folder, path):
     """Writes the checkpoint as GGUF, with no tokenizer and no rounding."""
     config = json.loads((folder / "config.json").read_text())
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", "default") != "default":
-        raise SystemExit("the llama.cpp peer takes no model with RoPE scaling")
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise NotImplementedError("the llama.cpp peer takes no model with RoPE scaling")
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     writer = gguf.GGUFWriter(path, "llama")

@@ -52,6 +52,22 @@ def settle():
     sys.exit("the peer's threads never stop spinning; unset OMP_WAIT_POLICY and KMP_BLOCKTIME")
 
 
+def prepare(task, request, to_numpy):
+    """The call that does the task, once it has given kiln's result; or None if the peer cannot."""
+    tensors = read_tensors(request["file"])
+    expected = tensors.pop("expected").astype(np.float64)
+    try:
+        call = task(**tensors, **request["attrs"])
+    except NotImplementedError as reason:
+        print(f"NOT RUN: {reason}", file=sys.stderr)
+        return None
+    result = to_numpy(call()).reshape(expected.shape)
+    distance = np.linalg.norm(result - expected) / np.linalg.norm(expected)
+    if not distance <= TOLERANCE:
+        sys.exit(f"the peer's result is {distance:.3g} away from kiln's")
+    return call
+
+
 def serve(description, tasks, to_numpy=np.asarray):
     """`tasks` maps an op to a function that takes its arguments and gives the call to time."""
     # Libraries print, so the answers get a descriptor of their own.
@@ -66,15 +82,8 @@ def serve(description, tasks, to_numpy=np.asarray):
                 call()
             answer = time.perf_counter() - start
         elif "op" in request:
-            answer = request["op"] in tasks
-            if answer:
-                tensors = read_tensors(request["file"])
-                expected = tensors.pop("expected").astype(np.float64)
-                call = tasks[request["op"]](**tensors, **request["attrs"])
-                result = to_numpy(call()).reshape(expected.shape)
-                distance = np.linalg.norm(result - expected) / np.linalg.norm(expected)
-                if not distance <= TOLERANCE:
-                    sys.exit(f"the peer's result is {distance:.3g} away from kiln's")
+            call = prepare(tasks[request["op"]], request, to_numpy) if request["op"] in tasks else None
+            answer = call is not None
         else:
             answer = description
         settle()

@@ -34,6 +34,7 @@ impl Binary for Add {
 
 impl Op for Add {
     const NAME: &str = "add";
+    const IN_PLACE: &[&str] = &["a", "b"];
     type Problem = Pair;
     type Variant = Spread;
 

@@ -7,7 +7,7 @@ mod compare;
 mod place;
 mod report;
 
-use kiln_launch::{Case, Context, DType, Draw, Operator};
+use kiln_launch::{Call, Case, Context, DType, Draw, Operator};
 use proptest::{
     collection::vec,
     prelude::any,
@@ -80,12 +80,25 @@ fn check_case(
         return Err("it has no plan".into());
     }
     for variant in variants {
-        let out = Placed::poisoned(context, &output, placement)?;
-        let verdict = call.run(context, Some(&out.view), Some(variant)).map_err(Into::into).and_then(|_| {
-            compare(&out.view.to_f64()?, &want, output.dtype, operator.error_floor)?;
-            out.check_surroundings()
-        });
-        verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {:?}", out.view))?;
+        let judge = |call: &dyn Call, out: &Placed| {
+            let verdict =
+                call.run(context, Some(&out.view), Some(variant)).map_err(Into::into).and_then(|_| {
+                    compare(&out.view.to_f64()?, &want, output.dtype, operator.error_floor)?;
+                    out.check_surroundings()
+                });
+            verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {:?}", out.view))
+        };
+        judge(&*call, &Placed::poisoned(context, &output, placement, &[])?)?;
+        for &name in operator.in_place.iter().filter(|_| !want.is_empty()) {
+            let Some(input) = inputs.get(name).filter(|input| input.shape() == output.shape) else {
+                continue;
+            };
+            let copy = Placed::poisoned(context, &output, placement, &input.to_f64()?)?;
+            let mut inputs = inputs.clone();
+            inputs.insert(name.into(), copy.view.clone());
+            judge(&*operator.call(inputs, case.attrs.clone())?, &copy)
+                .map_err(|reason| format!("in place of `{name}`, {reason}"))?;
+        }
         if !want.is_empty() {
             ran(variant);
         }

@@ -76,11 +76,17 @@ impl Placed {
         Ok(Self { view: buffer.as_strided(layout.shape(), layout.strides(), layout.offset())?, buffer })
     }
 
-    pub fn poisoned(context: &Context, output: &Output, mut placement: Placement) -> Result<Self> {
+    /// An output among poison. It holds `values`, and poison where they run out.
+    pub fn poisoned(
+        context: &Context,
+        output: &Output,
+        mut placement: Placement,
+        values: &[f64],
+    ) -> Result<Self> {
         if placement.strides == Strides::Broadcast {
             placement.strides = Strides::RowMajor;
         }
-        Self::new(context, output.dtype, placement.layout(&output.shape)?, &[], POISON)
+        Self::new(context, output.dtype, placement.layout(&output.shape)?, values, POISON)
     }
 
     /// Requires all of a poisoned buffer outside the view to be untouched.

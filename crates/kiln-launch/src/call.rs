@@ -16,6 +16,8 @@ pub struct Operator {
     pub variants: &'static [&'static str],
     /// [`Op::ERROR_FLOOR`].
     pub error_floor: f64,
+    /// [`Op::IN_PLACE`].
+    pub in_place: &'static [&'static str],
     /// [`Listed::cases`].
     pub cases: fn(DType) -> Vec<Case>,
     /// [`Listed::arbitrary`].
@@ -32,6 +34,7 @@ impl Operator {
             name: O::NAME,
             variants: O::Variant::NAMES,
             error_floor: O::ERROR_FLOOR,
+            in_place: O::IN_PLACE,
             cases: O::cases,
             arbitrary: O::arbitrary,
             benchmarks: O::benchmarks,

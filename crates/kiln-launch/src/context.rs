@@ -75,7 +75,7 @@ impl Context {
         let out = match out {
             Some(out) => {
                 self.check_owned(O::NAME, "out", out)?;
-                check_output(O::NAME, &output, out, &inputs)?;
+                check_output::<O>(&output, out, &inputs)?;
                 out.clone()
             }
             None => self.unallocated(&output.shape, output.dtype)?,
@@ -129,12 +129,8 @@ impl Context {
 }
 
 /// Checks a caller's output. Views of one buffer count as overlapping if their spans do.
-fn check_output(
-    op: &'static str,
-    wanted: &Output,
-    out: &Tensor,
-    inputs: &[(&'static str, &Tensor)],
-) -> Result<()> {
+fn check_output<O: Op>(wanted: &Output, out: &Tensor, inputs: &[(&'static str, &Tensor)]) -> Result<()> {
+    let op = O::NAME;
     Check(op).has_shape("out", out, &wanted.shape)?;
     Check(op).dtype("out", out, &[wanted.dtype])?;
     if !out.layout.is_injective() {
@@ -144,7 +140,8 @@ fn check_output(
     for (argument, input) in inputs {
         let read = input.layout.span();
         let shared = Arc::ptr_eq(&input.storage, &out.storage);
-        if shared && read.start < written.end && written.start < read.end {
+        let in_place = O::IN_PLACE.contains(argument) && input.layout == out.layout;
+        if shared && !in_place && read.start < written.end && written.start < read.end {
             return Err(Error::Aliasing { op, other: format!("`{argument}`") });
         }
     }

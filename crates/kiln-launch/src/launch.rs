@@ -37,6 +37,8 @@ impl<'a> Launch<'a> {
     ) -> Result<Self> {
         let Plan { grid, lanes, scratch, .. } = *plan;
         Check(op).limit(scratch, MAX_ELEMENTS, || format!("scratch of {scratch} values"))?;
+        let units = grid.cubes.saturating_mul(grid.units);
+        Check(op).limit(units, MAX_ELEMENTS, || format!("a grid of {units} units"))?;
         let job = Job {
             op,
             inputs: inputs.iter().map(|(_, input)| Arc::clone(&input.storage)).collect(),
@@ -94,7 +96,9 @@ impl<'a> Launch<'a> {
 
     #[doc(hidden)]
     pub fn push(&mut self, kernel: impl FnOnce(&Client, CubeCount, CubeDim) + Send + 'static) {
-        let count = CubeCount::new_1d(self.grid.cubes.clamp(1, MAX_CUBES) as u32);
+        let cubes = self.grid.cubes.max(1);
+        let rows = cubes.div_ceil(MAX_CUBES);
+        let count = CubeCount::new_2d(cubes.div_ceil(rows) as u32, rows as u32);
         let dim = CubeDim::new_1d(self.grid.units as u32);
         self.job.kernels.push(Box::new(move |client| kernel(client, count, dim)));
     }

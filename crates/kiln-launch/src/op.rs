@@ -15,6 +15,11 @@ pub trait Op: Sized + 'static {
     /// is judged. It is above zero for operators whose results can cancel to nearly nothing.
     const ERROR_FLOOR: f64 = 0.0;
 
+    /// The inputs that the output may be, as exactly the same view. Each of their elements must be
+    /// read only to compute the element that replaces it, by the unit that stores that one: kernels
+    /// are compiled as if their buffers were distinct.
+    const IN_PLACE: &[&str] = &[];
+
     /// A checked description of a call: its shapes, types and options.
     type Problem;
 
@@ -34,7 +39,7 @@ pub trait Op: Sized + 'static {
     fn plans(problem: &Self::Problem, device: &Device) -> Vec<Plan<Self::Variant>>;
 
     /// Queues the kernels of one plan. `out` is not empty, matches [`output`](Self::output), and
-    /// overlaps neither itself nor an input.
+    /// overlaps neither itself nor an input, but as [`IN_PLACE`](Self::IN_PLACE) allows.
     fn launch(
         &self,
         launch: &mut Launch,
@@ -136,7 +141,10 @@ impl<V> Plan<V> {
     }
 }
 
-/// The units that run a kernel. Kernels loop over their work, so any number of cubes covers it.
+/// The units that run a kernel.
+///
+/// More cubes than a device takes in one dimension are folded into two, which may add a few. So a
+/// kernel numbers its cubes by `CUBE_POS`, and tests that against its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grid {
     /// The number of cubes.

@@ -95,6 +95,7 @@ impl Linear {
 
 impl Op for Linear {
     const NAME: &str = "linear";
+    const IN_PLACE: &[&str] = &["residual"];
     const ERROR_FLOOR: f64 = 0.1;
     type Problem = Problem;
     type Variant = Kernel;

@@ -1,8 +1,8 @@
 //! Batched matrix products.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, Op, Output, Plan, Result,
-    Tensor, broadcast_shapes,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, MAX_ELEMENTS, Op, Output,
+    Plan, Result, Tensor, broadcast_shapes,
 };
 
 use crate::{
@@ -50,9 +50,15 @@ impl Matmul {
         }
         let batch = broadcast_shapes(a_batch, b_batch)
             .ok_or_else(|| clash("the batch dimensions do not broadcast".into()))?;
+        let shared = b_batch.iter().all(|&len| len == 1);
+        for (name, matrix) in [("a", m * k), ("b", if shared { 0 } else { k * n })] {
+            let count = batch.iter().fold(matrix, |count, &len| count.saturating_mul(len));
+            let what = || format!("the element count of `{name}`, broadcast to the batch {batch:?},");
+            Check(Self::NAME).limit(count, MAX_ELEMENTS, what)?;
+        }
         let a = self.a.broadcast_to([&batch[..], &[m, k]].concat())?;
         // One matrix for the whole batch makes the rows of `a` one tall matrix.
-        match b_batch.iter().all(|&len| len == 1) {
+        match shared {
             true => Ok((a, b.reshape([k, n])?)),
             false => Ok((a, b.broadcast_to([&batch[..], &[k, n]].concat())?)),
         }

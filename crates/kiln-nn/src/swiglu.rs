@@ -35,6 +35,7 @@ impl Binary for SwiGlu {
 
 impl Op for SwiGlu {
     const NAME: &str = "swiglu";
+    const IN_PLACE: &[&str] = &["gate", "up"];
     type Problem = Pair;
     type Variant = Spread;
 

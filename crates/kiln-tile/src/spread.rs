@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 /// The units in a cube of a GPU-shaped kernel: the most that every Vulkan device must allow.
 pub const CUBE_UNITS: usize = 128;
 
+/// The most cubes that are worth launching: they fill any GPU many times over.
+const MAX_CUBES: usize = 1 << 15;
+
 /// The number of element operations below which waking more cores costs more than it saves.
 const PARALLEL_WORK: usize = 1 << 14;
 
@@ -16,9 +19,9 @@ pub fn core_grid(cores: usize, work: usize) -> Grid {
     Grid { cubes: 1, units: if work < PARALLEL_WORK { 1 } else { cores } }
 }
 
-/// The grid of a GPU-shaped kernel with this many cubes.
+/// The grid of a GPU-shaped kernel that loops over work for this many cubes.
 pub fn cube_grid(cubes: usize) -> Grid {
-    Grid { cubes, units: CUBE_UNITS }
+    Grid { cubes: cubes.min(MAX_CUBES), units: CUBE_UNITS }
 }
 
 /// How the items of an elementwise kernel are shared out.

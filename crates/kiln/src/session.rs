@@ -106,7 +106,7 @@ impl Session {
     }
 
     /// Runs any operator into `out`, which may be any view with the result's shape and type that
-    /// overlaps neither itself nor an input.
+    /// overlaps neither itself nor an input. It may also be an input in [`Op::IN_PLACE`].
     pub fn run_into(&self, op: &impl Op, out: &Tensor) -> Result<()> {
         self.context.run(op, Some(out), None).map(drop)
     }

@@ -80,6 +80,8 @@ fn sizes_past_a_limit_are_refused_without_allocating() {
         let column = ones(s, &[1, 1]).broadcast_to([1 << 20, 1]).unwrap();
         too_large(s.matmul(&column, &column.transpose(0, 1).unwrap()));
         too_large(s.add(&column, &column.transpose(0, 1).unwrap()));
+        let spread = |shape: &[usize]| ones(s, &[]).broadcast_to(shape).unwrap();
+        refused(s.matmul(&spread(&[4096, 4096]), &spread(&[128, 4096, 1])), &["matmul", "`a`", "[128]"]);
         let wide = ones(s, &[1, 1, 1, 257]);
         too_large(s.run(&Attention::new(&wide, &wide, &wide)));
     }
@@ -94,6 +96,9 @@ fn an_output_that_overlaps_is_refused_and_left_as_it_was() {
         refused(s.run_into(&product, &rows(1..3)), &["matmul", "overlaps `a`"]);
         refused(s.run_into(&product, &rows(3..4).broadcast_to([2, 2]).unwrap()), &["overlaps itself"]);
         refused(s.run_into(&product, &rows(3..4)), &["`out`", "[1, 2]", "[2, 2]"]);
+        refused(s.run_into(&product, &rows(0..2)), &["matmul", "overlaps `a`"]);
+        let sum = Add::new(&rows(0..2), &rows(2..4));
+        refused(s.run_into(&sum, &rows(0..2).transpose(0, 1).unwrap()), &["add", "overlaps `a`"]);
         assert_eq!(both.to_vec::<f32>().unwrap(), [1.0; 8]);
 
         s.run_into(&product, &rows(2..4)).unwrap();

@@ -1,14 +1,8 @@
 //! A failure on the device reaches whoever reads a result that depends on it, and nobody else.
 
-use kiln::{
-    DType, Device, Error, Op, Result, Tensor,
-    cubecl::{self, prelude::*},
-    ops::Rope,
-};
-use kiln_launch::{Cost, Launch, Output, Plan, View, launch};
-use kiln_tile::spread::Spread;
+use kiln::{Error, ops::Rope};
 
-use crate::SESSIONS;
+use crate::{SESSIONS, grids::Numbering};
 
 #[test]
 fn a_bad_index_fails_its_dependents_alone() {
@@ -57,56 +51,12 @@ fn a_failure_outlasts_a_partial_write_but_not_a_whole_one() {
 fn a_kernel_that_does_not_compile_is_an_error_and_the_device_survives() {
     for s in SESSIONS.iter() {
         let good = s.tensor(&[1.0f32], [1]).unwrap();
-        let dependent = s.add(&s.run(&Broken).unwrap(), &good).unwrap();
+        let dependent = s.add(&s.run(&Numbering { len: 1, broken: true }).unwrap(), &good).unwrap();
         let error = dependent.to_vec::<f32>().unwrap_err();
         assert!(
-            matches!(&error, Error::Device { op: "broken", reason } if reason.contains("on purpose")),
+            matches!(&error, Error::Device { op: "numbering", reason } if reason.contains("on purpose")),
             "{error}"
         );
         assert_eq!(s.add(&good, &good).unwrap().to_vec::<f32>().unwrap(), [2.0]);
     }
-}
-
-/// An operator whose kernel panics while it is compiled.
-struct Broken;
-
-impl Op for Broken {
-    const NAME: &str = "broken";
-    type Problem = ();
-    type Variant = Spread;
-
-    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        Vec::new()
-    }
-
-    fn problem(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn output(_: &()) -> Output {
-        Output { shape: vec![1], dtype: DType::F32 }
-    }
-
-    fn plans(_: &(), device: &Device) -> Vec<Plan<Spread>> {
-        Spread::plans(1, device)
-    }
-
-    fn launch(&self, launch: &mut Launch, _: &(), _: &Spread, out: &Tensor) -> Result<()> {
-        launch!(launch, broken_kernel::launch, launch.rows(out).scalar(), true);
-        Ok(())
-    }
-
-    fn cost(_: &()) -> Cost {
-        Cost { flops: 0, bytes: 4 }
-    }
-
-    fn reference(&self, _: &()) -> Result<Vec<f64>> {
-        Ok(vec![0.0])
-    }
-}
-
-#[cube(launch)]
-fn broken_kernel(out: &mut View<f32>, #[comptime] fail: bool) {
-    comptime!(assert!(!fail, "this kernel fails on purpose"));
-    out.set::<f32>(out.start(0usize), 0usize, 0.0f32);
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod failures;
+mod grids;
 mod operators;
 mod sessions;
 
