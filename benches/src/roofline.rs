@@ -57,7 +57,6 @@ fn plan(device: &Device) -> Plan<Spread> {
 
 /// Each unit adds up its equal share of `x`, `rounds` times over. Every element of
 /// `x` is one, so that the sums are exact and show that no work was skipped.
-#[derive(Clone)]
 struct Probe {
     x: Tensor,
     rounds: usize,
@@ -73,7 +72,8 @@ impl Probe {
         let out = session.run(&probe)?;
         let ours = timing::local(|| Ok(session.run_into(&probe, &out)?), || session.sync());
         let best = timing::race(&mut [ours])?[0].best;
-        let verdict = kiln_check::compare(&out.to_f64()?, &probe.reference(&probe)?, DType::F32, 0.0);
+        let verdict =
+            kiln_check::compare(&out.to_f64()?, &probe.reference(&probe.problem()?)?, DType::F32, 0.0);
         verdict.map_err(|reason| Error::msg(reason).context("the roofline's probe is wrong"))?;
         Ok(best)
     }
@@ -81,26 +81,33 @@ impl Probe {
 
 impl Op for Probe {
     const NAME: &str = "probe";
-    type Problem = Self;
+    /// The units, and the cost.
+    type Problem = (usize, Cost);
     type Variant = Spread;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x)]
     }
 
-    fn problem(&self) -> kiln::Result<Self> {
-        Ok(self.clone())
+    fn problem(&self) -> kiln::Result<Self::Problem> {
+        Ok((self.units, Cost { flops: 2 * self.x.numel() * self.rounds, bytes: self.x.bytes() }))
     }
 
-    fn output(probe: &Self) -> Output {
-        Output { shape: vec![probe.units], dtype: DType::F32 }
+    fn output(&(units, _): &Self::Problem) -> Output {
+        Output { shape: vec![units], dtype: DType::F32 }
     }
 
-    fn plans(_: &Self, device: &Device) -> Vec<Plan<Spread>> {
+    fn plans(_: &Self::Problem, device: &Device) -> Vec<Plan<Spread>> {
         vec![plan(device)]
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Self, spread: &Spread, out: &Tensor) -> kiln::Result<()> {
+    fn launch(
+        &self,
+        launch: &mut Launch,
+        _: &Self::Problem,
+        spread: &Spread,
+        out: &Tensor,
+    ) -> kiln::Result<()> {
         // SAFETY: the kernel reads whole groups of vectors inside `x`, and `out` has an element for
         // each unit of the plan.
         unsafe {
@@ -117,11 +124,11 @@ impl Op for Probe {
         Ok(())
     }
 
-    fn cost(probe: &Self) -> Cost {
-        Cost { flops: 2 * probe.x.numel() * probe.rounds, bytes: probe.x.bytes() }
+    fn cost(&(_, cost): &Self::Problem) -> Cost {
+        cost
     }
 
-    fn reference(&self, _: &Self) -> kiln::Result<Vec<f64>> {
+    fn reference(&self, _: &Self::Problem) -> kiln::Result<Vec<f64>> {
         Ok(vec![(self.x.numel() / self.units * self.rounds) as f64; self.units])
     }
 }

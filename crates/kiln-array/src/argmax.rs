@@ -34,7 +34,7 @@ impl ArgMax {
 }
 
 /// A checked [`ArgMax`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     axis: Axis,
     output: Output,

@@ -23,7 +23,7 @@ impl Cast {
 }
 
 /// A checked [`Cast`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     from: DType,
     output: Output,

@@ -29,7 +29,7 @@ impl IndexSelect {
 }
 
 /// A checked [`IndexSelect`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     dim: usize,
     output: Output,

@@ -6,8 +6,8 @@ use cubecl::client::Client;
 use num_traits::AsPrimitive;
 
 use crate::{
-    Check, DType, Device, DeviceKind, Element, Error, Launch, Layout, Op, Output, Result, Tensor, Variant,
-    dtype::with_element, queue::Queue, storage::Storage,
+    Check, DType, Device, DeviceKind, Element, Error, Event, KernelHandle, Launch, Layout, Op, Output, Plan,
+    Result, Tensor, Variant, dtype::with_element, queue::Queue, storage::Storage,
 };
 
 /// A device to create tensors and run operators on. Clones share one queue.
@@ -66,44 +66,78 @@ impl Context {
     /// Queues `op`, and gives its result: `out` if there is one, else a new tensor. `variant` names
     /// the variant to use in place of the best guess.
     pub fn run<O: Op>(&self, op: &O, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
-        let inputs = op.inputs();
-        for &(argument, tensor) in &inputs {
-            self.check_owned(O::NAME, argument, tensor)?;
-        }
-        let problem = op.problem()?;
-        let output = O::output(&problem);
-        let out = match out {
-            Some(out) => {
-                self.check_owned(O::NAME, "out", out)?;
-                check_output::<O>(&output, out, &inputs)?;
-                out.clone()
-            }
-            None => self.unallocated(&output.shape, output.dtype)?,
-        };
-        let plans = O::plans(&problem, self.device());
-        let wanted = |name| variant.is_none_or(|variant| variant == name);
-        let Some(plan) = plans.iter().find(|plan| wanted(plan.variant.name())) else {
-            let names: Vec<_> = plans.iter().map(|plan| plan.variant.name()).collect();
-            return Err(Error::UnsupportedVariant {
-                op: O::NAME,
-                variant: variant.unwrap_or("any").to_string(),
-                available: names.join(", "),
-            });
-        };
-        if out.numel() > 0 {
-            let mut queue = self.queue();
-            let mut launch = Launch::new(O::NAME, self.device(), &mut queue.faults, plan, &inputs, &out)?;
-            op.launch(&mut launch, &problem, &plan.variant, &out)?;
-            let job = launch.finish();
-            queue.push(job, O::cost(&problem).bytes)?;
-        }
+        let (problem, out) = self.check(op, out)?;
+        let plan = self.plan::<O>(&problem, variant)?;
+        self.launch(&mut self.queue(), op, &problem, &plan, &out)?;
         Ok(out)
+    }
+
+    /// Plans `op` and compiles its kernels, by running it once into a temporary. `variant` names the
+    /// variant to use in place of the best guess.
+    pub fn prepare<O: Op>(&self, op: &O, variant: Option<&str>) -> Result<KernelHandle<O>> {
+        KernelHandle::prepare(self, op, variant)
+    }
+
+    /// An event that completes when all that is queued so far has run.
+    pub fn event(&self) -> Event {
+        let mut queue = self.queue();
+        let mark = queue.mark();
+        queue.events.add(self, mark)
     }
 
     /// Waits until all queued work has run. A failed operator is reported when its result is read,
     /// not here.
     pub fn sync(&self) -> Result<()> {
         self.queue().sync()
+    }
+
+    /// Checks the arguments of a call, and gives its problem and its output.
+    pub(crate) fn check<O: Op>(&self, op: &O, out: Option<&Tensor>) -> Result<(O::Problem, Tensor)> {
+        let inputs = op.inputs();
+        for &(argument, tensor) in &inputs {
+            self.check_owned(O::NAME, argument, tensor)?;
+        }
+        let problem = op.problem()?;
+        let output = O::output(&problem);
+        let Some(out) = out else { return Ok((problem, self.unallocated(&output.shape, output.dtype)?)) };
+        self.check_owned(O::NAME, "out", out)?;
+        check_output::<O>(&output, out, &inputs)?;
+        Ok((problem, out.clone()))
+    }
+
+    pub(crate) fn plan<O: Op>(
+        &self,
+        problem: &O::Problem,
+        variant: Option<&str>,
+    ) -> Result<Plan<O::Variant>> {
+        let mut plans = O::plans(problem, self.device());
+        let names = plans.iter().map(|plan| plan.variant.name());
+        match names.clone().position(|name| variant.is_none_or(|variant| variant == name)) {
+            Some(index) => Ok(plans.swap_remove(index)),
+            None => Err(Error::UnsupportedVariant {
+                op: O::NAME,
+                variant: variant.unwrap_or("any").to_string(),
+                available: names.collect::<Vec<_>>().join(", "),
+            }),
+        }
+    }
+
+    /// Queues a checked call.
+    pub(crate) fn launch<O: Op>(
+        &self,
+        queue: &mut Queue,
+        op: &O,
+        problem: &O::Problem,
+        plan: &Plan<O::Variant>,
+        out: &Tensor,
+    ) -> Result<()> {
+        if out.numel() == 0 {
+            return Ok(());
+        }
+        let mut launch = Launch::new(O::NAME, self.device(), &mut queue.faults, plan, &op.inputs(), out)?;
+        op.launch(&mut launch, problem, &plan.variant, out)?;
+        let job = launch.finish();
+        queue.push(job, O::cost(problem).bytes)
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {

@@ -20,8 +20,9 @@ pub trait Op: Sized + 'static {
     /// are compiled as if their buffers were distinct.
     const IN_PLACE: &[&str] = &[];
 
-    /// A checked description of a call: its shapes, types and options.
-    type Problem;
+    /// A checked description of a call: its shapes, types and options. A plan for one problem must
+    /// suit every problem that equals it.
+    type Problem: Debug + PartialEq;
 
     /// Its ways of doing the work.
     type Variant: Variant;

@@ -17,7 +17,9 @@ use cubecl_environment::stream::StreamId;
 
 use crate::{
     Element, Error, Result, catch_panic,
+    event::Events,
     faults::{Faults, Slots},
+    mark::Mark,
     storage::{GRANULE, Health, Storage},
 };
 
@@ -46,39 +48,82 @@ pub(crate) struct Job {
     pub kernels: Vec<Kernel>,
 }
 
+enum Step {
+    Run(Job),
+    Pass(Arc<Mark>),
+}
+
 pub(crate) struct Queue {
     client: Client,
     /// Whether a batch must finish before the caller goes on, because they compete for cores.
     synchronous: bool,
-    jobs: Vec<Job>,
+    steps: Vec<Step>,
     bytes: usize,
+    /// An empty buffer that gathers the health of every job since the last mark.
+    summary: Arc<Storage>,
     pub faults: Faults,
+    pub events: Events,
 }
 
 impl Queue {
     pub fn new(client: Client, synchronous: bool) -> Self {
-        Self { client, synchronous, jobs: Vec::new(), bytes: 0, faults: Faults::new() }
+        let (summary, faults, events) = (Storage::new(0), Faults::new(), Events::default());
+        Self { client, synchronous, steps: Vec::new(), bytes: 0, summary, faults, events }
     }
 
     /// Queues a job that touches `bytes` of memory.
     pub fn push(&mut self, job: Job, bytes: usize) -> Result<()> {
         let op = job.op;
-        self.jobs.push(job);
+        self.steps.push(Step::Run(job));
         self.bytes = self.bytes.saturating_add(bytes);
         let full = match self.synchronous {
-            true => self.jobs.len() >= CPU_BATCH_JOBS,
-            false => self.jobs.len() >= BATCH_JOBS || self.bytes >= BATCH_BYTES,
+            true => self.steps.len() >= CPU_BATCH_JOBS,
+            false => self.steps.len() >= BATCH_JOBS || self.bytes >= BATCH_BYTES,
         };
         if self.faults.is_full() {
-            self.submit(op, |queue| {
-                queue.resolve_faults();
-                Ok(())
-            })
+            self.settle(op)
         } else if full {
-            self.submit(op, |_| Ok(()))
+            self.flush(op)
         } else {
             Ok(())
         }
+    }
+
+    /// Queues a mark. A GPU gets it at once, so that its waiter needs no turn at this queue.
+    pub fn mark(&mut self) -> Arc<Mark> {
+        let mark = Arc::new(Mark::default());
+        self.steps.push(Step::Pass(mark.clone()));
+        if !self.synchronous {
+            // The waiter reports a mark that a failed batch never passed.
+            let _ = self.flush("event");
+        }
+        mark
+    }
+
+    /// Runs the jobs that `push` queues, and gives a failure of theirs in place of showing it to events.
+    pub fn aside(
+        &mut self,
+        op: &'static str,
+        push: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Option<Error>> {
+        self.flush(op)?;
+        let kept = std::mem::replace(&mut self.summary, Storage::new(0));
+        let ran = push(self).and_then(|()| self.flush(op));
+        let summary = std::mem::replace(&mut self.summary, kept);
+        ran.map(|()| summary.health().failure.clone())
+    }
+
+    /// Hands over what is queued.
+    pub fn flush(&mut self, op: &'static str) -> Result<()> {
+        self.submit(op, |_| Ok(()))
+    }
+
+    /// Hands over what is queued, and clears or fails every suspect.
+    pub fn settle(&mut self, op: &'static str) -> Result<()> {
+        self.submit(op, |queue| {
+            queue.resolve_faults();
+            Ok(())
+        })
     }
 
     /// Gives `storage` its memory now, with `contents` if there are any.
@@ -122,8 +167,14 @@ impl Queue {
         let client = self.client.clone();
         let batch = || {
             self.bytes = 0;
-            for job in std::mem::take(&mut self.jobs) {
-                self.run(job);
+            for step in std::mem::take(&mut self.steps) {
+                match step {
+                    Step::Run(job) => self.run(job),
+                    Step::Pass(mark) => {
+                        let summary = std::mem::replace(&mut self.summary, Storage::new(0));
+                        mark.pass(&self.client, self.synchronous, summary);
+                    }
+                }
             }
             let result = then(self);
             if self.synchronous {
@@ -164,7 +215,11 @@ impl Queue {
         }
         if health.suspects != 0 {
             self.faults.track(&output);
+            if self.summary.health().suspects == 0 {
+                self.faults.track(&self.summary);
+            }
         }
+        self.summary.health().merge(&health);
         *output.health() = health;
     }
 }
@@ -183,6 +238,6 @@ fn download<T: bytemuck::Pod>(client: &Client, storage: &Storage, span: Range<us
     Ok(bytemuck::pod_collect_to_vec(&bytes[start - skipped..end - skipped]))
 }
 
-fn failed(op: &'static str, reason: impl ToString) -> Error {
+pub(crate) fn failed(op: &'static str, reason: impl ToString) -> Error {
     Error::Device { op, reason: reason.to_string() }
 }

@@ -67,7 +67,7 @@ impl Rope {
 }
 
 /// A checked [`Rope`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     output: Output,
     dims: [usize; 4],

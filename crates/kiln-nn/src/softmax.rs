@@ -29,7 +29,7 @@ impl Softmax {
 }
 
 /// A checked [`Softmax`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     axis: Axis,
     output: Output,

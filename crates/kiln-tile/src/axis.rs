@@ -5,7 +5,7 @@ use kiln_launch::{Check, Device, Output, Plan, Result, Tensor};
 use crate::team::Team;
 
 /// A checked float tensor `x`, and one of its dimensions. Rank 0 counts as one element along it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Axis {
     /// The type of `x`, and its shape with at least one dimension.
     pub input: Output,

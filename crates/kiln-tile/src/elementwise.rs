@@ -77,7 +77,7 @@ pub trait Binary: Send + Sync + 'static {
 }
 
 /// The checked arguments of a [`Binary`] function: floats of one type, whose shapes broadcast.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pair {
     /// The result.
     pub output: Output,

@@ -4,7 +4,9 @@ use std::{fmt, sync::Mutex};
 
 use cubecl::client::Client;
 use cubecl_runtime::runtime::Runtime;
-use kiln_launch::{Context, DType, Device, Element, Error, Op, Result, Tensor, catch_panic};
+use kiln_launch::{
+    Context, DType, Device, Element, Error, Event, KernelHandle, Op, Result, Tensor, catch_panic,
+};
 
 use crate::{
     Backend, lavapipe,
@@ -109,6 +111,16 @@ impl Session {
     /// overlaps neither itself nor an input. It may also be an input in [`Op::IN_PLACE`].
     pub fn run_into(&self, op: &impl Op, out: &Tensor) -> Result<()> {
         self.context.run(op, Some(out), None).map(drop)
+    }
+
+    /// Plans `op` and compiles its kernels, by running it once into a temporary.
+    pub fn prepare<O: Op>(&self, op: &O) -> Result<KernelHandle<O>> {
+        self.context.prepare(op, None)
+    }
+
+    /// An event that completes when all that is queued so far has run.
+    pub fn event(&self) -> Event {
+        self.context.event()
     }
 
     /// Waits until all queued work has run.

@@ -49,7 +49,7 @@ struct Options {
     json: bool,
 }
 
-/// What a run gave. Times include compiling kernels; one that was never reached is null.
+/// What a run gave. A figure for a phase that never ran is null.
 #[derive(Default, Serialize)]
 struct Report {
     backend: &'static str,
@@ -99,12 +99,17 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     let (mut input, mut phase, mut stopped) = (prompt.clone(), Instant::now(), false);
     while report.tokens.len() < limit && !stopped {
         let token = sampler.pick(&sequence.feed(&input)?)?;
-        if report.tokens.is_empty() {
-            report.first_token_s = Some(start.elapsed().as_secs_f64());
-            report.prefill_tok_s = Some(length as f64 / phase.elapsed().as_secs_f64());
+        let seconds = phase.elapsed().as_secs_f64();
+        match report.tokens.len() {
+            0 => {
+                report.first_token_s = Some(start.elapsed().as_secs_f64());
+                report.prefill_tok_s = Some(length as f64 / seconds);
+            }
+            steps => report.decode_tok_s = Some((steps - 1).max(1) as f64 / seconds),
+        }
+        // The first step of decoding compiles its kernels, and counts only if it is the last.
+        if report.tokens.len() < 2 {
             phase = Instant::now();
-        } else {
-            report.decode_tok_s = Some(report.tokens.len() as f64 / phase.elapsed().as_secs_f64());
         }
         report.tokens.push(token);
         input = vec![token];

@@ -70,7 +70,7 @@ enum Order {
 }
 
 /// A checked product: `batch` times [m, k] by [k, n].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     pub(crate) output: Output,
     batch: usize,

@@ -57,7 +57,7 @@ impl Attention {
 }
 
 /// A checked [`Attention`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     output: Output,
     /// The batch times the key heads.

@@ -1,8 +1,10 @@
 //! The tests that need a device. They are one binary, because each links LLVM.
 
 mod arguments;
+mod events;
 mod failures;
 mod grids;
+mod handles;
 mod operators;
 mod sessions;
 

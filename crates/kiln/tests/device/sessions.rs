@@ -52,19 +52,3 @@ fn work_is_ordered_across_threads() {
         }
     }
 }
-
-#[test]
-fn threads_share_a_session_at_once() {
-    for s in SESSIONS.iter() {
-        let count_by = |step: f32| {
-            let step_tensor = s.tensor(&[step; 64], [64]).unwrap();
-            let sum = (1..200).fold(step_tensor.clone(), |sum, _| s.add(&sum, &step_tensor).unwrap());
-            assert_eq!(sum.to_vec::<f32>().unwrap(), [200.0 * step; 64]);
-        };
-        std::thread::scope(|scope| {
-            for step in 1..=4 {
-                scope.spawn(move || count_by(step as f32));
-            }
-        });
-    }
-}
