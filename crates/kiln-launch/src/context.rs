@@ -6,8 +6,8 @@ use cubecl::client::Client;
 use num_traits::AsPrimitive;
 
 use crate::{
-    Check, DType, Device, DeviceKind, Element, Error, Event, KernelHandle, Launch, Layout, Op, Output, Plan,
-    Result, Tensor, Variant, dtype::with_element, queue::Queue, storage::Storage,
+    Check, DType, Device, DeviceKind, Element, Error, Event, Grid, KernelHandle, Launch, Layout, Op, Output,
+    Plan, Result, Tensor, Variant, dtype::with_element, queue::Queue, storage::Storage,
 };
 
 /// A device to create tensors and run operators on. Clones share one queue.
@@ -78,6 +78,22 @@ impl Context {
         KernelHandle::prepare(self, op, variant)
     }
 
+    /// Queues kernels that are no operator: they have no result, and work on lent values. `kernels`
+    /// hands them to [`launch!`](crate::launch!), and must not use this context or read a tensor.
+    pub fn launch_on(
+        &self,
+        name: &'static str,
+        grid: Grid,
+        kernels: impl FnOnce(&mut Launch) -> Result<()>,
+    ) -> Result<()> {
+        let plan = Plan { variant: (), grid, lanes: 1, scratch: 0 };
+        let mut queue = self.queue();
+        let mut launch = Launch::new(name, self, &mut queue.faults, &plan, &[], None)?;
+        kernels(&mut launch)?;
+        let job = launch.finish();
+        queue.push(job, 0)
+    }
+
     /// An event that completes when all that is queued so far has run.
     pub fn event(&self) -> Event {
         let mut queue = self.queue();
@@ -134,7 +150,7 @@ impl Context {
         if out.numel() == 0 {
             return Ok(());
         }
-        let mut launch = Launch::new(O::NAME, self.device(), &mut queue.faults, plan, &op.inputs(), out)?;
+        let mut launch = Launch::new(O::NAME, self, &mut queue.faults, plan, &op.inputs(), Some(out))?;
         op.launch(&mut launch, problem, &plan.variant, out)?;
         let job = launch.finish();
         queue.push(job, O::cost(problem).bytes)
@@ -154,7 +170,12 @@ impl Context {
         Ok(Tensor { context: self.clone(), storage: Storage::new(bytes), layout, dtype })
     }
 
-    fn check_owned(&self, op: &'static str, argument: &'static str, tensor: &Tensor) -> Result<()> {
+    pub(crate) fn check_owned(
+        &self,
+        op: &'static str,
+        argument: &'static str,
+        tensor: &Tensor,
+    ) -> Result<()> {
         match Arc::ptr_eq(&self.0, &tensor.context.0) {
             true => Ok(()),
             false => Err(Error::ForeignTensor { op, argument }),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cubecl::{client::Client, ir::ElemType, prelude::*};
 
 use crate::{
-    Check, Device, Error, Grid, MAX_ELEMENTS, Plan, Result, Tensor,
+    Check, Context, Error, Grid, MAX_ELEMENTS, Plan, Result, Tensor,
     faults::{Faults, IndexFaultArg, Watch},
     queue::Job,
     scratch::ScratchArg,
@@ -19,7 +19,7 @@ const MAX_CUBES: usize = 65_535;
 /// One operator call being put together: it turns tensors into kernel arguments, and collects the
 /// kernels given to [`launch!`](crate::launch!).
 pub struct Launch<'a> {
-    device: &'a Device,
+    context: &'a Context,
     faults: &'a mut Faults,
     grid: Grid,
     lanes: usize,
@@ -29,30 +29,61 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     pub(crate) fn new<V>(
         op: &'static str,
-        device: &'a Device,
+        context: &'a Context,
         faults: &'a mut Faults,
         plan: &Plan<V>,
         inputs: &[(&'static str, &Tensor)],
-        out: &Tensor,
+        out: Option<&Tensor>,
     ) -> Result<Self> {
         let Plan { grid, lanes, scratch, .. } = *plan;
         Check(op).limit(scratch, MAX_ELEMENTS, || format!("scratch of {scratch} values"))?;
+        Check(op).argument(grid.units > 0, || "a cube needs at least one unit".into())?;
         let units = grid.cubes.saturating_mul(grid.units);
         Check(op).limit(units, MAX_ELEMENTS, || format!("a grid of {units} units"))?;
         let job = Job {
             op,
             inputs: inputs.iter().map(|(_, input)| Arc::clone(&input.storage)).collect(),
-            output: out.storage.clone(),
-            overwrites: out.bytes() == out.storage.bytes,
+            outputs: out.iter().map(|out| out.storage.clone()).collect(),
+            overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
             scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
             faults: 0,
             kernels: Vec::new(),
         };
-        Ok(Self { device, faults, grid, lanes, job })
+        Ok(Self { context, faults, grid, lanes, job })
     }
 
     pub(crate) fn finish(self) -> Job {
         self.job
+    }
+
+    pub(crate) fn op(&self) -> &'static str {
+        self.job.op
+    }
+
+    /// Lets kernels read a tensor of a lent value.
+    pub(crate) fn also_reads(&mut self, tensor: &Tensor) -> Result<()> {
+        self.admit(tensor, self.job.outputs.iter())?;
+        self.job.inputs.push(tensor.storage.clone());
+        Ok(())
+    }
+
+    /// Lets kernels read and write a tensor of a lent value.
+    pub(crate) fn also_writes(&mut self, tensor: &Tensor) -> Result<()> {
+        self.admit(tensor, self.job.inputs.iter().chain(&self.job.outputs))?;
+        Check(self.op()).argument(tensor.layout.is_injective(), || {
+            format!("a lent tensor that is written overlaps itself, as it has {:?}", tensor.layout)
+        })?;
+        self.job.outputs.push(tensor.storage.clone());
+        // What it held before may be read, so no failure is void.
+        self.job.overwrites = false;
+        Ok(())
+    }
+
+    fn admit<'b>(&self, tensor: &Tensor, mut rivals: impl Iterator<Item = &'b Arc<Storage>>) -> Result<()> {
+        self.context.check_owned(self.op(), "lent", tensor)?;
+        Check(self.op()).argument(!rivals.any(|rival| Arc::ptr_eq(rival, &tensor.storage)), || {
+            "a lent value overlaps another argument, and one of the two is written".into()
+        })
     }
 
     /// The plan's vector width, for a kernel's `N: Size`.
@@ -62,7 +93,7 @@ impl<'a> Launch<'a> {
 
     /// The type as which kernels see `tensor`, for a kernel's `#[define]`.
     pub fn elem(&self, tensor: &Tensor) -> Result<ElemType> {
-        self.device.storage_type(tensor.dtype)
+        self.context.device().storage_type(tensor.dtype)
     }
 
     /// `tensor` as a list of rows along its last dimension, read in vectors of the plan's width.

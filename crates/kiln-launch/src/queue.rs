@@ -40,8 +40,8 @@ pub(crate) type Kernel = Box<dyn FnOnce(&Client) + Send>;
 pub(crate) struct Job {
     pub op: &'static str,
     pub inputs: Vec<Arc<Storage>>,
-    pub output: Arc<Storage>,
-    /// Whether it writes every element of `output`, so that an earlier failure there is void.
+    pub outputs: Vec<Arc<Storage>>,
+    /// Whether it writes every element of `outputs`, so that an earlier failure there is void.
     pub overwrites: bool,
     pub scratch: Option<Arc<Storage>>,
     pub faults: Slots,
@@ -51,6 +51,8 @@ pub(crate) struct Job {
 enum Step {
     Run(Job),
     Pass(Arc<Mark>),
+    /// Fails a buffer from here on.
+    Revoke(Arc<Storage>, Error),
 }
 
 pub(crate) struct Queue {
@@ -98,6 +100,11 @@ impl Queue {
             let _ = self.flush("event");
         }
         mark
+    }
+
+    /// Makes the jobs that are queued from now on fail with `error`, if they use `storage`.
+    pub fn revoke(&mut self, storage: Arc<Storage>, error: Error) {
+        self.steps.push(Step::Revoke(storage, error));
     }
 
     /// Runs the jobs that `push` queues, and gives a failure of theirs in place of showing it to events.
@@ -170,6 +177,7 @@ impl Queue {
             for step in std::mem::take(&mut self.steps) {
                 match step {
                     Step::Run(job) => self.run(job),
+                    Step::Revoke(storage, error) => storage.health().failure = Some(error),
                     Step::Pass(mark) => {
                         let summary = std::mem::replace(&mut self.summary, Storage::new(0));
                         mark.pass(&self.client, self.synchronous, summary);
@@ -185,15 +193,15 @@ impl Queue {
         STREAM.executes(|| client.exclusive(batch)).map_err(|error| failed(op, error))?
     }
 
-    /// Launches a job's kernels, unless an input has failed, and records the outcome on its output.
+    /// Launches a job's kernels, unless an input has failed, and records the outcome on its outputs.
     fn run(&mut self, job: Job) {
-        let Job { op, inputs, output, overwrites, scratch, faults, kernels } = job;
+        let Job { op, inputs, outputs, overwrites, scratch, faults, kernels } = job;
         let mut health = Health { failure: None, suspects: faults };
         for input in &inputs {
             health.merge(&input.health());
         }
         if !overwrites {
-            health.merge(&output.health());
+            outputs.iter().for_each(|output| health.merge(&output.health()));
         }
         if health.failure.is_none() {
             let client = &self.client;
@@ -204,23 +212,23 @@ impl Queue {
                 for storage in inputs.iter().chain(&scratch) {
                     storage.allocate(client);
                 }
-                let handle = output.allocate(client);
+                let handles: Vec<_> = outputs.iter().map(|output| output.allocate(client)).collect();
                 // A later launch would wipe CubeCL's record of a failure, so each is checked.
                 kernels.into_iter().try_for_each(|kernel| {
                     kernel(client);
-                    client.check([handle]).map_err(|error| error.to_string())
+                    client.check(handles.iter().copied()).map_err(|error| error.to_string())
                 })
             };
             health.failure = catch_panic(launch).flatten().err().map(|error| failed(op, error));
         }
         if health.suspects != 0 {
-            self.faults.track(&output);
+            outputs.iter().for_each(|output| self.faults.track(output));
             if self.summary.health().suspects == 0 {
                 self.faults.track(&self.summary);
             }
         }
         self.summary.health().merge(&health);
-        *output.health() = health;
+        outputs.iter().for_each(|output| output.health().clone_from(&health));
     }
 }
 

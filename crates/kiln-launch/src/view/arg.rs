@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cubecl::prelude::*;
 
-use super::{Access, View, ViewExpand};
+use super::{Access, Class, View, ViewExpand};
 use crate::storage::Storage;
 
 define_size!(Bound);
@@ -67,10 +67,9 @@ impl ViewArg {
 
 impl<E: Numeric> LaunchArg for View<E> {
     type RuntimeArg = ViewArg;
-    /// The access, and the number of listed dimensions.
-    type CompilationArg = (Access, usize);
+    type CompilationArg = Class;
 
-    fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> (Access, usize) {
+    fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> Class {
         let lanes = if let Access::Aligned(lanes) = arg.access { lanes } else { 1 };
         let size = launcher.with_scope(E::__expand_size) * lanes;
         // SAFETY: the length is that of the storage itself.
@@ -84,7 +83,7 @@ impl<E: Numeric> LaunchArg for View<E> {
         (arg.access, arg.listed.len())
     }
 
-    fn expand(&(access, listed): &(Access, usize), builder: &mut KernelBuilder) -> ViewExpand<E> {
+    fn expand(&(access, listed): &Class, builder: &mut KernelBuilder) -> ViewExpand<E> {
         let lanes = if let Access::Aligned(lanes) = access { lanes } else { 1 };
         builder.scope.register_size::<Bound>(lanes);
         let buffer = BufferCompilationArg { inplace: None };

@@ -22,6 +22,9 @@ pub enum Access {
     Strided,
 }
 
+/// What a kernel is compiled for: a view's access, and its number of listed dimensions.
+pub(crate) type Class = (Access, usize);
+
 /// A tensor inside a kernel: a list of rows, or of matrices.
 ///
 /// An element's address has two parts. `row` comes from [`start`](Self::start), plus a multiple of

@@ -5,6 +5,7 @@ mod events;
 mod failures;
 mod grids;
 mod handles;
+mod lending;
 mod operators;
 mod sessions;
 
