@@ -3,6 +3,7 @@
 pub mod case_file;
 pub mod model;
 pub mod operators;
+pub mod overhead;
 pub mod peers;
 pub mod replay;
 pub mod report;

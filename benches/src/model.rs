@@ -100,7 +100,7 @@ impl Subject {
         let label = phase.label(&self.name);
         let attrs = json!({ "model": self.source.folder(), "tokens": tokens, "step": phase.step() });
         let entrants = peers.enter(&Task { op: label.op, attrs, inputs: Default::default(), expected })?;
-        let ours = timing::local(|| run(phase.step()).map(drop), || self.session.sync());
+        let ours = timing::local(|| run(phase.step()).map(drop), || Ok(self.session.sync()?));
         let mut row = Row::measure(label, &self.session, "default", self.cost(phase), ours, entrants)?;
         row.tokens = Some(tokens.len());
         Ok(row)

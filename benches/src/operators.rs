@@ -26,7 +26,7 @@ pub fn measure(session: &Session, operator: &Operator, case: &Case, peers: &Peer
     verdict.map_err(Error::msg).context("the result is wrong")?;
 
     let task = Task { op: operator.name, attrs: case.attrs.clone().into(), inputs, expected: out.clone() };
-    let ours = timing::local(|| Ok(call.run(context, Some(&out), None).map(drop)?), || session.sync());
+    let ours = timing::local(|| Ok(call.run(context, Some(&out), None).map(drop)?), || Ok(session.sync()?));
     let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, peers.enter(&task)?)?;
     // A launch that failed would have been quick.
     out.to_bytes()?;

@@ -107,10 +107,9 @@ pub fn heading(session: &Session, roofline: Roofline, peers: &Peers) -> String {
         session.device().name
     )];
     lines.extend(peers.descriptions());
-    let last = if lines.len() > 1 { "speed beside peers" } else { "" };
     lines.extend([
         String::new(),
-        columns("", ["variant", "median", "spread", "rate        ", "roofline", last]),
+        columns("", ["variant", "median", "spread", "rate        ", "roofline", "speed beside peers"]),
     ]);
     lines.join("\n")
 }

@@ -70,7 +70,7 @@ impl Probe {
         let x = session.tensor(&vec![1.0f32; len], [len])?;
         let probe = Self { x, rounds, units: grid.cubes * grid.units };
         let out = session.run(&probe)?;
-        let ours = timing::local(|| Ok(session.run_into(&probe, &out)?), || session.sync());
+        let ours = timing::local(|| Ok(session.run_into(&probe, &out)?), || Ok(session.sync()?));
         let best = timing::race(&mut [ours])?[0].best;
         let verdict =
             kiln_check::compare(&out.to_f64()?, &probe.reference(&probe.problem()?)?, DType::F32, 0.0);

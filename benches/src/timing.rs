@@ -49,7 +49,7 @@ impl Timing {
 /// The contestant that makes `call` in this process, and then waits with `finish`.
 pub fn local<'a>(
     mut call: impl FnMut() -> Result<()> + 'a,
-    finish: impl Fn() -> kiln::Result<()> + 'a,
+    finish: impl Fn() -> Result<()> + 'a,
 ) -> Contestant<'a> {
     Box::new(move |calls| {
         let start = Instant::now();

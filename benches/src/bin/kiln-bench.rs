@@ -8,6 +8,7 @@ use kiln::{Session, ops};
 use kiln_bench::{
     model::{self, Phase},
     operators,
+    overhead::Overhead,
     peers::Peers,
     report::{self, Label, Row},
     roofline::Roofline,
@@ -48,7 +49,8 @@ fn run(options: &Options) -> Result<()> {
     let cases = ops::ALL.iter().flat_map(|op| (op.benchmarks)().into_iter().map(move |case| (op, case)));
     let cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
     let phases: Vec<_> = Phase::ALL.into_iter().filter(|phase| wanted(phase.label(&options.model))).collect();
-    ensure!(cases.len() + phases.len() > 0, "no row matches `{}`", options.filter);
+    let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
+    ensure!(cases.len() + overheads.len() + phases.len() > 0, "no row matches `{}`", options.filter);
 
     // The file is written after every row, so that a late failure loses nothing.
     let save = |rows: &[Row]| match &options.json {
@@ -69,6 +71,9 @@ fn run(options: &Options) -> Result<()> {
     };
     for (op, case) in &cases {
         record(operators::measure(&session, op, case, &peers).with_context(|| operators::label(op, case))?)?;
+    }
+    for kind in overheads {
+        record(kind.measure(&session).with_context(|| kind.label())?)?;
     }
     if !phases.is_empty() {
         let subject = model::Subject::load(&session, &options.model)?;

@@ -7,7 +7,7 @@ use num_traits::AsPrimitive;
 
 use crate::{
     Check, DType, Device, DeviceKind, Element, Error, Event, Grid, KernelHandle, Launch, Layout, Op, Output,
-    Plan, Result, Tensor, Variant, dtype::with_element, queue::Queue, storage::Storage,
+    Plan, Result, Tensor, Variant, dtype::with_element, queue::Queue, runner::Job, storage::Storage,
 };
 
 /// A device to create tensors and run operators on. Clones share one queue.
@@ -31,6 +31,11 @@ impl Context {
     /// The properties that plans are made for.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// CubeCL's client. What is launched through it is not ordered with this context's work.
+    pub fn client(&self) -> Client {
+        self.queue().client()
     }
 
     /// A tensor whose contents are unspecified until they are written.
@@ -68,7 +73,7 @@ impl Context {
     pub fn run<O: Op>(&self, op: &O, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
         let (problem, out) = self.check(op, out)?;
         let plan = self.plan::<O>(&problem, variant)?;
-        self.launch(&mut self.queue(), op, &problem, &plan, &out)?;
+        self.launch(op, &problem, &plan, &out)?;
         Ok(out)
     }
 
@@ -79,7 +84,7 @@ impl Context {
     }
 
     /// Queues kernels that are no operator: they have no result, and work on lent values. `kernels`
-    /// hands them to [`launch!`](crate::launch!), and must not use this context or read a tensor.
+    /// hands them to [`launch!`](crate::launch!).
     pub fn launch_on(
         &self,
         name: &'static str,
@@ -87,11 +92,9 @@ impl Context {
         kernels: impl FnOnce(&mut Launch) -> Result<()>,
     ) -> Result<()> {
         let plan = Plan { variant: (), grid, lanes: 1, scratch: 0 };
-        let mut queue = self.queue();
-        let mut launch = Launch::new(name, self, &mut queue.faults, &plan, &[], None)?;
+        let mut launch = Launch::new(name, self, &plan, &[], None)?;
         kernels(&mut launch)?;
-        let job = launch.finish();
-        queue.push(job, 0)
+        self.queue().push(launch.finish(), 0)
     }
 
     /// An event that completes when all that is queued so far has run.
@@ -138,10 +141,24 @@ impl Context {
         }
     }
 
+    /// The job of a checked call. An empty result takes no kernel.
+    pub(crate) fn job<O: Op>(
+        &self,
+        op: &O,
+        problem: &O::Problem,
+        plan: &Plan<O::Variant>,
+        out: &Tensor,
+    ) -> Result<Job> {
+        let mut launch = Launch::new(O::NAME, self, plan, &op.inputs(), Some(out))?;
+        if out.numel() > 0 {
+            op.launch(&mut launch, problem, &plan.variant, out)?;
+        }
+        Ok(launch.finish())
+    }
+
     /// Queues a checked call.
     pub(crate) fn launch<O: Op>(
         &self,
-        queue: &mut Queue,
         op: &O,
         problem: &O::Problem,
         plan: &Plan<O::Variant>,
@@ -150,10 +167,8 @@ impl Context {
         if out.numel() == 0 {
             return Ok(());
         }
-        let mut launch = Launch::new(O::NAME, self, &mut queue.faults, plan, &op.inputs(), Some(out))?;
-        op.launch(&mut launch, problem, &plan.variant, out)?;
-        let job = launch.finish();
-        queue.push(job, O::cost(problem).bytes)
+        let job = self.job(op, problem, plan, out)?;
+        self.queue().push(job, O::cost(problem).bytes)
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
@@ -195,7 +210,7 @@ fn check_output<O: Op>(wanted: &Output, out: &Tensor, inputs: &[(&'static str, &
     for (argument, input) in inputs {
         let read = input.layout.span();
         let shared = Arc::ptr_eq(&input.storage, &out.storage);
-        let in_place = O::IN_PLACE.contains(argument) && input.layout == out.layout;
+        let in_place = O::IN_PLACE.contains(argument) && input.is(out);
         if shared && !in_place && read.start < written.end && written.start < read.end {
             return Err(Error::Aliasing { op, other: format!("`{argument}`") });
         }

@@ -19,9 +19,8 @@ impl<O: Op> KernelHandle<O> {
         let plan = context.plan::<O>(&problem, variant)?;
         // CubeCL compiles a kernel only by launching it. The inputs' contents may mean nothing yet, so
         // a bad index in them is nobody's concern.
-        let mut queue = context.queue();
-        let failure = queue.aside(O::NAME, |queue| context.launch(queue, op, &problem, &plan, &out))?;
-        match failure {
+        let job = context.job(op, &problem, &plan, &out)?;
+        match context.queue().aside(job)? {
             Some(error @ Error::Device { .. }) => Err(error),
             _ => Ok(Self(Arc::new(Prepared { context: context.clone(), problem, plan }))),
         }
@@ -53,7 +52,7 @@ impl<O: Op> KernelHandle<O> {
         Check(O::NAME).argument(posed == *problem, || {
             format!("the handle was prepared for {problem:?}, not for {posed:?}")
         })?;
-        context.launch(&mut context.queue(), op, problem, plan, &out)?;
+        context.launch(op, problem, plan, &out)?;
         Ok(out)
     }
 }

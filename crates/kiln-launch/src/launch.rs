@@ -6,8 +6,8 @@ use cubecl::{client::Client, ir::ElemType, prelude::*};
 
 use crate::{
     Check, Context, Error, Grid, MAX_ELEMENTS, Plan, Result, Tensor,
-    faults::{Faults, IndexFaultArg, Watch},
-    queue::Job,
+    faults::{IndexFaultArg, MAX_WATCHES, Meaning, Watch},
+    runner::{Effect, Job},
     scratch::ScratchArg,
     storage::Storage,
     view::ViewArg,
@@ -20,7 +20,6 @@ const MAX_CUBES: usize = 65_535;
 /// kernels given to [`launch!`](crate::launch!).
 pub struct Launch<'a> {
     context: &'a Context,
-    faults: &'a mut Faults,
     grid: Grid,
     lanes: usize,
     job: Job,
@@ -30,7 +29,6 @@ impl<'a> Launch<'a> {
     pub(crate) fn new<V>(
         op: &'static str,
         context: &'a Context,
-        faults: &'a mut Faults,
         plan: &Plan<V>,
         inputs: &[(&'static str, &Tensor)],
         out: Option<&Tensor>,
@@ -40,16 +38,15 @@ impl<'a> Launch<'a> {
         Check(op).argument(grid.units > 0, || "a cube needs at least one unit".into())?;
         let units = grid.cubes.saturating_mul(grid.units);
         Check(op).limit(units, MAX_ELEMENTS, || format!("a grid of {units} units"))?;
-        let job = Job {
+        let effect = Effect {
             op,
             inputs: inputs.iter().map(|(_, input)| Arc::clone(&input.storage)).collect(),
             outputs: out.iter().map(|out| out.storage.clone()).collect(),
             overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
             scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
-            faults: 0,
-            kernels: Vec::new(),
         };
-        Ok(Self { context, faults, grid, lanes, job })
+        let job = Job { effect, watches: Vec::new(), kernels: Vec::new() };
+        Ok(Self { context, grid, lanes, job })
     }
 
     pub(crate) fn finish(self) -> Job {
@@ -57,25 +54,25 @@ impl<'a> Launch<'a> {
     }
 
     pub(crate) fn op(&self) -> &'static str {
-        self.job.op
+        self.job.effect.op
     }
 
     /// Lets kernels read a tensor of a lent value.
     pub(crate) fn also_reads(&mut self, tensor: &Tensor) -> Result<()> {
-        self.admit(tensor, self.job.outputs.iter())?;
-        self.job.inputs.push(tensor.storage.clone());
+        self.admit(tensor, self.job.effect.outputs.iter())?;
+        self.job.effect.inputs.push(tensor.storage.clone());
         Ok(())
     }
 
     /// Lets kernels read and write a tensor of a lent value.
     pub(crate) fn also_writes(&mut self, tensor: &Tensor) -> Result<()> {
-        self.admit(tensor, self.job.inputs.iter().chain(&self.job.outputs))?;
+        self.admit(tensor, self.job.effect.inputs.iter().chain(&self.job.effect.outputs))?;
         Check(self.op()).argument(tensor.layout.is_injective(), || {
             format!("a lent tensor that is written overlaps itself, as it has {:?}", tensor.layout)
         })?;
-        self.job.outputs.push(tensor.storage.clone());
+        self.job.effect.outputs.push(tensor.storage.clone());
         // What it held before may be read, so no failure is void.
-        self.job.overwrites = false;
+        self.job.effect.overwrites = false;
         Ok(())
     }
 
@@ -110,18 +107,19 @@ impl<'a> Launch<'a> {
     /// The plan's scratch memory.
     pub fn scratch(&self) -> Result<ScratchArg> {
         let reason = || "the plan asks for no scratch memory".to_string();
-        let missing = || Error::Argument { op: self.job.op, reason: reason() };
-        self.job.scratch.clone().map(ScratchArg).ok_or_else(missing)
+        let missing = || Error::Argument { op: self.job.effect.op, reason: reason() };
+        self.job.effect.scratch.clone().map(ScratchArg).ok_or_else(missing)
     }
 
     /// A place to report elements of the index tensor `argument` that lie outside `0..bound`.
     pub fn index_fault(&mut self, argument: &'static str, bound: usize) -> Result<IndexFaultArg> {
-        let op = self.job.op;
+        let op = self.job.effect.op;
         if bound == 0 {
             return Err(Error::IndexOutOfRange { op, argument, position: 0, bound });
         }
-        let (arg, slot) = self.faults.watch(Watch { op, argument, bound });
-        self.job.faults |= slot;
+        Check(op).limit(self.job.watches.len() + 1, MAX_WATCHES, || "the number of index tensors".into())?;
+        let (watch, arg) = Watch::new(Meaning { op, argument, bound });
+        self.job.watches.push(watch);
         Ok(arg)
     }
 

@@ -11,7 +11,7 @@ use cubecl::{
     server::ServerError,
 };
 
-use crate::{Context, Result, queue::failed, storage::Storage};
+use crate::{Context, Result, runner::failed, storage::Storage};
 
 /// A place between two jobs.
 #[derive(Default)]

@@ -53,6 +53,11 @@ impl Tensor {
         &self.context
     }
 
+    /// Whether `other` is the very same view of the same memory.
+    pub fn is(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout == other.layout
+    }
+
     /// The view with two dimensions swapped.
     pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
         Ok(self.view(self.layout.transpose(first, second)?))

@@ -33,18 +33,33 @@ pub struct Rope {
     sin: Tensor,
     positions: Tensor,
     pairing: Pairing,
+    turned_heads: Option<usize>,
+    cache: Option<Tensor>,
 }
 
 impl Rope {
     /// `x`, turned by the rows `positions` of the tables.
     pub fn new(x: &Tensor, cos: &Tensor, sin: &Tensor, positions: &Tensor) -> Self {
         let [x, cos, sin, positions] = [x, cos, sin, positions].map(Tensor::clone);
-        Self { x, cos, sin, positions, pairing: Pairing::Halves }
+        Self { x, cos, sin, positions, pairing: Pairing::Halves, turned_heads: None, cache: None }
     }
 
     /// Chooses which features turn together.
     pub fn pairing(self, pairing: Pairing) -> Self {
         Self { pairing, ..self }
+    }
+
+    /// Turns only the first `count` heads, and passes the others through: keys and values can then go
+    /// into a cache together.
+    pub fn turned_heads(self, count: usize) -> Self {
+        Self { turned_heads: Some(count), ..self }
+    }
+
+    /// Makes the result `cache`, with each token's features put in the row of its position. `cache` is
+    /// [batch, heads, capacity, dim]; run into `cache` itself, only those rows are touched. The tables
+    /// must turn every feature, and the positions of a sequence must differ.
+    pub fn cache(self, cache: &Tensor) -> Self {
+        Self { cache: Some(cache.clone()), ..self }
     }
 
     /// The distance between neighbouring pairs, and between the two features of one.
@@ -76,12 +91,16 @@ pub struct Problem {
 
 impl Op for Rope {
     const NAME: &str = "rope";
+    const IN_PLACE: &[&str] = &["cache"];
     const ERROR_FLOOR: f64 = 0.1;
     type Problem = Problem;
     type Variant = Spread;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        vec![("x", &self.x), ("cos", &self.cos), ("sin", &self.sin), ("positions", &self.positions)]
+        let mut inputs =
+            vec![("x", &self.x), ("cos", &self.cos), ("sin", &self.sin), ("positions", &self.positions)];
+        inputs.extend(self.cache.iter().map(|cache| ("cache", cache)));
+        inputs
     }
 
     fn problem(&self) -> Result<Problem> {
@@ -90,14 +109,28 @@ impl Op for Rope {
         check.float("cos", &self.cos)?;
         check.dtype("sin", &self.sin, &[self.cos.dtype()])?;
         check.index("positions", &self.positions)?;
-        let dims @ [batch, _, length, dim] = check.dims("x", &self.x, ["batch", "heads", "length", "dim"])?;
+        let dims @ [batch, heads, length, dim] =
+            check.dims("x", &self.x, ["batch", "heads", "length", "dim"])?;
         let [_, pairs] = check.dims("cos", &self.cos, ["position", "pair"])?;
         check.has_shape("sin", &self.sin, self.cos.shape())?;
         check.broadcast("positions", &self.positions, &[batch, length])?;
         check.shape(2 * pairs <= dim, || {
             format!("the tables have {pairs} pairs, but `x` has only {dim} features")
         })?;
-        Ok(Problem { output: Output::like(&self.x), dims, pairs })
+        let turned = self.turned_heads.unwrap_or(heads);
+        check.shape(turned <= heads, || format!("{turned} heads are to turn, but `x` has only {heads}"))?;
+        if let Some(cache) = &self.cache {
+            check.dtype("cache", cache, &[self.x.dtype()])?;
+            let [_, _, capacity, _] = check.dims("cache", cache, ["batch", "heads", "capacity", "dim"])?;
+            check.has_shape("cache", cache, &[batch, heads, capacity, dim])?;
+            check.shape(length <= capacity, || {
+                format!("`x` has {length} tokens, but `cache` holds {capacity}")
+            })?;
+            check.shape(2 * pairs == dim, || {
+                format!("with a `cache`, the tables' {pairs} pairs must cover all {dim} features")
+            })?;
+        }
+        Ok(Problem { output: Output::like(self.cache.as_ref().unwrap_or(&self.x)), dims, pairs })
     }
 
     fn output(problem: &Problem) -> Output {
@@ -105,7 +138,7 @@ impl Op for Rope {
     }
 
     fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Spread>> {
-        Spread::plans(problem.output.numel(), device)
+        Spread::plans(problem.dims.iter().product(), device)
     }
 
     fn launch(&self, launch: &mut Launch, problem: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
@@ -113,13 +146,18 @@ impl Op for Rope {
         if 2 * pairs < dim {
             copy(launch, *spread, &self.x.slice(3, 2 * pairs..dim)?, &out.slice(3, 2 * pairs..dim)?)?;
         }
-        if pairs == 0 {
+        if let Some(cache) = self.cache.as_ref().filter(|cache| !cache.is(out)) {
+            copy(launch, *spread, cache, out)?;
+        }
+        if pairs == 0 || length == 0 {
             return Ok(());
         }
-        let fault = launch.index_fault("positions", self.cos.shape()[0])?;
+        let capacity = self.cache.as_ref().map(|cache| cache.shape()[2]);
+        let fault =
+            launch.index_fault("positions", self.cos.shape()[0].min(capacity.unwrap_or(usize::MAX)))?;
         let ((x, x_partner), (out, out_partner)) = (self.firsts(&self.x, pairs)?, self.firsts(out, pairs)?);
         // SAFETY: `problem` checked that both features of every pair lie inside `x` and `out`, and
-        // `fault` keeps every position inside the tables.
+        // `fault` keeps every position inside the tables and the cache.
         unsafe {
             launch!(
                 launch,
@@ -131,8 +169,10 @@ impl Op for Rope {
                 launch.rows(&self.positions.broadcast_to([batch, length])?).scalar(),
                 launch.rows(&out).also_shifted_by(out_partner),
                 fault,
-                row_count(&out),
+                row_count(&x),
                 heads,
+                self.turned_heads.unwrap_or(heads),
+                capacity.into(),
                 x_partner,
                 out_partner,
                 *spread,
@@ -143,7 +183,8 @@ impl Op for Rope {
     }
 
     fn cost(problem: &Problem) -> Cost {
-        Cost { flops: 3 * problem.output.numel(), bytes: 2 * problem.output.bytes() }
+        let elements: usize = problem.dims.iter().product();
+        Cost { flops: 3 * elements, bytes: 2 * elements * problem.output.dtype.size() }
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
@@ -151,9 +192,11 @@ impl Op for Rope {
         let (cos, sin) = (self.cos.to_f64()?, self.sin.to_f64()?);
         let positions = self.positions.broadcast_to([batch, length])?.to_f64()?;
         let mut x = self.x.to_f64()?;
+        let mut cache = self.cache.as_ref().map(Tensor::to_f64).transpose()?;
         for (row, features) in x.chunks_mut(dim).enumerate() {
             let position = positions[row / (heads * length) * length + row % length] as usize;
-            for pair in 0..pairs {
+            let turns = row / length % heads < self.turned_heads.unwrap_or(heads);
+            for pair in (0..pairs).filter(|_| turns) {
                 let (i, j) = match self.pairing {
                     Pairing::Halves => (pair, pair + pairs),
                     Pairing::Interleaved => (2 * pair, 2 * pair + 1),
@@ -162,8 +205,12 @@ impl Op for Rope {
                 let (a, b) = (features[i], features[j]);
                 (features[i], features[j]) = (a * cos - b * sin, b * cos + a * sin);
             }
+            if let Some(cache) = &mut cache {
+                cache[(row / length * problem.output.shape[2] + position) * dim..][..dim]
+                    .copy_from_slice(features);
+            }
         }
-        Ok(x)
+        Ok(cache.unwrap_or(x))
     }
 }
 
@@ -175,6 +222,8 @@ impl Listed for Rope {
             cos: args.tensor("cos")?,
             sin: args.tensor("sin")?,
             positions: args.tensor("positions")?,
+            turned_heads: args.optional_attr("turned_heads")?,
+            cache: args.optional_tensor("cache"),
             pairing: if interleaved { Pairing::Interleaved } else { Pairing::Halves },
         })
     }
@@ -184,6 +233,7 @@ impl Listed for Rope {
             case([dtype, DType::F32, DType::I32], [2, 5, 31, 64], 32),
             case([dtype, dtype, DType::I64], [2, 3, 11, 64], 12).attr("interleaved", true),
             case([dtype, dtype, DType::I32], [1, 1, 2, 3], 0),
+            cached(case([dtype, DType::F32, DType::I32], [2, 6, 3, 64], 32)).attr("turned_heads", 3),
         ]
     }
 
@@ -192,7 +242,9 @@ impl Listed for Rope {
         let dim = 2 * pairs + draw.pick(&[0, 0, 1, 32]);
         let shape = [draw.size(1..=3), draw.size(1..=4), draw.size(1..=9), dim];
         let dtypes = [dtype, draw.pick(DType::FLOATS), draw.pick(&[DType::I32, DType::I64])];
-        case(dtypes, shape, pairs).attr("interleaved", draw.flag())
+        let case = case(dtypes, shape, pairs).attr("interleaved", draw.flag());
+        let case = case.attr("turned_heads", shape[1] - draw.size(0..=1));
+        if dim == 2 * pairs && draw.flag() { cached(case) } else { case }
     }
 
     fn benchmarks() -> Vec<Case> {
@@ -208,6 +260,15 @@ fn case([x, tables, positions]: [DType; 3], shape: [usize; 4], pairs: usize) -> 
         .filled("positions", positions, [shape[0], shape[2]], Fill::Below(200))
 }
 
+/// `case` with a cache, and positions that differ.
+fn cached(mut case: Case) -> Case {
+    let (dtype, mut shape) = (case.inputs[0].dtype, case.inputs[0].shape.clone());
+    case.inputs[3].shape = vec![1, shape[2]];
+    case.inputs[3].fill = Fill::Values((0..shape[2]).map(|token| (token * 7 % 11) as f64).collect());
+    shape[2] = 11;
+    case.random("cache", dtype, shape)
+}
+
 /// Elementwise over the first features of the pairs; each lane also turns its partner.
 #[cube(launch_unchecked)]
 fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
@@ -219,6 +280,8 @@ fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     fault: &mut IndexFault,
     rows: usize,
     heads: usize,
+    turned_heads: usize,
+    capacity: ComptimeOption<usize>,
     x_partner: usize,
     out_partner: usize,
     #[comptime] spread: Spread,
@@ -232,12 +295,18 @@ fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
         let position = positions.get::<I>(positions.start(sequence), token);
         let position = fault.checked::<I>(position, sequence * length + token);
         let (cos_row, sin_row) = (cos.start(position), sin.start(position));
-        let (from, to) = (x.start(piece.row), out.start(piece.row));
+        let mut out_row = piece.row;
+        #[comptime]
+        if let ComptimeOption::Some(capacity) = capacity {
+            out_row = piece.row / length * capacity + position;
+        }
+        let (from, to) = (x.start(piece.row), out.start(out_row));
+        let turns = piece.row / length % heads < turned_heads;
         for col in range_stepped(piece.start, piece.end, N::value()) {
             let (a, b) = (x.load::<N>(from, col), x.load::<N>(from + x_partner, col));
             let (cos, sin) = (cos.load::<N>(cos_row, col), sin.load::<N>(sin_row, col));
-            out.store::<f32, N>(to, col, a * cos - b * sin);
-            out.store::<f32, N>(to + out_partner, col, b * cos + a * sin);
+            out.store::<f32, N>(to, col, select(turns, a * cos - b * sin, a));
+            out.store::<f32, N>(to + out_partner, col, select(turns, b * cos + a * sin, b));
         }
     }
 }

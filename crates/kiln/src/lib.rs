@@ -20,5 +20,7 @@ mod session;
 pub use backend::Backend;
 pub use cubecl;
 pub use half::{bf16, f16};
-pub use kiln_launch::{DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Result, Tensor};
+pub use kiln_launch::{
+    DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Recording, Result, Tensor,
+};
 pub use session::Session;

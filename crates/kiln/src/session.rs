@@ -5,7 +5,7 @@ use std::{fmt, sync::Mutex};
 use cubecl::client::Client;
 use cubecl_runtime::runtime::Runtime;
 use kiln_launch::{
-    Context, DType, Device, Element, Error, Event, KernelHandle, Op, Result, Tensor, catch_panic,
+    Context, DType, Device, Element, Error, Event, KernelHandle, Op, Recording, Result, Tensor, catch_panic,
 };
 
 use crate::{
@@ -116,6 +116,11 @@ impl Session {
     /// Plans `op` and compiles its kernels, by running it once into a temporary.
     pub fn prepare<O: Op>(&self, op: &O) -> Result<KernelHandle<O>> {
         self.context.prepare(op, None)
+    }
+
+    /// An empty list of calls, to be replayed.
+    pub fn recording(&self) -> Recording {
+        self.context.recording()
     }
 
     /// An event that completes when all that is queued so far has run.

@@ -78,7 +78,8 @@ impl<E: Numeric> LaunchArg for View<E> {
         let dims = arg.listed[1..].iter().rev().map(|&(len, _)| len);
         let strides = arg.listed.iter().rev().map(|&(_, stride)| stride);
         for scalar in [arg.offset, arg.step, arg.pitch, arg.len].into_iter().chain(dims).chain(strides) {
-            <usize as LaunchArg>::register(scalar, launcher);
+            // A `usize` would cost a lookup of its type. Layouts keep all of these below 2^31.
+            launcher.register_scalar(scalar as u32);
         }
         (arg.access, arg.listed.len())
     }
@@ -88,9 +89,18 @@ impl<E: Numeric> LaunchArg for View<E> {
         builder.scope.register_size::<Bound>(lanes);
         let buffer = BufferCompilationArg { inplace: None };
         let data = <[Vector<E, Bound>] as LaunchArg>::expand(&buffer, builder).expand.into();
-        let [offset, step, pitch, len] = [(); 4].map(|()| <usize as LaunchArg>::expand(&(), builder));
+        let scalar = |builder: &mut KernelBuilder| {
+            let value = <u32 as LaunchArg>::expand(&(), builder);
+            usize::__expand_cast_from::<u32>(&builder.scope, value)
+        };
+        let [offset, step, pitch, len] = [(); 4].map(|()| scalar(builder));
         let [dims, strides] = [listed - 1, listed].map(|count| {
-            <Sequence<usize> as LaunchArg>::expand(&std::iter::repeat_n((), count).collect(), builder)
+            let mut sequence = Sequence::<usize>::__expand_new(&builder.scope);
+            for _ in 0..count {
+                let value = scalar(builder);
+                sequence.__expand_push_method(&builder.scope, value);
+            }
+            sequence
         });
         ViewExpand { data, offset, dims, strides, step, pitch, len, access }
     }

@@ -28,6 +28,9 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
         causal(dtype, [2, 2], [80, 5], 7),
         causal(dtype, [2, 1], [3, 0], 7),
         case(dtype, 2, [4, 2], [45, 77], [40, 24]),
+        case(dtype, 3, [4, 2], [5, 140], [64, 64])
+            .filled("lengths", DType::I32, [3], Fill::Values(vec![140.0, 0.0, 3.0]))
+            .attr("causal", true),
         // Scores far past where `exp` overflows. They are whole numbers, so that they are exact.
         Case::new()
             .filled("q", dtype, [1, 2, 9, 8], Fill::Below(4))
@@ -42,7 +45,8 @@ pub(super) fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
     let (batch, key_heads, group) = (draw.size(1..=2), draw.size(1..=3), draw.size(1..=3));
     let lengths = [draw.size(1..=40), draw.size(1..=140)];
     let case = case(dtype, batch, [key_heads * group, key_heads], lengths, [draw.width(), draw.width()]);
-    case.attr("causal", draw.flag())
+    let ragged = |case: Case| case.filled("lengths", DType::I32, [batch], Fill::Below(lengths[1] + 1));
+    (if draw.flag() { ragged(case) } else { case }).attr("causal", draw.flag())
 }
 
 pub(super) fn benchmarks() -> Vec<Case> {

@@ -59,7 +59,7 @@ pub(super) fn launch(
             launch.matrices(&op.v),
             launch.rows(out).scalar(),
             launch.scratch()?,
-            problem.sizes(),
+            op.sizes(launch, problem)?,
             tile_rows,
             launch.elem(out)?,
         );
@@ -104,10 +104,11 @@ fn cores_kernel<E: Numeric, N: Size>(
     v: &View<E>,
     out: &mut View<E>,
     scratch: &mut Scratch,
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     #[comptime] tile_rows: usize,
     #[define(E)] _elem: ElemType,
 ) {
+    sizes.verify();
     let lanes = N::value();
     let key_block = comptime!(key_block(tile_rows));
     let panels = scratch.own_start::<N>();
@@ -126,15 +127,15 @@ fn cores_kernel<E: Numeric, N: Size>(
         let rows = min(PANELS * lanes, sizes.rows - top);
         let count = rows.div_ceil(lanes);
         for index in 0..count {
-            start_panel::<E, N>(q, sizes, head, top + index * lanes, scratch, &places, index);
+            start_panel::<E, N>(q, &*sizes, head, top + index * lanes, scratch, &places, index);
         }
-        let seen = sizes.seen(top + rows - 1);
+        let seen = sizes.seen(head, top + rows - 1);
         for first in range_stepped(0, seen, key_block) {
             let staged = min(key_block, seen - first);
             stage::<E, N>(k, head, first, staged, scratch, places.keys);
             stage::<E, N>(v, head, first, staged, scratch, places.values);
             for index in 0..count {
-                let seen = sizes.seen(top + min((index + 1) * lanes, rows) - 1);
+                let seen = sizes.seen(head, top + min((index + 1) * lanes, rows) - 1);
                 if first < seen {
                     attend::<N>(scratch, &places, index, first, min(staged, seen - first), tile_rows);
                 }
@@ -142,7 +143,7 @@ fn cores_kernel<E: Numeric, N: Size>(
         }
         for row in 0..rows {
             let (panel, lane) = (places.panel(row / lanes), row % lanes);
-            let scale = sizes.normalizer(top + row, scratch.get(panel.totals * lanes + lane));
+            let scale = sizes.normalizer(head, top + row, scratch.get(panel.totals * lanes + lane));
             let to = out.start(sizes.query(head, top + row));
             for col in 0..out.len {
                 out.set::<f32>(to, col, scratch.get((panel.sums + col) * lanes + lane) * scale);
@@ -171,7 +172,7 @@ fn start_panel<E: Numeric, N: Size>(
     scratch.write::<N>(panel.peaks, Vector::min_value());
     for lane in 0..lanes {
         let row = min(top + lane, sizes.rows - 1);
-        scratch.set(panel.seen * lanes + lane, f32::reinterpret(sizes.seen(row) as u32));
+        scratch.set(panel.seen * lanes + lane, f32::reinterpret(sizes.seen(head, row) as u32));
         let from = q.start(sizes.query(head, row));
         for col in 0..q.len {
             scratch.set((panel.queries + col) * lanes + lane, q.get::<f32>(from, col) * sizes.scale);

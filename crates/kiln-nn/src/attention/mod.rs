@@ -34,6 +34,7 @@ pub struct Attention {
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    lengths: Option<Tensor>,
     causal: bool,
     scale: Option<f32>,
 }
@@ -41,13 +42,19 @@ pub struct Attention {
 impl Attention {
     /// The attention of every query to every key.
     pub fn new(q: &Tensor, k: &Tensor, v: &Tensor) -> Self {
-        Self { q: q.clone(), k: k.clone(), v: v.clone(), causal: false, scale: None }
+        Self { q: q.clone(), k: k.clone(), v: v.clone(), lengths: None, causal: false, scale: None }
     }
 
     /// Whether a query sees only the keys up to its own. The *last* query lines up with the last
     /// key, unlike PyTorch's `is_causal`, so a step against a cache needs no mask.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Uses only the first `lengths[b]` keys of sequence `b`, as if `k` and `v` ended there. `lengths`
+    /// is [batch] of i32. One that is negative or past the keys is an error when the result is read.
+    pub fn lengths(self, lengths: &Tensor) -> Self {
+        Self { lengths: Some(lengths.clone()), ..self }
     }
 
     /// Scales the scores by `scale`, in place of `1 / sqrt(dim)`.
@@ -122,7 +129,9 @@ impl Op for Attention {
     type Variant = Kernel;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        vec![("q", &self.q), ("k", &self.k), ("v", &self.v)]
+        let mut inputs = vec![("q", &self.q), ("k", &self.k), ("v", &self.v)];
+        inputs.extend(self.lengths.iter().map(|lengths| ("lengths", lengths)));
+        inputs
     }
 
     fn problem(&self) -> Result<Problem> {
@@ -139,6 +148,10 @@ impl Op for Attention {
         check.shape(heads.is_multiple_of(key_heads), || {
             format!("the {heads} heads of `q` are no multiple of the {key_heads} heads of `k`")
         })?;
+        if let Some(lengths) = &self.lengths {
+            check.dtype("lengths", lengths, &[DType::I32])?;
+            check.has_shape("lengths", lengths, &[batch])?;
+        }
         check.shape(dim > 0, || "the dim of `q` and `k` is empty".into())?;
         let widest = dim.max(value_dim);
         check.limit(widest, MAX_HEAD_DIM, || format!("a head dim of {widest}"))?;
@@ -186,7 +199,8 @@ impl Op for Attention {
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
-        Ok(reference::attend(&self.q.to_f64()?, &self.k.to_f64()?, &self.v.to_f64()?, problem))
+        let lengths = self.lengths.as_ref().map_or(Ok(vec![problem.keys as f64]), Tensor::to_f64)?;
+        Ok(reference::attend(&self.q.to_f64()?, &self.k.to_f64()?, &self.v.to_f64()?, &lengths, problem))
     }
 }
 
@@ -196,6 +210,7 @@ impl Listed for Attention {
             q: args.tensor("q")?,
             k: args.tensor("k")?,
             v: args.tensor("v")?,
+            lengths: args.optional_tensor("lengths"),
             causal: args.optional_attr("causal")?.unwrap_or(false),
             scale: args.optional_attr("scale")?,
         })

@@ -1,8 +1,9 @@
 //! What all of attention's kernels agree on: how rows are numbered, and which keys each one sees.
 
 use cubecl::prelude::*;
+use kiln_launch::{IndexFault, Launch, Result, View};
 
-use super::Problem;
+use super::{Attention, Problem};
 
 /// The sizes of a problem.
 ///
@@ -16,32 +17,64 @@ pub struct Sizes {
     group: usize,
     queries: usize,
     keys: usize,
-    /// How many keys past its own position a query sees, plus `queries`.
+    /// How many keys past its own position a query sees, plus `queries`, less the number of keys.
     reach: usize,
+    lengths: ComptimeOption<Lengths>,
 }
 
-impl Problem {
-    pub(super) fn sizes(&self) -> SizesLaunch {
-        let Self { key_heads, scale, group, queries, keys, .. } = *self;
-        let reach = keys + if self.causal { 1 } else { queries };
-        SizesLaunch::new(key_heads, self.rows(), scale, group, queries, keys, reach)
+/// The number of keys of each sequence, where that is on the device.
+#[derive(CubeType, CubeLaunch)]
+pub struct Lengths {
+    values: View<i32>,
+    fault: IndexFault,
+}
+
+impl Attention {
+    pub(super) fn sizes(&self, launch: &mut Launch, problem: &Problem) -> Result<SizesLaunch> {
+        let Problem { key_heads, scale, group, queries, keys, causal, .. } = *problem;
+        let lengths = match &self.lengths {
+            Some(lengths) => Some(LengthsLaunch::new(
+                launch.rows(lengths).scalar(),
+                launch.index_fault("lengths", keys + 1)?,
+            )),
+            None => None,
+        };
+        let reach = if causal { 1 } else { queries };
+        Ok(SizesLaunch::new(key_heads, problem.rows(), scale, group, queries, keys, reach, lengths.into()))
     }
 }
 
 #[cube]
 impl Sizes {
+    /// Reports any length that is out of range. Every unit must call it.
+    pub fn verify(&mut self) {
+        #[comptime]
+        if let ComptimeOption::Some(lengths) = &mut self.lengths {
+            for at in range_stepped(ABSOLUTE_POS, lengths.values.len, CUBE_COUNT * CUBE_DIM as usize) {
+                lengths.fault.checked::<i32>(lengths.values.get::<i32>(lengths.values.start(0usize), at), at);
+            }
+        }
+    }
+
     /// The number, among all the rows of `q` and of the result, of `row` of `key_head`.
     pub fn query(&self, key_head: usize, row: usize) -> usize {
         (key_head * self.group + row % self.group) * self.queries + row / self.group
     }
 
-    /// The number of keys that `row` sees, from the first.
-    pub fn seen(&self, row: usize) -> usize {
-        min(max(row / self.group + self.reach, self.queries) - self.queries, self.keys)
+    /// The number of keys that `row` of `key_head` sees, from the first.
+    pub fn seen(&self, key_head: usize, row: usize) -> usize {
+        let mut keys = self.keys;
+        #[comptime]
+        if let ComptimeOption::Some(lengths) = &self.lengths {
+            let sequence = key_head / (self.key_heads / lengths.values.len);
+            let length = lengths.values.get::<i32>(lengths.values.start(0usize), sequence);
+            keys = min(max(length, 0i32) as usize, keys);
+        }
+        min(max(row / self.group + keys + self.reach, self.queries) - self.queries, keys)
     }
 
-    /// What the sums of `row` are multiplied by, given the total of its weights.
-    pub fn normalizer(&self, row: usize, total: f32) -> f32 {
-        select(self.seen(row) == 0, 0.0f32, 1.0f32 / total)
+    /// What the sums of `row` of `key_head` are multiplied by, given the total of its weights.
+    pub fn normalizer(&self, key_head: usize, row: usize, total: f32) -> f32 {
+        select(self.seen(key_head, row) == 0, 0.0f32, 1.0f32 / total)
     }
 }

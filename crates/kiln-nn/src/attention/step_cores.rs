@@ -42,7 +42,7 @@ pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out
             launch.matrices(&op.v),
             launch.rows(out),
             launch.scratch()?,
-            problem.sizes(),
+            op.sizes(launch, problem)?,
             launch.elem(out)?,
         );
     }
@@ -56,9 +56,10 @@ fn step_cores_kernel<E: Numeric, N: Size>(
     v: &View<E>,
     out: &mut View<E>,
     scratch: &mut Scratch,
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     #[define(E)] _elem: ElemType,
 ) {
+    sizes.verify();
     let lanes = N::value();
     let scores_at = scratch.own_start::<N>();
     let states_at = scores_at + KEY_BLOCK / lanes;
@@ -73,9 +74,9 @@ fn step_cores_kernel<E: Numeric, N: Size>(
             scratch.write::<N>(states_at + at, Vector::new(start));
         }
         let (k_top, v_top) = (k.start(head), v.start(head));
-        for first in range_stepped(0, sizes.seen(top + rows - 1), KEY_BLOCK) {
+        for first in range_stepped(0, sizes.seen(head, top + rows - 1), KEY_BLOCK) {
             for row in 0..rows {
-                let count = min(KEY_BLOCK, max(sizes.seen(top + row), first) - first);
+                let count = min(KEY_BLOCK, max(sizes.seen(head, top + row), first) - first);
                 let q_row = q.start(sizes.query(head, top + row));
                 for key in 0..count {
                     let score = dot::<E, N>(q, q_row, k, k_top + (first + key) * k.pitch);
@@ -94,7 +95,7 @@ fn step_cores_kernel<E: Numeric, N: Size>(
         for row in 0..rows {
             let state_at = states_at + row * state_len;
             let total = fold_lanes::<f32, N>(scratch.read::<N>(state_at + 1), Fold::Sum);
-            let scale = Vector::new(sizes.normalizer(top + row, total));
+            let scale = Vector::new(sizes.normalizer(head, top + row, total));
             let to = out.start(sizes.query(head, top + row));
             for vector in 0..v.len.div_ceil(lanes) {
                 out.store::<f32, N>(to, vector * lanes, scratch.read::<N>(state_at + STATE + vector) * scale);

@@ -34,7 +34,7 @@ pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out
             launch.matrices(&op.k),
             launch.matrices(&op.v).scalar(),
             launch.rows(out).scalar(),
-            problem.sizes(),
+            op.sizes(launch, problem)?,
             launch.elem(out)?,
         );
     }
@@ -47,14 +47,15 @@ fn step_cubes_kernel<E: Numeric, N: Size>(
     k: &View<E>,
     v: &View<E>,
     out: &mut View<E>,
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     #[define(E)] _elem: ElemType,
 ) {
+    sizes.verify();
     let unit = UNIT_POS as usize;
     let mut weights = Shared::<[f32]>::new_slice(CUBE_UNITS);
     for task in range_stepped(CUBE_POS, sizes.key_heads * sizes.rows, CUBE_COUNT) {
         let (head, row) = (task / sizes.rows, task % sizes.rows);
-        let (query, seen) = (sizes.query(head, row), sizes.seen(row));
+        let (query, seen) = (sizes.query(head, row), sizes.seen(head, row));
         let (q_row, k_top, v_top) = (q.start(query), k.start(head), v.start(head));
         let mut peak = f32::min_value();
         let mut own_total = 0.0f32;
@@ -89,7 +90,7 @@ fn step_cubes_kernel<E: Numeric, N: Size>(
         for own in 0..OWN {
             let col = unit + own * CUBE_UNITS;
             if col < v.len {
-                out.set::<f32>(out.start(query), col, sums[own] * sizes.normalizer(row, total));
+                out.set::<f32>(out.start(query), col, sums[own] * sizes.normalizer(head, row, total));
             }
         }
     }

@@ -35,7 +35,7 @@ pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out
             launch.matrices(&op.k),
             launch.matrices(&op.v),
             launch.rows(out),
-            problem.sizes(),
+            op.sizes(launch, problem)?,
             problem.value_dim.div_ceil(SIDE).next_power_of_two(),
             launch.elem(out)?,
         );
@@ -49,10 +49,11 @@ fn tiles_kernel<E: Numeric>(
     k: &View<E>,
     v: &View<E>,
     out: &mut View<E>,
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     #[comptime] value_tiles: usize,
     #[define(E)] _elem: ElemType,
 ) {
+    sizes.verify();
     let unit = UNIT_POS as usize;
     let mut queries = Stage::new(SIDE, SIDE);
     let mut operand = Stage::new(SIDE, SIDE);
@@ -63,7 +64,7 @@ fn tiles_kernel<E: Numeric>(
     for task in range_stepped(CUBE_POS, sizes.key_heads * row_tiles, CUBE_COUNT) {
         let (head, top) = (task / row_tiles, task % row_tiles * SIDE);
         let rows = min(SIDE, sizes.rows - top);
-        let seen = sizes.seen(top + rows - 1);
+        let seen = sizes.seen(head, top + rows - 1);
         let mut peak = f32::min_value();
         let mut total = 0.0f32;
         let mut sums = zeros(comptime!(value_tiles * OWN));
@@ -90,7 +91,7 @@ fn tiles_kernel<E: Numeric>(
             sync_cube();
 
             if unit < SIDE {
-                let count = min(max(sizes.seen(top + unit), first) - first, SIDE);
+                let count = min(max(sizes.seen(head, top + unit), first) - first, SIDE);
                 let old_peak = peak;
                 for key in 0..count {
                     peak = max(peak, weights.get(unit, key));
@@ -123,7 +124,7 @@ fn tiles_kernel<E: Numeric>(
         }
 
         if unit < SIDE {
-            factors[unit] = sizes.normalizer(top + unit, total);
+            factors[unit] = sizes.normalizer(head, top + unit, total);
         }
         sync_cube();
         #[unroll]

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use kiln::{Error, Event, KernelHandle, Session, Tensor, cubecl::future::block_on, ops::Linear};
+use kiln::{Error, Event, KernelHandle, Recording, Session, Tensor, cubecl::future::block_on, ops::Linear};
 
 use crate::{SESSIONS, grids::Numbering};
 
 #[test]
 fn what_threads_share_is_send_and_sync() {
     fn shared<T: Send + Sync>() {}
-    shared::<(Session, Tensor, Event, KernelHandle<Linear>)>();
+    shared::<(Session, Tensor, Event, KernelHandle<Linear>, Recording)>();
 }
 
 /// A session with no other test's failures in it.

@@ -1,8 +1,12 @@
 //! A failure on the device reaches whoever reads a result that depends on it, and nobody else.
 
-use kiln::{Error, ops::Rope};
+use kiln::{
+    DType, Error,
+    ops::{Cast, Rope},
+};
+use kiln_launch::{Context, MAX_ELEMENTS};
 
-use crate::{SESSIONS, grids::Numbering};
+use crate::{SESSIONS, grids::Numbering, say};
 
 #[test]
 fn a_bad_index_fails_its_dependents_alone() {
@@ -58,5 +62,26 @@ fn a_kernel_that_does_not_compile_is_an_error_and_the_device_survives() {
             "{error}"
         );
         assert_eq!(s.add(&good, &good).unwrap().to_vec::<f32>().unwrap(), [2.0]);
+    }
+}
+
+#[test]
+fn a_failed_allocation_is_an_error_and_the_session_survives() {
+    for s in SESSIONS.iter() {
+        let len = s.device().max_buffer_bytes / size_of::<i64>() + (1 << 20);
+        if len > MAX_ELEMENTS || s.backend() == "cpu" {
+            say(&format!("\nNOT RUN on {}: no tensor is sure to fail to allocate there", s.backend()));
+            continue;
+        }
+        // Without kiln's own check of the limit, the device has to refuse.
+        let mut device = s.device().clone();
+        device.max_buffer_bytes = usize::MAX;
+        let context = Context::new(s.context().client(), device);
+        assert!(matches!(context.empty(&[len], DType::I64), Err(Error::Device { .. })));
+        let one = context.tensor(&[7i64], &[1]).unwrap();
+        let copy =
+            |len| context.run(&Cast::new(&one.broadcast_to([len]).unwrap(), DType::I64), None, None).unwrap();
+        assert!(matches!(copy(len).slice(0, 0..1).unwrap().to_vec::<i64>(), Err(Error::Device { .. })));
+        assert_eq!(copy(2).to_vec::<i64>().unwrap(), [7, 7]);
     }
 }

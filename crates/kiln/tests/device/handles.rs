@@ -5,7 +5,7 @@ use kiln::{
     ops::{Add, IndexSelect, Matmul},
 };
 
-use crate::{SESSIONS, grids::Numbering};
+use crate::{CORES, SESSIONS, grids::Numbering};
 
 #[test]
 fn a_handle_runs_new_tensors_on_its_variant() {
@@ -48,6 +48,7 @@ fn preparing_finds_a_broken_kernel_but_ignores_the_contents_of_inputs() {
 
 #[test]
 fn eight_threads_share_a_handle_for_many_launches() {
+    let _turn = CORES.lock();
     for s in SESSIONS.iter() {
         // A software GPU is too slow for more.
         let launches = if s.backend() == "cpu" { 12_500 } else { 500 };

@@ -7,9 +7,13 @@ mod grids;
 mod handles;
 mod lending;
 mod operators;
+mod recordings;
 mod sessions;
 
-use std::{io::Write, sync::LazyLock};
+use std::{
+    io::Write,
+    sync::{LazyLock, Mutex},
+};
 
 use kiln::{Backend, Session};
 
@@ -17,6 +21,9 @@ use kiln::{Backend, Session};
 fn say(text: &str) {
     writeln!(std::io::stderr().lock(), "{text}").unwrap();
 }
+
+/// Held by the long tests. The CPU's workers spin, so two such tests at once take far longer than in turn.
+static CORES: Mutex<()> = Mutex::new(());
 
 /// A session on each backend that this build and this machine have. A missing one is named; in CI
 /// only CUDA may be missing.

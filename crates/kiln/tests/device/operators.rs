@@ -4,7 +4,7 @@ use kiln::{DType, Session, ops};
 use kiln_check::{Effort, Report, check};
 use kiln_launch::{Context, DeviceKind};
 
-use crate::{SESSIONS, say};
+use crate::{CORES, SESSIONS, say};
 
 fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
     let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} cannot be `{text}`"));
@@ -18,11 +18,12 @@ fn other_cpu(session: &Session) -> Option<Context> {
     let DeviceKind::Cpu(cpu) = &mut device.kind else { return None };
     (cpu.cores, cpu.registers, device.vector_width) =
         if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
-    Some(Context::new(kiln::cubecl::Device::cpu().unwrap().client(), device))
+    Some(Context::new(session.context().client(), device))
 }
 
 #[test]
 fn every_variant_agrees_with_its_reference() {
+    let _turn = CORES.lock();
     let effort = Effort {
         dtypes: DType::FLOATS,
         random_cases: setting("KILN_TEST_CASES", 24),

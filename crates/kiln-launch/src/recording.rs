@@ -1,0 +1,88 @@
+//! A list of calls that is checked and planned once, and run many times.
+
+use std::fmt;
+
+use crate::{
+    Context, DeviceKind, Op, Result, Tensor,
+    runner::{Captured, Job},
+};
+
+/// Calls on fixed tensors, to be replayed as their contents change.
+///
+/// From its second replay on, it is a device graph where CubeCL has one, and otherwise a prepared
+/// list. It keeps its tensors alive.
+pub struct Recording {
+    context: Context,
+    calls: Vec<Call>,
+    stage: Stage,
+}
+
+struct Call {
+    job: Box<dyn Fn(&Context) -> Result<Job> + Send + Sync>,
+    bytes: usize,
+}
+
+enum Stage {
+    /// Not yet replayed. A graph is not worth making for one replay.
+    New,
+    ReplayedOnce,
+    List,
+    Graph(Captured),
+}
+
+impl Context {
+    /// An empty recording.
+    pub fn recording(&self) -> Recording {
+        Recording { context: self.clone(), calls: Vec::new(), stage: Stage::New }
+    }
+}
+
+impl Recording {
+    /// Checks and plans `op` into `out`, and adds it to the list. Nothing runs yet.
+    pub fn push<O>(&mut self, op: O, out: &Tensor) -> Result<()>
+    where
+        O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync,
+    {
+        let (problem, out) = self.context.check(&op, Some(out))?;
+        let plan = self.context.plan::<O>(&problem, None)?;
+        self.context.job(&op, &problem, &plan, &out)?;
+        let bytes = O::cost(&problem).bytes;
+        self.calls
+            .push(Call { job: Box::new(move |context| context.job(&op, &problem, &plan, &out)), bytes });
+        self.stage = Stage::New;
+        Ok(())
+    }
+
+    /// Queues every call, in order.
+    pub fn replay(&mut self) -> Result<()> {
+        let context = &self.context;
+        let jobs = || self.calls.iter().map(|call| (call.job)(context)).collect::<Result<Vec<_>>>();
+        match &self.stage {
+            Stage::Graph(captured) => context.queue().replay(captured)?,
+            Stage::ReplayedOnce => {
+                let (jobs, twins) = (jobs()?, jobs()?);
+                self.stage = context.queue().capture(jobs, twins)?.map_or(Stage::List, Stage::Graph);
+            }
+            Stage::New | Stage::List => {
+                let jobs = jobs()?;
+                let mut queue = context.queue();
+                jobs.into_iter().zip(&self.calls).try_for_each(|(job, call)| queue.push(job, call.bytes))?;
+                if let (Stage::New, DeviceKind::Gpu { .. }) = (&self.stage, context.device().kind) {
+                    self.stage = Stage::ReplayedOnce;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it has become a device graph.
+    pub fn is_graph(&self) -> bool {
+        matches!(self.stage, Stage::Graph(_))
+    }
+}
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Recording({} calls)", self.calls.len())
+    }
+}

@@ -1,0 +1,178 @@
+//! Running jobs, on the device's thread, and keeping track of what failed.
+
+use std::{ops::Range, sync::Arc};
+
+use cubecl::client::{Client, Graph};
+
+use crate::{
+    Error, Result, catch_panic,
+    faults::{Faults, Kept, Slots, Watch},
+    storage::{GRANULE, Health, Storage},
+};
+
+pub(crate) type Kernel = Box<dyn FnOnce(&Client) + Send>;
+
+/// What an operator call reads and writes.
+pub(crate) struct Effect {
+    pub op: &'static str,
+    pub inputs: Vec<Arc<Storage>>,
+    pub outputs: Vec<Arc<Storage>>,
+    /// Whether it writes every element of `outputs`, so that an earlier failure there is void.
+    pub overwrites: bool,
+    pub scratch: Option<Arc<Storage>>,
+}
+
+/// One operator call.
+pub(crate) struct Job {
+    pub effect: Effect,
+    pub watches: Vec<Watch>,
+    pub kernels: Vec<Kernel>,
+}
+
+/// Jobs as a device graph. It keeps all their buffers alive.
+pub(crate) struct Captured {
+    graph: Graph,
+    effects: Vec<(Effect, Slots)>,
+    flags: Kept,
+}
+
+pub(crate) struct Runner {
+    pub client: Client,
+    faults: Faults,
+    /// An empty buffer that gathers the health of every job since it was last taken.
+    pub summary: Arc<Storage>,
+}
+
+impl Runner {
+    pub fn new(client: Client) -> Self {
+        Self { client, faults: Faults::new(), summary: Storage::new(0) }
+    }
+
+    /// Launches a job's kernels, unless an input has failed, and says whether all went well.
+    pub fn run(&mut self, Job { effect, watches, kernels }: Job) -> bool {
+        self.make_room();
+        let slots = watches.into_iter().fold(0, |slots, watch| slots | self.faults.watch(watch));
+        self.record(&effect, slots, |runner| runner.launch(&effect, slots, kernels))
+    }
+
+    /// Runs `jobs`, and makes a graph of `twins`, which are the same again, if the device can.
+    pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Option<Captured> {
+        let prepared = self.client.graph_prepare().is_ok();
+        let failures = jobs.into_iter().map(|job| self.run(job)).filter(|ran| !ran).count();
+        if !prepared {
+            return None;
+        }
+        let started = failures == 0 && self.client.start_capture().is_ok();
+        let mut flags = Kept::default();
+        let record = |Job { effect, watches, kernels }| {
+            let slots = watches
+                .into_iter()
+                .try_fold(0, |slots, watch| Some(slots | self.faults.keep(watch, &mut flags)?))?;
+            self.launch(&effect, slots, kernels).ok().map(|()| (effect, slots))
+        };
+        let effects: Option<Vec<_>> = started.then(|| twins.into_iter().map(record).collect()).flatten();
+        // This also ends a capture that was only prepared.
+        let graph = self.client.stop_capture().ok();
+        Some(Captured { graph: graph?, effects: effects?, flags })
+    }
+
+    /// Runs a graph. It cannot skip a job whose input has failed, but that job's outputs fail alike.
+    pub fn replay(&mut self, Captured { graph, effects, flags }: &Captured) {
+        self.make_room();
+        self.faults.arm(flags);
+        // SAFETY: `effects` and `flags` keep every buffer of the graph alive, and all work on them is
+        // on this one stream.
+        let outcome = catch_panic(|| unsafe { graph.replay() }.map_err(|error| error.to_string())).flatten();
+        for (effect, slots) in effects {
+            self.record(effect, *slots, |_| outcome.clone());
+        }
+    }
+
+    /// Gives a long-lived buffer its memory, with `contents` if there are any.
+    pub fn allocate(&self, storage: &Storage, contents: Option<Vec<u8>>) -> Result<()> {
+        let allocate = || {
+            self.client
+                .check([storage.allocate_lasting(&self.client, contents)])
+                .map_err(|error| error.to_string())
+        };
+        catch_panic(allocate).flatten().map_err(|error| failed("tensor", error))
+    }
+
+    /// Clears or fails every buffer that depends on a fault flag.
+    pub fn resolve_faults(&mut self) {
+        self.faults.resolve(&self.client);
+    }
+
+    fn make_room(&mut self) {
+        if self.faults.is_full() {
+            self.resolve_faults();
+        }
+    }
+
+    fn launch(&self, effect: &Effect, slots: Slots, kernels: Vec<Kernel>) -> Result<(), String> {
+        let client = &self.client;
+        let launch = || {
+            if slots != 0 {
+                self.faults.prepare(client);
+            }
+            for storage in effect.inputs.iter().chain(&effect.scratch) {
+                storage.allocate(client);
+            }
+            let handles: Vec<_> = effect.outputs.iter().map(|output| output.allocate(client)).collect();
+            // A later launch would wipe CubeCL's record of a failure, so each is checked.
+            kernels.into_iter().try_for_each(|kernel| {
+                kernel(client);
+                match client.is_capturing() {
+                    true => Ok(()),
+                    false => client.check(handles.iter().copied()).map_err(|error| error.to_string()),
+                }
+            })
+        };
+        catch_panic(launch).flatten()
+    }
+
+    /// Calls `launch` unless an input has failed, and records the outcome on the outputs.
+    fn record(
+        &mut self,
+        effect: &Effect,
+        slots: Slots,
+        launch: impl FnOnce(&Self) -> Result<(), String>,
+    ) -> bool {
+        let mut health = Health { failure: None, suspects: slots };
+        let kept = effect.outputs.iter().filter(|_| !effect.overwrites);
+        effect.inputs.iter().chain(kept).for_each(|storage| health.merge(&storage.health()));
+        if health.failure.is_none() {
+            health.failure = launch(self).err().map(|error| failed(effect.op, error));
+        }
+        for storage in effect.outputs.iter().chain([&self.summary]) {
+            if health.suspects != 0 && storage.health().suspects == 0 {
+                self.faults.track(storage);
+            }
+        }
+        effect.outputs.iter().for_each(|output| output.health().clone_from(&health));
+        self.summary.health().merge(&health);
+        health.failure.is_none()
+    }
+}
+
+pub(crate) fn download<T: bytemuck::Pod>(
+    client: &Client,
+    storage: &Storage,
+    span: Range<usize>,
+) -> Result<Vec<T>> {
+    if span.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (start, end) = (span.start * size_of::<T>(), span.end * size_of::<T>());
+    let skipped = start / GRANULE * GRANULE;
+    let unread = storage.padded_bytes() - end.next_multiple_of(GRANULE);
+    let handle = storage.allocate(client).clone();
+    let handle = handle.offset_start(skipped as u64).offset_end(unread as u64);
+    let bytes = client.read_one(handle).map_err(|error| failed("read", error))?;
+    // On the CPU `bytes` is the live buffer, so it is copied before any other launch.
+    Ok(bytemuck::pod_collect_to_vec(&bytes[start - skipped..end - skipped]))
+}
+
+pub(crate) fn failed(op: &'static str, reason: impl ToString) -> Error {
+    Error::Device { op, reason: reason.to_string() }
+}

@@ -1,0 +1,105 @@
+//! Recordings give what their calls would, as a list and as a graph.
+
+use kiln::{
+    DType, Error, Recording, Session, Tensor,
+    ops::{Add, Attention, IndexSelect, Rope},
+};
+
+use crate::{SESSIONS, grids::Numbering};
+
+/// `sum += table[index]`, with `picked` between. Gives the recording, `index` and `sum`.
+fn accumulator(s: &Session) -> (Recording, Tensor, Tensor) {
+    let table = s.tensor(&[1.0f32, 10.0, 100.0], [3]).unwrap();
+    let (index, sum) = (s.empty([1], DType::I32).unwrap(), s.tensor(&[0.0f32], [1]).unwrap());
+    let picked = s.empty([1], DType::F32).unwrap();
+    let mut recording = s.recording();
+    recording.push(IndexSelect::new(&table, 0, &index), &picked).unwrap();
+    recording.push(Add::new(&sum, &picked), &sum).unwrap();
+    (recording, index, sum)
+}
+
+fn set(s: &Session, tensor: &Tensor, value: i32) {
+    s.copy_into(&s.tensor(&[value], [1]).unwrap(), tensor).unwrap();
+}
+
+#[test]
+fn each_replay_runs_once_on_the_contents_of_its_time() {
+    for s in SESSIONS.iter() {
+        let (mut recording, index, sum) = accumulator(s);
+        assert_eq!(sum.to_vec::<f32>().unwrap(), [0.0]);
+        for value in [0, 1, 2, 1, 2, 2] {
+            set(s, &index, value);
+            recording.replay().unwrap();
+            // Memory that the recording let go of would be reused here.
+            s.add(&sum, &s.tensor(&[5.0f32], [1]).unwrap()).unwrap();
+        }
+        assert_eq!(sum.to_vec::<f32>().unwrap(), [321.0]);
+        assert_eq!(recording.is_graph(), s.backend() != "cpu");
+    }
+}
+
+#[test]
+fn a_bad_index_fails_any_replay_and_the_next_one_works() {
+    for s in SESSIONS.iter() {
+        let (mut recording, index, sum) = accumulator(s);
+        let error = Error::IndexOutOfRange { op: "index_select", argument: "index", position: 0, bound: 3 };
+        for (value, expected) in [(3, Err(error)), (1, Ok(vec![10.0f32]))].into_iter().cycle().take(6) {
+            s.copy_into(&s.tensor(&[0.0f32], [1]).unwrap(), &sum).unwrap();
+            set(s, &index, value);
+            recording.replay().unwrap();
+            assert_eq!(sum.to_vec(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_failed_input_fails_a_replay() {
+    for s in SESSIONS.iter() {
+        let (mut recording, index, sum) = accumulator(s);
+        set(s, &index, 0);
+        (0..3).for_each(|_| recording.replay().unwrap());
+        s.run_into(
+            &IndexSelect::new(&s.tensor(&[0], [1]).unwrap(), 0, &s.tensor(&[5], [1]).unwrap()),
+            &index,
+        )
+        .unwrap();
+        recording.replay().unwrap();
+        assert!(matches!(sum.to_vec::<f32>(), Err(Error::IndexOutOfRange { bound: 1, .. })));
+    }
+}
+
+#[test]
+fn a_broken_kernel_makes_no_graph_and_spares_the_device() {
+    for s in SESSIONS.iter() {
+        let (mut recording, out) = (s.recording(), s.empty([1], DType::F32).unwrap());
+        assert!(matches!(
+            recording.push(Numbering { len: 2, broken: false }, &out),
+            Err(Error::Shape { .. })
+        ));
+        recording.push(Numbering { len: 1, broken: true }, &out).unwrap();
+        for _ in 0..3 {
+            recording.replay().unwrap();
+            assert!(out.to_vec::<f32>().unwrap_err().to_string().contains("on purpose"));
+        }
+        assert!(!recording.is_graph());
+        assert_eq!(s.run(&Numbering { len: 2, broken: false }).unwrap().to_vec::<f32>().unwrap(), [0.0, 1.0]);
+    }
+}
+
+#[test]
+fn a_step_past_the_cache_is_an_error() {
+    for s in SESSIONS.iter() {
+        let (x, cache) =
+            (s.tensor(&[1.0f32; 2], [1, 1, 1, 2]).unwrap(), s.tensor(&[1.0f32; 4], [1, 1, 2, 2]).unwrap());
+        let (table, at) =
+            (s.tensor(&[1.0f32; 9], [9, 1]).unwrap(), |value: i32| s.tensor(&[value], [1]).unwrap());
+        let message = |result: kiln::Result<Tensor>| result.unwrap().to_vec::<f32>().unwrap_err().to_string();
+        assert!(message(s.run(&Rope::new(&x, &table, &table, &at(2)).cache(&cache))).contains("0..2"));
+        for length in [-1, 3] {
+            assert!(
+                message(s.run(&Attention::new(&x, &cache, &cache).lengths(&at(length))))
+                    .contains("`lengths`")
+            );
+        }
+    }
+}
