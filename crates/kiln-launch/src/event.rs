@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Check, Context, Error, Result, catch_panic, mark::Mark};
+use crate::{Check, Context, Error, Result, catch_panic, mark::Mark, runner::guarded};
 
 /// A point in a session's work. Clones share it, and it can be `.await`ed.
 ///
@@ -158,8 +158,7 @@ fn serve(requests: mpsc::Receiver<Request>) {
     // The latest failure, and the number of the first event after it.
     let mut failure: Option<(u64, Error)> = None;
     for Request { event, mark, context, reported } in requests {
-        let reached = catch_panic(|| mark.wait(&context));
-        let reached = reached.unwrap_or_else(|reason| Err(Error::Device { op: "event", reason }));
+        let reached = guarded("event", || mark.wait(&context));
         if let Err(error) = &reached {
             failure = Some((event.0.number, error.clone()));
         }

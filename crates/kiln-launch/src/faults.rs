@@ -10,7 +10,11 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use cubecl::{bytes::Bytes, client::Client, prelude::*};
 
-use crate::{Error, runner::download, storage::Storage};
+use crate::{
+    Error,
+    runner::{download, guarded},
+    storage::Storage,
+};
 
 /// A set of words of the flag buffer.
 pub(crate) type Slots = u128;
@@ -38,7 +42,7 @@ pub struct IndexFault {
 #[cube]
 impl IndexFault {
     /// Gives `index` if it is in range. Otherwise reports `position`, its place in the index
-    /// tensor, and gives 0.
+    /// tensor as it is broadcast, and gives 0.
     pub fn checked<I: Numeric>(&mut self, index: I, position: usize) -> usize {
         let valid = index >= I::from_int(0) && index < I::cast_from(self.bound);
         if !valid {
@@ -172,8 +176,10 @@ impl Faults {
         if self.armed.is_empty() {
             return;
         }
-        self.prepare(client);
-        let flags = download::<u32>(client, &self.flags, 0..SLOTS);
+        let flags = guarded("read", || {
+            self.prepare(client);
+            download::<u32>(client, &self.flags, 0..SLOTS)
+        });
         let verdict = |(slot, meaning): (usize, Arc<Meaning>)| {
             let Meaning { op, argument, bound } = *meaning;
             match &flags {

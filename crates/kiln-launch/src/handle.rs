@@ -20,6 +20,9 @@ impl<O: Op> KernelHandle<O> {
         // CubeCL compiles a kernel only by launching it. The inputs' contents may mean nothing yet, so
         // a bad index in them is nobody's concern.
         let job = context.job(op, &problem, &plan, &out)?;
+        Check(O::NAME).argument(job.effect.outputs.len() == 1, || {
+            "it cannot be prepared, because running it would change a lent value".into()
+        })?;
         match context.queue().aside(job)? {
             Some(error @ Error::Device { .. }) => Err(error),
             _ => Ok(Self(Arc::new(Prepared { context: context.clone(), problem, plan }))),

@@ -16,7 +16,7 @@ use cubecl::client::Client;
 use cubecl_environment::stream::StreamId;
 
 use crate::{
-    Element, Error, Result,
+    Element, Error, Result, catch_panic,
     event::Events,
     mark::Mark,
     runner::{Captured, Job, Runner, download, failed},
@@ -183,7 +183,8 @@ impl Queue {
                     Step::Revoke(storage, error) => storage.health().failure = Some(error),
                     Step::Pass(mark) => {
                         let summary = std::mem::replace(&mut self.runner.summary, Storage::new(0));
-                        mark.pass(&self.runner.client, self.synchronous, summary);
+                        // The waiter reports a mark that was never passed.
+                        let _ = catch_panic(|| mark.pass(&self.runner.client, self.synchronous, summary));
                     }
                 }
             }

@@ -90,12 +90,10 @@ impl Runner {
 
     /// Gives a long-lived buffer its memory, with `contents` if there are any.
     pub fn allocate(&self, storage: &Storage, contents: Option<Vec<u8>>) -> Result<()> {
-        let allocate = || {
-            self.client
-                .check([storage.allocate_lasting(&self.client, contents)])
-                .map_err(|error| error.to_string())
-        };
-        catch_panic(allocate).flatten().map_err(|error| failed("tensor", error))
+        guarded("tensor", || {
+            let handle = storage.allocate_lasting(&self.client, contents);
+            self.client.check([handle]).map_err(|error| failed("tensor", error))
+        })
     }
 
     /// Clears or fails every buffer that depends on a fault flag.
@@ -171,6 +169,11 @@ pub(crate) fn download<T: bytemuck::Pod>(
     let bytes = client.read_one(handle).map_err(|error| failed("read", error))?;
     // On the CPU `bytes` is the live buffer, so it is copied before any other launch.
     Ok(bytemuck::pod_collect_to_vec(&bytes[start - skipped..end - skipped]))
+}
+
+/// `call`, with a panic as its error. One that escaped would drop the rest of a batch unrun.
+pub(crate) fn guarded<T>(op: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_panic(call).unwrap_or_else(|reason| Err(failed(op, reason)))
 }
 
 pub(crate) fn failed(op: &'static str, reason: impl ToString) -> Error {

@@ -67,23 +67,24 @@ impl Context {
 }
 
 impl Launch<'_> {
-    /// `lent`, for a kernel's `&NameLent`.
+    /// `lent`, for a kernel's `&NameLent`. Nothing tracks writes through it, so never give it to a
+    /// `&mut`.
     pub fn lent<T>(&mut self, lent: &Lent<T>) -> Result<LentArg<T>> {
-        for tensor in lent.packed.tensors().chain([&lent.packed.slices]) {
+        for tensor in lent.packed.tensors.iter().chain([&lent.packed.slices]) {
             self.also_reads(tensor)?;
         }
-        Ok(LentArg(lent.packed.clone(), PhantomData))
+        Ok(lent.packed.arg())
     }
 
     /// `lent`, for a kernel's `&mut NameLent`. Its tensors may share a buffer with nothing else in
-    /// the launch.
+    /// the launch. For a second kernel, clone the argument.
     pub fn lent_mut<T>(&mut self, lent: &Lent<T>) -> Result<LentArg<T>> {
         Check(self.op())
             .argument(lent.writable, || "a value that is lent by `&` cannot be written".into())?;
-        for tensor in lent.packed.tensors().chain([&lent.packed.slices]) {
+        for tensor in lent.packed.tensors.iter().chain([&lent.packed.slices]) {
             self.also_writes(tensor)?;
         }
-        Ok(LentArg(lent.packed.clone(), PhantomData))
+        Ok(lent.packed.arg())
     }
 }
 

@@ -55,11 +55,10 @@ fn store_as(#[comptime] elem: ElemType) {
     intrinsic!(|scope| scope.register_type::<Stored>(elem))
 }
 
-pub(super) fn register(tensor: &crate::Tensor, elem: ElemType, launcher: &mut KernelLauncher) -> Class {
+pub(super) fn register(view: ViewArg, rows: usize, elem: ElemType, launcher: &mut KernelLauncher) -> Class {
     launcher.with_scope(|scope| scope.register_type::<Stored>(elem));
-    let rows: usize = tensor.shape().iter().rev().skip(1).product();
     <usize as LaunchArg>::register(rows, launcher);
-    View::<Stored>::register(ViewArg::new(tensor, 1, 1), launcher)
+    View::<Stored>::register(view, launcher)
 }
 
 pub(super) fn expand(elem: ElemType, class: &Class, builder: &mut KernelBuilder) -> LentViewExpand {

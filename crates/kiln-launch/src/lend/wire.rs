@@ -5,10 +5,14 @@ use std::{any::Any, collections::HashMap, marker::PhantomData, ops::Range, sync:
 use cubecl::{ir::ElemType, prelude::*};
 
 use super::{Lend, Plain, view};
-use crate::{Check, Context, DType, MAX_ELEMENTS, Result, Tensor, storage::GRANULE, view::Class};
+use crate::{
+    Check, Context, DType, MAX_ELEMENTS, Result, Tensor, ViewArg,
+    storage::{GRANULE, Storage},
+    view::Class,
+};
 
 /// A field, as a launch needs it.
-pub(super) enum Field {
+enum Field {
     Scalar {
         elem: ElemType,
         bytes: Vec<u8>,
@@ -20,25 +24,25 @@ pub(super) enum Field {
     },
     Tensor {
         elem: ElemType,
-        tensor: Tensor,
+        rows: usize,
+        view: ViewArg,
     },
     Presence(bool),
 }
 
 /// A packed struct.
-pub(crate) struct Packed {
-    pub(super) fields: Vec<Field>,
+pub(super) struct Packed {
+    fields: Arc<[Field]>,
+    /// Its tensor fields.
+    pub tensors: Vec<Tensor>,
     /// The contents of its slices, as words.
     pub slices: Tensor,
 }
 
 impl Packed {
-    /// Its tensor fields.
-    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.fields.iter().filter_map(|field| match field {
-            Field::Tensor { tensor, .. } => Some(tensor),
-            _ => None,
-        })
+    /// The launch argument. It holds no tensor, or a queue would keep its own context alive.
+    pub fn arg<T>(&self) -> LentArg<T> {
+        LentArg { fields: self.fields.clone(), slices: self.slices.storage.clone(), host: PhantomData }
     }
 }
 
@@ -46,15 +50,17 @@ impl Packed {
 pub struct Packer<'host> {
     context: &'host Context,
     fields: Vec<Field>,
+    tensors: Vec<Tensor>,
     contents: Vec<&'host [u8]>,
     bytes: usize,
 }
 
 impl<'host> Packer<'host> {
     pub(super) fn upload(context: &'host Context, value: &'host impl Lend) -> Result<Packed> {
-        let mut packer = Self { context, fields: Vec::new(), contents: Vec::new(), bytes: 0 };
+        let mut packer =
+            Self { context, fields: Vec::new(), tensors: Vec::new(), contents: Vec::new(), bytes: 0 };
         value.pack(&mut packer)?;
-        let Self { fields, contents, bytes, .. } = packer;
+        let Self { fields, tensors, contents, bytes, .. } = packer;
         // The narrowest elements must be within reach of 32 bits too.
         let limit = context.device().max_buffer_bytes.min(MAX_ELEMENTS.saturating_mul(2));
         Check("lend").limit(bytes, limit, || format!("a total of {bytes} bytes in slices"))?;
@@ -64,7 +70,8 @@ impl<'host> Packer<'host> {
             all.resize(all.len().next_multiple_of(GRANULE), 0);
         }
         Ok(Packed {
-            fields,
+            fields: fields.into(),
+            tensors,
             slices: context.tensor_from_bytes(all, &[bytes / size_of::<i32>()], DType::I32)?,
         })
     }
@@ -85,7 +92,9 @@ impl<'host> Packer<'host> {
     pub(super) fn tensor(&mut self, tensor: &Tensor) -> Result<()> {
         self.context.check_owned("lend", "value", tensor)?;
         let elem = self.context.device().storage_type(tensor.dtype())?;
-        self.fields.push(Field::Tensor { elem, tensor: tensor.clone() });
+        let rows = tensor.shape().iter().rev().skip(1).product();
+        self.fields.push(Field::Tensor { elem, rows, view: ViewArg::new(tensor, 1, 1) });
+        self.tensors.push(tensor.clone());
         Ok(())
     }
 
@@ -111,19 +120,29 @@ impl Unpacker<'_> {
 }
 
 /// The launch argument of a lent `T`.
-pub struct LentArg<T>(pub(crate) Arc<Packed>, pub(crate) PhantomData<fn(T)>);
+pub struct LentArg<T> {
+    fields: Arc<[Field]>,
+    slices: Arc<Storage>,
+    host: PhantomData<fn(T)>,
+}
+
+impl<T> Clone for LentArg<T> {
+    fn clone(&self) -> Self {
+        Self { fields: self.fields.clone(), slices: self.slices.clone(), host: PhantomData }
+    }
+}
 
 impl<T> LentArg<T> {
     /// Registers the fields. The buffer of slices is bound once for each element type in it.
     pub fn register(self, launcher: &mut KernelLauncher) -> Outline {
         let (mut outline, mut bound) = (Vec::new(), Vec::new());
-        for field in &self.0.fields {
+        for field in self.fields.iter() {
             match field {
                 Field::Scalar { elem, bytes } => launcher.register_scalar_raw(bytes, *elem),
                 Field::Slice { elem, range } => {
                     if !bound.contains(elem) {
                         bound.push(*elem);
-                        let storage = &self.0.slices.storage;
+                        let storage = &self.slices;
                         // SAFETY: the length is that of the storage itself.
                         let buffer = unsafe {
                             BufferArg::from_raw_parts(storage.bound(), storage.bytes / elem.size())
@@ -133,8 +152,8 @@ impl<T> LentArg<T> {
                     <usize as LaunchArg>::register(range.start, launcher);
                     <usize as LaunchArg>::register(range.end, launcher);
                 }
-                Field::Tensor { elem, tensor } => {
-                    outline.push(Choice::Tensor(*elem, view::register(tensor, *elem, launcher)))
+                Field::Tensor { elem, rows, view } => {
+                    outline.push(Choice::Tensor(*elem, view::register(view.clone(), *rows, *elem, launcher)))
                 }
                 Field::Presence(present) => outline.push(Choice::Presence(*present)),
             }

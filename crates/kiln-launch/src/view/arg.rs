@@ -12,6 +12,7 @@ define_size!(Bound);
 /// The launch argument of a [`View`].
 ///
 /// The offset travels as a scalar, because wgpu cannot bind a buffer at any byte.
+#[derive(Clone)]
 pub struct ViewArg {
     storage: Arc<Storage>,
     offset: usize,

@@ -163,6 +163,8 @@ pub fn convert<A: Numeric, B: Numeric, N: Size>(value: Vector<A, N>) -> Vector<B
         let is_nan = (bits & Vector::new(0x7fff_ffffu32)).greater_than(&Vector::new(0x7f80_0000u32));
         let quiet = upper | Vector::new(0x40u32);
         Vector::<B, N>::cast_from(select_many(is_nan, quiet, (bits + half) >> Vector::new(16u32)))
+    } else if comptime!(!matches!(from, ElemType::Float(_)) && !matches!(to, ElemType::Float(_))) {
+        Vector::<B, N>::cast_from(value)
     } else {
         Vector::<B, N>::cast_from(Vector::<f32, N>::cast_from(value))
     }

@@ -68,8 +68,8 @@ fn a_kernel_that_does_not_compile_is_an_error_and_the_device_survives() {
 #[test]
 fn a_failed_allocation_is_an_error_and_the_session_survives() {
     for s in SESSIONS.iter() {
-        let len = s.device().max_buffer_bytes / size_of::<i64>() + (1 << 20);
-        if len > MAX_ELEMENTS || s.backend() == "cpu" {
+        let len = MAX_ELEMENTS;
+        if !s.device().name.starts_with("llvmpipe") {
             say(&format!("\nNOT RUN on {}: no tensor is sure to fail to allocate there", s.backend()));
             continue;
         }

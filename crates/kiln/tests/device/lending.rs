@@ -135,7 +135,7 @@ fn sum_kernel(column: &ColumnLent<i32>, sums: &mut SumsLent) {
     for at in 0..column.values.len() {
         sum += column.values[at];
     }
-    sums.out.set::<i32>(0usize, 0usize, sum);
+    sums.out.set::<u32>(0usize, 0usize, sum as u32);
 }
 
 #[test]
