@@ -17,8 +17,10 @@ pub struct Recording {
     stage: Stage,
 }
 
+type MakeJob = dyn Fn(&Context) -> Result<Job> + Send + Sync;
+
 struct Call {
-    job: Box<dyn Fn(&Context) -> Result<Job> + Send + Sync>,
+    job: Box<MakeJob>,
     bytes: usize,
 }
 
