@@ -37,7 +37,7 @@ pub fn workspace(subcommand: &str) -> Command {
 pub fn build(name: &str) -> Result<PathBuf> {
     let path = env::current_exe()?.with_file_name(format!("{name}{}", env::consts::EXE_SUFFIX));
     if !path.exists() {
-        eprintln!("setup: building {name}; the first build takes about 20 minutes on two cores");
+        eprintln!("setup: building {name}; the first build takes about 15 minutes on two cores");
     }
     run(workspace("build").args(["--bin", name]))?;
     Ok(path)

@@ -94,7 +94,7 @@ impl Device {
     }
 
     /// The type as which kernels see `dtype`. Where the device lacks bf16, that is `u16`, and
-    /// [`convert`](crate::convert) does the rest.
+    /// [`convert`](crate::convert()) does the rest.
     pub fn storage_type(&self, dtype: DType) -> Result<ElemType> {
         let found = self.storage.iter().find(|(held, _)| *held == dtype);
         found

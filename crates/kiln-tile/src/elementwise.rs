@@ -60,7 +60,7 @@ pub fn pieces<N: Size>(rows: usize, len: usize, #[comptime] spread: Spread) -> S
     share(rows * len.div_ceil(size), spread)
 }
 
-/// The piece that an item of [`pieces`] stands for.
+/// The piece that an item of [`pieces()`] stands for.
 #[cube]
 pub fn piece<N: Size>(item: usize, len: usize, #[comptime] spread: Spread) -> Piece {
     let size = piece_len::<N>(spread);

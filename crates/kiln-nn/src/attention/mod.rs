@@ -52,7 +52,7 @@ impl Attention {
     }
 
     /// Uses only the first `lengths[b]` keys of sequence `b`, as if `k` and `v` ended there. `lengths`
-    /// is [batch] of i32. One that is negative or past the keys is an error when the result is read.
+    /// has an i32 for each. One that is negative or past the keys is an error when the result is read.
     pub fn lengths(self, lengths: &Tensor) -> Self {
         Self { lengths: Some(lengths.clone()), ..self }
     }
