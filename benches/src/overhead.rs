@@ -47,7 +47,7 @@ impl Overhead {
         Label { op, problem, dtype: DType::F32 }
     }
 
-    /// Times it, and checks the result of both contestants.
+    /// Checks it, and times it beside CubeCL.
     pub fn measure(self, session: &Session) -> Result<Row> {
         if self == Self::Lend { self.lend(session) } else { self.launches(session) }
     }

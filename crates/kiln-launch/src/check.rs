@@ -17,6 +17,13 @@ impl Check {
         if holds { Ok(()) } else { Err(Error::Argument { op: self.0, reason: reason() }) }
     }
 
+    /// Requires `value` to be finite and not negative.
+    pub fn not_negative(self, argument: &str, value: f32) -> Result<()> {
+        self.argument(value.is_finite() && value >= 0.0, || {
+            format!("`{argument}` is {value}, but must be finite and not negative")
+        })
+    }
+
     /// Requires `value` to be at most `limit`.
     pub fn limit(self, value: usize, limit: usize, what: impl FnOnce() -> String) -> Result<()> {
         if value <= limit { Ok(()) } else { Err(Error::TooLarge { op: self.0, what: what(), limit }) }

@@ -47,6 +47,7 @@ impl Recording {
     {
         let (problem, out) = self.context.check(&op, Some(out))?;
         let plan = self.context.plan::<O>(&problem, None)?;
+        // Some calls are refused only when their job is built, and that must not wait for a replay.
         self.context.job(&op, &problem, &plan, &out)?;
         let bytes = O::cost(&problem).bytes;
         self.calls

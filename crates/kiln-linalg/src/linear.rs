@@ -121,9 +121,7 @@ impl Op for Linear {
         if let Some(Norm { weight, eps }) = &self.norm {
             check.float("norm_weight", weight)?;
             check.has_shape("norm_weight", weight, &[inputs])?;
-            check.argument(eps.is_finite() && *eps >= 0.0, || {
-                format!("`eps` is {eps}, but must be finite and not negative")
-            })?;
+            check.not_negative("eps", *eps)?;
         }
         if let Some(bias) = &self.bias {
             check.float("bias", bias)?;

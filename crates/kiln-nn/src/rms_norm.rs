@@ -50,9 +50,7 @@ impl Op for RmsNorm {
             check.float("weight", weight)?;
             check.has_shape("weight", weight, &[axis.width()])?;
         }
-        check.argument(self.eps.is_finite() && self.eps >= 0.0, || {
-            format!("`eps` is {}, but must be finite and not negative", self.eps)
-        })?;
+        check.not_negative("eps", self.eps)?;
         Ok(axis)
     }
 

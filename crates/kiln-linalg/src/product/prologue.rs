@@ -35,17 +35,6 @@ impl<G: Numeric> Prologue<G> {
         result
     }
 
-    /// Element `col` of the row of `left` that begins at `start`, times its weight. Both views must
-    /// be scalar.
-    pub fn element<E: Numeric>(&self, left: &View<E>, start: usize, col: usize) -> f32 {
-        let mut value = left.get::<f32>(start, col);
-        #[comptime]
-        if let ComptimeOption::Some(weight) = &self.weight {
-            value *= weight.get::<f32>(weight.start(0usize), col);
-        }
-        value
-    }
-
     /// The scale of the row of `left` that begins at `start`. The whole team must call it.
     pub fn scale<E: Numeric, N: Size>(&self, left: &View<E>, start: usize, #[comptime] team: Team) -> f32 {
         let mut scale = 1.0f32;

@@ -80,7 +80,8 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
                 let (row, at) = left_stage.slot(round, comptime!(!left_strided));
                 let mut value = 0.0f32;
                 if top + row < m && first_k + at < k {
-                    value = prologue.element::<E>(left, left.start(matrix * m + top + row), first_k + at);
+                    let stored = left.get::<f32>(left.start(matrix * m + top + row), first_k + at);
+                    value = prologue.weigh::<Const<1>>(Vector::new(stored), first_k + at).extract(0usize);
                 }
                 left_stage.set(row, at, value);
 
