@@ -64,7 +64,7 @@ impl Peers {
         let python = env::var_os("KILN_PEERS_PYTHON").context(missing)?;
         let threads = match device.kind {
             DeviceKind::Cpu(cpu) => cpu.cores,
-            DeviceKind::Gpu { .. } => std::thread::available_parallelism()?.get(),
+            DeviceKind::Gpu(_) => std::thread::available_parallelism()?.get(),
         };
         let folder = TempDir::new()?;
         fs::write(folder.path().join("serve.py"), SERVE)?;

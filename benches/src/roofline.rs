@@ -50,7 +50,7 @@ impl Roofline {
 fn plan(device: &Device) -> Plan<Spread> {
     let (variant, grid) = match device.kind {
         DeviceKind::Cpu(cpu) => (Spread::Cores, core_grid(cpu.cores, usize::MAX)),
-        DeviceKind::Gpu { .. } => (Spread::Units, cube_grid(CUBES)),
+        DeviceKind::Gpu(_) => (Spread::Units, cube_grid(CUBES)),
     };
     Plan { variant, grid, lanes: device.lanes(), scratch: 0 }
 }
@@ -133,7 +133,7 @@ impl Op for Probe {
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn probe_kernel<N: Size>(x: &View<f32>, out: &mut View<f32>, rounds: usize, #[comptime] spread: Spread) {
     let lanes = N::value();
     let groups = share(x.len / (CHAINS * lanes), spread);

@@ -5,6 +5,7 @@ mod conda;
 mod lavapipe;
 mod llvm;
 mod peers;
+mod scaffold;
 mod system;
 
 use std::{
@@ -21,6 +22,7 @@ Usage: cargo xtask TASK [OPTIONS]
   test       Run all tests; options go to `cargo test`
   bench      Time the operators and the model, with --peers beside other libraries
   replay     Run case files through kiln
+  new-op     Start a crate for an operator NAME, in examples/ or with --in FOLDER
   lint       Check formatting, clippy, and each backend feature alone
   setup      Install what the other tasks need; they do so themselves too
              --peers: also the benchmark's peers
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
         Some("lint") => llvm::ensure().and_then(|()| cargo::lint()).map(|()| ExitCode::SUCCESS),
+        Some("new-op") => scaffold::new_op(&options).map(|()| ExitCode::SUCCESS),
         Some("setup") => setup(&options).map(|()| ExitCode::SUCCESS),
         Some("" | "help" | "--help" | "-h") => {
             println!("{USAGE}");

@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
-    View, launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
+    Tensor, View, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -13,7 +13,8 @@ use kiln_tile::{
 
 /// The position of the greatest float along `dim`, as i32.
 ///
-/// NaN counts as the greatest value, and the first of equal values wins. `dim` must not be empty.
+/// NaN counts as the greatest value, and the first of equal values wins. `dim` must have from 1 to
+/// 2^31 - 1 elements.
 #[derive(Clone, Debug)]
 pub struct ArgMax {
     x: Tensor,
@@ -54,6 +55,7 @@ impl Op for ArgMax {
         Check(Self::NAME).shape(axis.width() > 0, || {
             format!("dimension {} of shape {:?} is empty", self.dim, self.x.shape())
         })?;
+        Check(Self::NAME).limit(axis.width(), MAX_NARROW, || format!("a dimension of {}", axis.width()))?;
         let mut shape = self.x.shape().to_vec();
         if !shape.is_empty() {
             shape.splice(axis.dim..=axis.dim, self.keep_dim.then_some(1));
@@ -142,7 +144,7 @@ impl Listed for ArgMax {
 
 /// A team takes a row. Each lane keeps its best rank and where it first saw it; the team then takes
 /// the least position among the lanes that hold the greatest rank.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn argmax_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     out: &mut View<i32>,

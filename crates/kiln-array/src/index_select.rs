@@ -140,7 +140,7 @@ fn case(dtype: DType, shape: &[usize], dim: usize, index: DType, count: usize) -
 }
 
 /// An elementwise copy whose source row is moved by the index of the slice that it lies in.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn select_kernel<E: Numeric, I: Numeric, N: Size>(
     first: &View<E>,
     index: &View<I>,

@@ -6,8 +6,10 @@
 mod compare;
 mod place;
 mod report;
+mod suite;
 
-use kiln_launch::{Call, Case, Context, DType, Draw, Operator};
+pub use kiln_launch::Operator;
+use kiln_launch::{Call, Case, Context, DType, Draw};
 use proptest::{
     collection::vec,
     prelude::any,
@@ -18,6 +20,7 @@ pub use compare::compare;
 pub use place::dense_inputs;
 use place::{Placed, Placement};
 pub use report::Report;
+pub use suite::{assert_conforms, present, say};
 
 /// How hard to look.
 #[derive(Clone, Copy, Debug)]

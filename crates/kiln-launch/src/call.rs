@@ -14,6 +14,8 @@ pub struct Operator {
     pub name: &'static str,
     /// [`Variant::NAMES`].
     pub variants: &'static [&'static str],
+    /// [`Variant::UNPROVEN`].
+    pub unproven: &'static [&'static str],
     /// [`Op::ERROR_FLOOR`].
     pub error_floor: f64,
     /// [`Op::IN_PLACE`].
@@ -33,6 +35,7 @@ impl Operator {
         Self {
             name: O::NAME,
             variants: O::Variant::NAMES,
+            unproven: O::Variant::UNPROVEN,
             error_floor: O::ERROR_FLOOR,
             in_place: O::IN_PLACE,
             cases: O::cases,

@@ -1,36 +1,29 @@
 //! The launch context: a device, its queue, and the checks that every operator shares.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use cubecl::client::Client;
 use num_traits::AsPrimitive;
 
 use crate::{
-    Check, DType, Device, DeviceKind, Element, Error, Event, Grid, KernelHandle, Launch, Layout, Op, Output,
-    Plan, Result, Tensor, Variant, dtype::with_element, queue::Queue, runner::Job, storage::Storage,
+    Check, DType, Device, Element, Error, Grid, KernelHandle, Launch, Layout, Op, Output, Plan, Result,
+    Tensor, Variant, dtype::with_element, queue::Queue, runner::Job, storage::Storage, stream::Stream,
 };
 
-/// A device to create tensors and run operators on. Clones share one queue.
+/// A stream of work on a device, to create tensors and run operators on. Clones are the same stream.
 #[derive(Clone)]
-pub struct Context(Arc<Shared>);
-
-struct Shared {
-    device: Device,
-    queue: Mutex<Queue>,
-}
+pub struct Context(pub(crate) Arc<Stream>);
 
 impl Context {
     /// A context that runs on `client` and plans for `device`, which is [`Device::of`] that client
     /// or a corrected copy.
     pub fn new(client: Client, device: Device) -> Self {
-        let synchronous = matches!(device.kind, DeviceKind::Cpu(_));
-        let queue = Mutex::new(Queue::new(client, synchronous));
-        Self(Arc::new(Shared { device, queue }))
+        Self(Arc::new(Stream::first(client, device)))
     }
 
     /// The properties that plans are made for.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        self.0.device()
     }
 
     /// CubeCL's client. What is launched through it is not ordered with this context's work.
@@ -94,17 +87,11 @@ impl Context {
         let plan = Plan { variant: (), grid, lanes: 1, scratch: 0 };
         let mut launch = Launch::new(name, self, &plan, &[], None)?;
         kernels(&mut launch)?;
-        self.queue().push(launch.finish(), 0)
+        let job = launch.finish()?;
+        self.queue().push(job, 0)
     }
 
-    /// An event that completes when all that is queued so far has run.
-    pub fn event(&self) -> Event {
-        let mut queue = self.queue();
-        let mark = queue.mark();
-        queue.events.add(self, mark)
-    }
-
-    /// Waits until all queued work has run. A failed operator is reported when its result is read,
+    /// Waits until all of this stream's work has run. A failed operator is reported when its result is read,
     /// not here.
     pub fn sync(&self) -> Result<()> {
         self.queue().sync()
@@ -131,7 +118,8 @@ impl Context {
     ) -> Result<Plan<O::Variant>> {
         let mut plans = O::plans(problem, self.device());
         let names = plans.iter().map(|plan| plan.variant.name());
-        match names.clone().position(|name| variant.is_none_or(|variant| variant == name)) {
+        let wanted = |name| variant.map_or(!O::Variant::UNPROVEN.contains(&name), |variant| variant == name);
+        match names.clone().position(wanted) {
             Some(index) => Ok(plans.swap_remove(index)),
             None => Err(Error::UnsupportedVariant {
                 op: O::NAME,
@@ -153,7 +141,7 @@ impl Context {
         if out.numel() > 0 {
             op.launch(&mut launch, problem, &plan.variant, out)?;
         }
-        Ok(launch.finish())
+        launch.finish()
     }
 
     /// Queues a checked call.
@@ -172,7 +160,7 @@ impl Context {
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.queue()
     }
 
     fn unallocated(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
@@ -191,7 +179,7 @@ impl Context {
         argument: &'static str,
         tensor: &Tensor,
     ) -> Result<()> {
-        match Arc::ptr_eq(&self.0, &tensor.context.0) {
+        match self.0.is_sibling(&tensor.context.0) {
             true => Ok(()),
             false => Err(Error::ForeignTensor { op, argument }),
         }

@@ -2,8 +2,8 @@
 
 use cubecl::{
     client::Client,
-    features::{Plane, TypeUsage},
-    ir::{ElemType, FloatKind, IntKind, UIntKind},
+    features::{Plane, Tma, TypeUsage},
+    ir::{AddressType, ElemType, FloatKind, IntKind, UIntKind},
 };
 
 use crate::{DType, Error, Result};
@@ -14,10 +14,17 @@ pub enum DeviceKind {
     /// A few cores with wide vectors. A unit is a thread, and barriers are slow.
     Cpu(Cpu),
     /// Many units with shared memory.
-    Gpu {
-        /// The number of units in a plane, if that is fixed and plane operations work.
-        plane: Option<usize>,
-    },
+    Gpu(Gpu),
+}
+
+/// The properties of a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// The number of units in a plane, if that is fixed and plane operations work.
+    pub plane: Option<usize>,
+    /// Whether it has TMA.
+    pub tma: bool,
 }
 
 /// The properties of a CPU.
@@ -32,6 +39,17 @@ pub struct Cpu {
     pub l1_bytes: usize,
 }
 
+/// The width of `usize` in a device's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addressing {
+    /// 32 bits. Tensors past [`MAX_NARROW`](crate::MAX_NARROW) elements are refused.
+    Narrow,
+    /// 64 bits for the launches that need them.
+    Either,
+    /// Always 64 bits. Tests set this, to run that code on small tensors.
+    Wide,
+}
+
 /// A device's properties. They are plain data, so plans can be made with no device at hand.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,8 +60,14 @@ pub struct Device {
     pub kind: DeviceKind,
     /// The number of `f32` values in one vector load.
     pub vector_width: usize,
+    /// The most elements in any vector.
+    pub max_lanes: usize,
+    /// The most shared memory that a cube can have, in bytes.
+    pub shared_bytes: usize,
     /// The size of the largest buffer, in bytes.
     pub max_buffer_bytes: usize,
+    /// The width of addresses.
+    pub addressing: Addressing,
     /// How kernels see each element type that the device can hold.
     storage: Vec<(DType, ElemType)>,
 }
@@ -62,7 +86,10 @@ impl Device {
             None => {
                 let fixed = hardware.plane_size_min == hardware.plane_size_max;
                 let usable = fixed && features.plane.contains(Plane::Ops);
-                DeviceKind::Gpu { plane: usable.then_some(hardware.plane_size_max as usize) }
+                DeviceKind::Gpu(Gpu {
+                    plane: usable.then_some(hardware.plane_size_max as usize),
+                    tma: features.tma.contains(Tma::Base),
+                })
             }
         };
         let needed = TypeUsage::Buffer | TypeUsage::Conversion;
@@ -79,7 +106,13 @@ impl Device {
             name: properties.identity.name.clone(),
             kind,
             vector_width: hardware.load_width as usize / 32,
+            max_lanes: hardware.max_vector_size,
+            shared_bytes: hardware.max_shared_memory_size,
             max_buffer_bytes: properties.memory.max_page_size.try_into().unwrap_or(usize::MAX),
+            addressing: match properties.supports_address(AddressType::U64) {
+                true => Addressing::Either,
+                false => Addressing::Narrow,
+            },
             storage: storage.into_iter().filter(held).collect(),
         }
     }
@@ -89,8 +122,13 @@ impl Device {
     pub fn lanes(&self) -> usize {
         match self.kind {
             DeviceKind::Cpu(_) => 2 * self.vector_width,
-            DeviceKind::Gpu { .. } => self.vector_width.min(4),
+            DeviceKind::Gpu(_) => self.vector_width.min(4),
         }
+    }
+
+    /// Whether tensor maps can use TMA.
+    pub fn has_tma(&self) -> bool {
+        matches!(self.kind, DeviceKind::Gpu(gpu) if gpu.tma)
     }
 
     /// The type as which kernels see `dtype`. Where the device lacks bf16, that is `u16`, and

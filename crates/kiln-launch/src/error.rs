@@ -33,6 +33,9 @@ pub enum Error {
     /// A size is past one of kiln's or the device's limits.
     #[error("{op}: {what} is past the limit of {limit}")]
     TooLarge { op: &'static str, what: String, limit: usize },
+    /// A tensor map that must use TMA cannot.
+    #[error("{op}: a tensor map cannot use TMA: {rule}")]
+    Tma { op: &'static str, rule: String },
     /// The device cannot hold this element type.
     #[error("{device} has no {dtype}")]
     UnsupportedDType { device: String, dtype: DType },

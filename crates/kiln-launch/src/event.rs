@@ -5,7 +5,7 @@ use std::{
     future::Future,
     pin::Pin,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{AtomicU64, Ordering::SeqCst},
         mpsc,
     },
@@ -14,9 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Check, Context, Error, Result, catch_panic, mark::Mark, runner::guarded};
+use crate::{Check, Context, Error, Result, catch_panic, mark::Mark, runner::guarded, stream::Stream};
 
-/// A point in a session's work. Clones share it, and it can be `.await`ed.
+/// A point in a stream's work. Clones share it, and it can be `.await`ed.
 ///
 /// It carries a failure of the work before it, unless an earlier event had already returned that
 /// failure when this one was made.
@@ -24,6 +24,7 @@ use crate::{Check, Context, Error, Result, catch_panic, mark::Mark, runner::guar
 pub struct Event(Arc<State>);
 
 struct State {
+    stream: Weak<Stream>,
     /// Its place among its context's events, from 1.
     number: u64,
     /// The number of the last event of its context whose failure has been returned.
@@ -56,22 +57,31 @@ impl Event {
         Ok(end - start)
     }
 
-    fn time(&self) -> Result<Instant> {
+    /// Its stream, unless all of that is over.
+    pub(crate) fn stream(&self) -> Option<Arc<Stream>> {
+        self.0.stream.upgrade()
+    }
+
+    /// Waits for the outcome, which does not count as returning it.
+    pub(crate) fn outcome(&self) -> Result<Instant> {
         let mut progress = self.progress();
         loop {
-            match self.report(&progress) {
-                Some(outcome) => return outcome,
+            match &progress.outcome {
+                Some(outcome) => return outcome.clone(),
                 None => progress = self.0.done.wait(progress).unwrap_or_else(PoisonError::into_inner),
             }
         }
     }
 
+    fn time(&self) -> Result<Instant> {
+        self.report(self.outcome())
+    }
+
     /// The outcome, on its way to the caller.
-    fn report(&self, progress: &Progress) -> Option<Result<Instant>> {
-        if let Some(Err(_)) = progress.outcome {
+    fn report(&self, outcome: Result<Instant>) -> Result<Instant> {
+        outcome.inspect_err(|_| {
             self.0.reported.fetch_max(self.0.number, SeqCst);
-        }
-        progress.outcome.clone()
+        })
     }
 
     fn complete(&self, outcome: Result<Instant>) {
@@ -91,8 +101,8 @@ impl Future for Event {
 
     fn poll(self: Pin<&mut Self>, task: &mut task::Context) -> Poll<Result<()>> {
         let mut progress = self.progress();
-        if let Some(outcome) = self.report(&progress) {
-            return Poll::Ready(outcome.map(drop));
+        if let Some(outcome) = &progress.outcome {
+            return Poll::Ready(self.report(outcome.clone()).map(drop));
         }
         if !progress.wakers.iter().any(|waker| waker.will_wake(task.waker())) {
             progress.wakers.push(task.waker().clone());
@@ -114,6 +124,8 @@ struct Request {
     context: Context,
     /// [`State::reported`] when the event was made.
     reported: u64,
+    /// The events that its stream has waited for since the last.
+    awaited: Vec<Event>,
 }
 
 /// A context's events. The waiter starts with the first, and ends with the context.
@@ -121,19 +133,30 @@ struct Request {
 pub(crate) struct Events {
     count: u64,
     reported: Arc<AtomicU64>,
+    awaited: Vec<Event>,
     waiter: Option<mpsc::Sender<Request>>,
 }
 
 impl Events {
+    /// Makes the next event carry the failure of `event`.
+    pub fn inherit(&mut self, event: &Event) {
+        // One failure is enough, and finished events would otherwise pile up.
+        let mut failed = false;
+        self.awaited.retain(|earlier| {
+            !earlier.is_done() || earlier.outcome().is_err() && !std::mem::replace(&mut failed, true)
+        });
+        self.awaited.push(event.clone());
+    }
+
     /// The event for `mark`, the newest in the queue of `context`.
     pub fn add(&mut self, context: &Context, mark: Arc<Mark>) -> Event {
         self.count += 1;
         let (progress, done) = Default::default();
-        let event =
-            Event(Arc::new(State { number: self.count, reported: self.reported.clone(), progress, done }));
-        let reported = self.reported.load(SeqCst);
+        let (stream, reported) = (Arc::downgrade(&context.0), self.reported.clone());
+        let event = Event(Arc::new(State { stream, number: self.count, reported, progress, done }));
+        let (reported, awaited) = (self.reported.load(SeqCst), std::mem::take(&mut self.awaited));
         if let Err(reason) =
-            self.send(Request { event: event.clone(), mark, context: context.clone(), reported })
+            self.send(Request { event: event.clone(), mark, context: context.clone(), reported, awaited })
         {
             event.complete(Err(Error::Device { op: "event", reason }));
         }
@@ -157,8 +180,9 @@ impl Events {
 fn serve(requests: mpsc::Receiver<Request>) {
     // The latest failure, and the number of the first event after it.
     let mut failure: Option<(u64, Error)> = None;
-    for Request { event, mark, context, reported } in requests {
-        let reached = guarded("event", || mark.wait(&context));
+    for Request { event, mark, context, reported, awaited } in requests {
+        let own = guarded("event", || mark.wait(&context));
+        let reached = awaited.iter().try_for_each(|earlier| earlier.outcome().map(drop)).and(own);
         if let Err(error) = &reached {
             failure = Some((event.0.number, error.clone()));
         }

@@ -42,13 +42,15 @@ pub struct IndexFault {
 #[cube]
 impl IndexFault {
     /// Gives `index` if it is in range. Otherwise reports `position`, its place in the index
-    /// tensor as it is broadcast, and gives 0.
+    /// tensor as it is broadcast, and gives 0. Positions saturate at 2^32 - 2.
     pub fn checked<I: Numeric>(&mut self, index: I, position: usize) -> usize {
-        let valid = index >= I::from_int(0) && index < I::cast_from(self.bound);
+        // Either type may be the narrower.
+        let at = usize::cast_from(index);
+        let valid = index >= I::from_int(0) && I::cast_from(at) == index && at < self.bound;
         if !valid {
-            self.flags[self.slot] = position as u32 + 1;
+            self.flags[self.slot] = min(position, 0xffff_fffeusize) as u32 + 1;
         }
-        select(valid, usize::cast_from(index), 0usize)
+        select(valid, at, 0usize)
     }
 }
 
@@ -130,6 +132,11 @@ impl Faults {
         self.used + MAX_WATCHES > SLOTS - KEPT || self.suspects.len() >= MAX_SUSPECTS
     }
 
+    /// Whether a flag may have been raised since they were last read.
+    pub fn is_armed(&self) -> bool {
+        !self.armed.is_empty()
+    }
+
     /// Gives `watch` a slot until the flags are next read.
     pub fn watch(&mut self, Watch { meaning, place }: Watch) -> Slots {
         let slot = self.used;
@@ -173,9 +180,6 @@ impl Faults {
 
     /// Reads the flags, and clears or fails every suspect.
     pub fn resolve(&mut self, client: &Client) {
-        if self.armed.is_empty() {
-            return;
-        }
         let flags = guarded("read", || {
             self.prepare(client);
             download::<u32>(client, &self.flags, 0..SLOTS)

@@ -1,11 +1,15 @@
 //! What an operator queues its kernels through.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
-use cubecl::{client::Client, ir::ElemType, prelude::*};
+use cubecl::{
+    client::Client,
+    ir::{AddressType, ElemType},
+    prelude::*,
+};
 
 use crate::{
-    Check, Context, Error, Grid, MAX_ELEMENTS, Plan, Result, Tensor,
+    Addressing, Check, Context, Device, Error, Grid, MAX_NARROW, Plan, Result, Tensor,
     faults::{IndexFaultArg, MAX_WATCHES, Meaning, Watch},
     runner::{Effect, Job},
     scratch::ScratchArg,
@@ -22,6 +26,8 @@ pub struct Launch<'a> {
     context: &'a Context,
     grid: Grid,
     lanes: usize,
+    /// The most elements in any view so far, or in its buffer.
+    reach: Cell<usize>,
     job: Job,
 }
 
@@ -34,10 +40,10 @@ impl<'a> Launch<'a> {
         out: Option<&Tensor>,
     ) -> Result<Self> {
         let Plan { grid, lanes, scratch, .. } = *plan;
-        Check(op).limit(scratch, MAX_ELEMENTS, || format!("scratch of {scratch} values"))?;
+        Check(op).limit(scratch, MAX_NARROW, || format!("scratch of {scratch} values"))?;
         Check(op).argument(grid.units > 0, || "a cube needs at least one unit".into())?;
         let units = grid.cubes.saturating_mul(grid.units);
-        Check(op).limit(units, MAX_ELEMENTS, || format!("a grid of {units} units"))?;
+        Check(op).limit(units, MAX_NARROW, || format!("a grid of {units} units"))?;
         let effect = Effect {
             op,
             inputs: inputs.iter().map(|(_, input)| Arc::clone(&input.storage)).collect(),
@@ -46,15 +52,44 @@ impl<'a> Launch<'a> {
             scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
         };
         let job = Job { effect, watches: Vec::new(), kernels: Vec::new() };
-        Ok(Self { context, grid, lanes, job })
+        let launch = Self { context, grid, lanes, reach: Cell::new(0), job };
+        inputs.iter().map(|&(_, input)| input).chain(out).for_each(|tensor| launch.addresses(tensor));
+        Ok(launch)
     }
 
-    pub(crate) fn finish(self) -> Job {
-        self.job
+    pub(crate) fn finish(self) -> Result<Job> {
+        let (device, reach) = (self.context.device(), self.reach.get());
+        if device.addressing == Addressing::Narrow {
+            Check(self.op()).limit(reach, MAX_NARROW, || {
+                format!("a tensor of {reach} elements on {}, which has no 64-bit addresses,", device.name)
+            })?;
+        }
+        Ok(self.job)
+    }
+
+    /// Notes that kernels must be able to count the elements of `tensor`, and those of its buffer.
+    pub(crate) fn addresses(&self, tensor: &Tensor) {
+        let held = tensor.storage.bytes / tensor.dtype.size();
+        self.reach.set(self.reach.get().max(held).max(tensor.numel()));
     }
 
     pub(crate) fn op(&self) -> &'static str {
         self.job.effect.op
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        self.context
+    }
+
+    /// Whether `tensor` is a view of what the operator writes.
+    pub(crate) fn writes(&self, tensor: &Tensor) -> bool {
+        let written = |storage| Arc::ptr_eq(storage, &tensor.storage);
+        self.job.effect.outputs.iter().any(written) && tensor.layout.is_injective()
+    }
+
+    /// The properties of the device.
+    pub fn device(&self) -> &Device {
+        self.context.device()
     }
 
     /// Lets kernels read a tensor of a lent value.
@@ -78,6 +113,7 @@ impl<'a> Launch<'a> {
 
     fn admit<'b>(&self, tensor: &Tensor, mut rivals: impl Iterator<Item = &'b Arc<Storage>>) -> Result<()> {
         self.context.check_owned(self.op(), "lent", tensor)?;
+        self.addresses(tensor);
         Check(self.op()).argument(!rivals.any(|rival| Arc::ptr_eq(rival, &tensor.storage)), || {
             "a lent value overlaps another argument, and one of the two is written".into()
         })
@@ -95,12 +131,14 @@ impl<'a> Launch<'a> {
 
     /// `tensor` as a list of rows along its last dimension, read in vectors of the plan's width.
     pub fn rows(&self, tensor: &Tensor) -> ViewArg {
+        self.addresses(tensor);
         ViewArg::new(tensor, 1, self.lanes)
     }
 
     /// `tensor` as a list of matrices over its last two dimensions, read in vectors of the plan's
     /// width.
     pub fn matrices(&self, tensor: &Tensor) -> ViewArg {
+        self.addresses(tensor);
         ViewArg::new(tensor, 2, self.lanes)
     }
 
@@ -124,23 +162,27 @@ impl<'a> Launch<'a> {
     }
 
     #[doc(hidden)]
-    pub fn push(&mut self, kernel: impl FnOnce(&Client, CubeCount, CubeDim) + Send + 'static) {
+    pub fn push(&mut self, kernel: impl FnOnce(&Client, CubeCount, CubeDim, AddressType) + Send + 'static) {
         let cubes = self.grid.cubes.max(1);
         let rows = cubes.div_ceil(MAX_CUBES);
         let count = CubeCount::new_2d(cubes.div_ceil(rows) as u32, rows as u32);
         let dim = CubeDim::new_1d(self.grid.units as u32);
-        self.job.kernels.push(Box::new(move |client| kernel(client, count, dim)));
+        let wide = self.reach.get() > MAX_NARROW || self.context.device().addressing == Addressing::Wide;
+        let addresses = if wide { AddressType::U64 } else { AddressType::U32 };
+        self.job.kernels.push(Box::new(move |client| kernel(client, count, dim, addresses)));
     }
 }
 
 /// Queues a kernel on the plan's grid: `launch!(launch, kernel::launch, arguments...)`.
 ///
-/// The arguments are those that follow the cube dimensions in CubeCL's launch function. They are
-/// evaluated now; the kernel runs later. A `launch_unchecked` needs an `unsafe` block around the macro.
+/// The kernel must be declared with `#[cube(launch, address_type = "dynamic")]`: its `usize` has 32
+/// bits, or 64 if a tensor needs them. The arguments are those that follow the address type in CubeCL's
+/// launch function. They are evaluated now; the kernel runs later. A `launch_unchecked` needs an `unsafe`
+/// block around the macro.
 #[macro_export]
 macro_rules! launch {
     (@bound $launch:ident, $kernel:expr, [$($bound:ident)*]) => {
-        $launch.push(move |client, count, dim| $kernel(client, count, dim, $($bound),*))
+        $launch.push(move |client, count, dim, addresses| $kernel(client, count, dim, addresses, $($bound),*))
     };
     (@bound $launch:ident, $kernel:expr, [$($bound:ident)*] $next:expr, $($rest:expr,)*) => {{
         let argument = $next;

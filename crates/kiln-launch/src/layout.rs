@@ -7,8 +7,11 @@ use crate::{Check, Result};
 /// The most dimensions a tensor may have.
 pub const MAX_RANK: usize = 8;
 
-/// The most elements a tensor or a view may have. Kernels address them with 32 bits.
-pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+/// The most elements a tensor or a view may have: 2^40. A device may take fewer.
+pub const MAX_ELEMENTS: usize = if usize::BITS < 64 { MAX_NARROW } else { 1 << 40 };
+
+/// The most elements that kernels address with 32 bits. The top bit is room for their arithmetic.
+pub const MAX_NARROW: usize = i32::MAX as usize;
 
 /// Where a tensor's elements lie in its storage, counted in elements.
 ///
@@ -265,10 +268,10 @@ mod tests {
         for layout in [
             Layout::contiguous(&[1; MAX_RANK + 1]),
             Layout::contiguous(&[usize::MAX, usize::MAX, 0]),
-            Layout::contiguous(&[1 << 16, 1 << 15]),
+            Layout::contiguous(&[1 << 21, 1 << 20]),
             Layout::new(&[3], &[usize::MAX], 0),
             Layout::new(&[], &[], usize::MAX),
-            dense(&[1]).broadcast_to(&[1 << 31]),
+            dense(&[1]).broadcast_to(&[1 << 41]),
         ] {
             assert!(matches!(layout, Err(Error::TooLarge { .. })), "{layout:?}");
         }

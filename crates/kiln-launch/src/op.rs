@@ -69,7 +69,9 @@ pub trait Listed: Op {
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case;
 
     /// The problems that the benchmark times.
-    fn benchmarks() -> Vec<Case>;
+    fn benchmarks() -> Vec<Case> {
+        Vec::new()
+    }
 }
 
 /// The shape and type of an operator's result.
@@ -117,6 +119,9 @@ pub struct Cost {
 pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
     /// Every name that [`name`](Self::name) can give.
     const NAMES: &[&str];
+
+    /// The names of those that use instructions which no test machine has run. They are chosen only by name.
+    const UNPROVEN: &[&str] = &[];
 
     /// A stable name, by which users and tests pick it.
     fn name(&self) -> &'static str;

@@ -4,23 +4,19 @@
 //! own thread*, while the caller sleeps. That closes three traps at once:
 //!
 //! - A panic in a backend's compiler is seen, where it would otherwise leave stale data behind.
-//! - Everything runs on one stream. CubeCL's streams are per thread, and unordered.
+//! - The calling thread does not choose the stream. CubeCL's streams are per thread, and unordered.
 //! - On the CPU, the caller and the device's thread do not spin on the cores that the kernels need.
 
-use std::{
-    ops::Range,
-    sync::{Arc, LazyLock},
-};
+use std::{ops::Range, sync::Arc};
 
 use cubecl::client::Client;
-use cubecl_environment::stream::StreamId;
 
 use crate::{
     Element, Error, Result, catch_panic,
-    event::Events,
     mark::Mark,
-    runner::{Captured, Job, Runner, download, failed},
+    runner::{Captured, Job, Runner, failed},
     storage::Storage,
+    stream::Track,
 };
 
 /// A batch for a GPU is submitted when it has this many operators...
@@ -34,39 +30,50 @@ const CPU_BATCH_JOBS: usize = 1024;
 /// An upload of at most this many bytes waits for the next batch, like an operator.
 const SMALL_UPLOAD: usize = 4096;
 
-/// All sessions share one stream, and so one memory pool for each device.
-static STREAM: LazyLock<StreamId> = LazyLock::new(StreamId::allocate);
-
 enum Step {
     Run(Job),
     Upload(Arc<Storage>, Vec<u8>),
     Pass(Arc<Mark>),
     /// Fails a buffer from here on.
     Revoke(Arc<Storage>, Error),
+    /// The steps from here on belong to this stream.
+    Switch(Arc<Track>),
+    /// The stream waits for what this lane has so far.
+    Follow(usize),
 }
 
 pub(crate) struct Queue {
+    client: Client,
     runner: Runner,
+    /// The stream of the last step.
+    track: Arc<Track>,
     /// Whether a batch must finish before the caller goes on, because they compete for cores.
     synchronous: bool,
     steps: Vec<Step>,
     bytes: usize,
-    pub events: Events,
 }
 
 impl Queue {
-    pub fn new(client: Client, synchronous: bool) -> Self {
-        Self {
-            runner: Runner::new(client),
-            synchronous,
-            steps: Vec::new(),
-            bytes: 0,
-            events: Events::default(),
-        }
+    pub fn new(client: Client, synchronous: bool, track: Arc<Track>) -> Self {
+        let runner = Runner::new(&client, track.clone());
+        Self { client, runner, track, synchronous, steps: Vec::new(), bytes: 0 }
     }
 
     pub fn client(&self) -> Client {
-        self.runner.client.clone()
+        self.client.clone()
+    }
+
+    /// Makes what is queued from now on belong to `track`.
+    pub fn switch_to(&mut self, track: &Arc<Track>) {
+        if !Arc::ptr_eq(&self.track, track) {
+            self.track = track.clone();
+            self.steps.push(Step::Switch(track.clone()));
+        }
+    }
+
+    /// Puts what this stream queues from now on after what `lane` has so far.
+    pub fn follow(&mut self, lane: usize) -> Result<()> {
+        self.add("wait", Step::Follow(lane), 0)
     }
 
     /// Queues a job that touches `bytes` of memory.
@@ -145,22 +152,16 @@ impl Queue {
         }
     }
 
-    /// Waits for all queued work.
+    /// Waits for this stream's work.
     pub fn sync(&mut self) -> Result<()> {
         self.submit("sync", |runner| {
-            cubecl::future::block_on(runner.client.sync()).map_err(|error| failed("sync", error))
+            cubecl::future::block_on(runner.client().sync()).map_err(|error| failed("sync", error))
         })
     }
 
-    /// The elements of `storage` in `span`, or the failure that kept them from being written.
-    pub fn read<T: Element>(&mut self, storage: &Storage, span: Range<usize>) -> Result<Vec<T>> {
-        self.submit("read", |runner| {
-            runner.resolve_faults();
-            if let Some(failure) = &storage.health().failure {
-                return Err(failure.clone());
-            }
-            download(&runner.client, storage, span)
-        })
+    /// [`Runner::read`], after what is queued.
+    pub fn read<T: Element>(&mut self, storage: &Arc<Storage>, span: Range<usize>) -> Result<Vec<T>> {
+        self.submit("read", |runner| runner.read(storage, span))
     }
 
     /// Runs the queued jobs and then `then`, on the device's thread.
@@ -169,7 +170,7 @@ impl Queue {
         op: &'static str,
         then: impl FnOnce(&mut Runner) -> Result<T> + Send,
     ) -> Result<T> {
-        let client = self.runner.client.clone();
+        let client = self.runner.client().clone();
         let batch = || {
             self.bytes = 0;
             for step in std::mem::take(&mut self.steps) {
@@ -181,19 +182,25 @@ impl Queue {
                         storage.health().failure = self.runner.allocate(&storage, Some(contents)).err();
                     }
                     Step::Revoke(storage, error) => storage.health().failure = Some(error),
+                    Step::Switch(track) => {
+                        // A stream's work must not wait for that stream's next batch.
+                        let _ = self.runner.client().flush();
+                        self.runner.switch_to(track);
+                    }
+                    Step::Follow(lane) => self.runner.lanes.follow(lane),
                     Step::Pass(mark) => {
                         let summary = std::mem::replace(&mut self.runner.summary, Storage::new(0));
                         // The waiter reports a mark that was never passed.
-                        let _ = catch_panic(|| mark.pass(&self.runner.client, self.synchronous, summary));
+                        let _ = catch_panic(|| mark.pass(self.runner.client(), self.synchronous, summary));
                     }
                 }
             }
             let result = then(&mut self.runner);
             if self.synchronous {
-                self.runner.client.flush().map_err(|error| failed(op, error))?;
+                self.runner.client().flush().map_err(|error| failed(op, error))?;
             }
             result
         };
-        STREAM.executes(|| client.exclusive(batch)).map_err(|error| failed(op, error))?
+        client.exclusive(batch).map_err(|error| failed(op, error))?
     }
 }

@@ -70,7 +70,7 @@ impl Recording {
                 let jobs = jobs()?;
                 let mut queue = context.queue();
                 jobs.into_iter().zip(&self.calls).try_for_each(|(job, call)| queue.push(job, call.bytes))?;
-                if let (Stage::New, DeviceKind::Gpu { .. }) = (&self.stage, context.device().kind) {
+                if let (Stage::New, DeviceKind::Gpu(_)) = (&self.stage, context.device().kind) {
                     self.stage = Stage::ReplayedOnce;
                 }
             }

@@ -1,13 +1,15 @@
 //! Running jobs, on the device's thread, and keeping track of what failed.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, slice, sync::Arc};
 
 use cubecl::client::{Client, Graph};
 
 use crate::{
     Error, Result, catch_panic,
     faults::{Faults, Kept, Slots, Watch},
+    lanes::Lanes,
     storage::{GRANULE, Health, Storage},
+    stream::Track,
 };
 
 pub(crate) type Kernel = Box<dyn FnOnce(&Client) + Send>;
@@ -37,32 +39,51 @@ pub(crate) struct Captured {
 }
 
 pub(crate) struct Runner {
-    pub client: Client,
+    pub lanes: Lanes,
     faults: Faults,
-    /// An empty buffer that gathers the health of every job since it was last taken.
+    /// The stream that jobs belong to.
+    track: Arc<Track>,
+    /// An empty buffer that gathers the health of that stream's jobs since it was last taken.
     pub summary: Arc<Storage>,
 }
 
 impl Runner {
-    pub fn new(client: Client) -> Self {
-        Self { client, faults: Faults::new(), summary: Storage::new(0) }
+    pub fn new(client: &Client, track: Arc<Track>) -> Self {
+        let summary = track.summary().clone();
+        Self { lanes: Lanes::new(client), faults: Faults::new(), track, summary }
+    }
+
+    /// The client of the current stream.
+    pub fn client(&self) -> &Client {
+        self.lanes.client()
+    }
+
+    /// Makes the jobs that follow belong to another stream.
+    pub fn switch_to(&mut self, track: Arc<Track>) {
+        let summary = std::mem::replace(&mut self.summary, track.summary().clone());
+        *self.track.summary() = summary;
+        // Every lane may raise flags, so they are cleared before there is a second.
+        self.faults.prepare(self.lanes.client());
+        self.lanes.switch_to(track.lane);
+        self.track = track;
     }
 
     /// Launches a job's kernels, unless an input has failed, and says whether all went well.
     pub fn run(&mut self, Job { effect, watches, kernels }: Job) -> bool {
         self.make_room();
+        self.lanes.order(&effect.inputs, &effect.outputs);
         let slots = watches.into_iter().fold(0, |slots, watch| slots | self.faults.watch(watch));
         self.record(&effect, slots, |runner| runner.launch(&effect, slots, kernels))
     }
 
     /// Runs `jobs`, and makes a graph of `twins`, which are the same again, if the device can.
     pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Option<Captured> {
-        let prepared = self.client.graph_prepare().is_ok();
+        let prepared = self.client().graph_prepare().is_ok();
         let failures = jobs.into_iter().map(|job| self.run(job)).filter(|ran| !ran).count();
         if !prepared {
             return None;
         }
-        let started = failures == 0 && self.client.start_capture().is_ok();
+        let started = failures == 0 && self.client().start_capture().is_ok();
         let mut flags = Kept::default();
         let record = |Job { effect, watches, kernels }| {
             let slots = watches
@@ -72,7 +93,7 @@ impl Runner {
         };
         let effects: Option<Vec<_>> = started.then(|| twins.into_iter().map(record).collect()).flatten();
         // This also ends a capture that was only prepared.
-        let graph = self.client.stop_capture().ok();
+        let graph = self.client().stop_capture().ok();
         Some(Captured { graph: graph?, effects: effects?, flags })
     }
 
@@ -80,8 +101,9 @@ impl Runner {
     pub fn replay(&mut self, Captured { graph, effects, flags }: &Captured) {
         self.make_room();
         self.faults.arm(flags);
-        // SAFETY: `effects` and `flags` keep every buffer of the graph alive, and all work on them is
-        // on this one stream.
+        effects.iter().for_each(|(effect, _)| self.lanes.order(&effect.inputs, &effect.outputs));
+        // SAFETY: `effects` and `flags` keep every buffer of the graph alive, and `order` has waited for
+        // the other lanes that use them.
         let outcome = catch_panic(|| unsafe { graph.replay() }.map_err(|error| error.to_string())).flatten();
         for (effect, slots) in effects {
             self.record(effect, *slots, |_| outcome.clone());
@@ -89,16 +111,31 @@ impl Runner {
     }
 
     /// Gives a long-lived buffer its memory, with `contents` if there are any.
-    pub fn allocate(&self, storage: &Storage, contents: Option<Vec<u8>>) -> Result<()> {
+    pub fn allocate(&mut self, storage: &Arc<Storage>, contents: Option<Vec<u8>>) -> Result<()> {
         guarded("tensor", || {
-            let handle = storage.allocate_lasting(&self.client, contents);
-            self.client.check([handle]).map_err(|error| failed("tensor", error))
+            self.lanes.order(&[], slice::from_ref(storage));
+            let handle = storage.allocate_lasting(self.client(), contents);
+            self.client().check([handle]).map_err(|error| failed("tensor", error))
         })
+    }
+
+    /// The elements of `storage` in `span`, or the failure that kept them from being written.
+    pub fn read<T: bytemuck::Pod>(&mut self, storage: &Arc<Storage>, span: Range<usize>) -> Result<Vec<T>> {
+        self.resolve_faults();
+        if let Some(failure) = &storage.health().failure {
+            return Err(failure.clone());
+        }
+        self.lanes.order(slice::from_ref(storage), &[]);
+        download(self.client(), storage, span)
     }
 
     /// Clears or fails every buffer that depends on a fault flag.
     pub fn resolve_faults(&mut self) {
-        self.faults.resolve(&self.client);
+        if self.faults.is_armed() {
+            self.lanes.join();
+            self.faults.resolve(self.lanes.client());
+            self.lanes.join();
+        }
     }
 
     fn make_room(&mut self) {
@@ -108,7 +145,7 @@ impl Runner {
     }
 
     fn launch(&self, effect: &Effect, slots: Slots, kernels: Vec<Kernel>) -> Result<(), String> {
-        let client = &self.client;
+        let client = self.client();
         let launch = || {
             if slots != 0 {
                 self.faults.prepare(client);

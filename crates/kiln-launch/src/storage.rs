@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 
-use crate::{Error, faults::Slots};
+use crate::{Error, faults::Slots, lanes::Uses};
 
 /// Buffers are padded to this many bytes, and reads start at a multiple of it: wgpu copies whole
 /// words only.
@@ -37,11 +37,12 @@ pub(crate) struct Storage {
     pub bytes: usize,
     handle: OnceLock<Handle>,
     health: Mutex<Health>,
+    uses: Mutex<Uses>,
 }
 
 impl Storage {
     pub fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { bytes, handle: OnceLock::new(), health: Mutex::default() })
+        Arc::new(Self { bytes, handle: OnceLock::new(), health: Mutex::default(), uses: Mutex::default() })
     }
 
     /// The size of the device buffer. It is never empty, so that it can always be bound.
@@ -78,5 +79,9 @@ impl Storage {
 
     pub fn health(&self) -> MutexGuard<'_, Health> {
         self.health.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn uses(&self) -> MutexGuard<'_, Uses> {
+        self.uses.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -27,7 +27,7 @@ impl Weight {
         let [parts, outputs, inputs] = dims(check, weight)?;
         let (context, dtype) = (weight.context(), weight.dtype());
         let copy = |from: &Tensor, to: &Tensor| context.run(&Cast::new(from, dtype), Some(to), None);
-        if let DeviceKind::Gpu { .. } = context.device().kind {
+        if let DeviceKind::Gpu(_) = context.device().kind {
             return Ok(Self::from(&copy(weight, &context.empty(weight.shape(), dtype)?)?));
         }
         let lanes = context.device().lanes();

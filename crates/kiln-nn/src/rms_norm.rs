@@ -131,7 +131,7 @@ fn case(dtype: DType, shape: &[usize], weight: DType) -> Case {
 }
 
 /// A team takes a row: one pass for the sum of squares, and one, from the cache, to scale it.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn rms_norm_kernel<E: Numeric, W: Numeric, N: Size>(
     x: &View<E>,
     weight: &ComptimeOption<View<W>>,

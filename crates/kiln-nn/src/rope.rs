@@ -270,7 +270,7 @@ fn cached(mut case: Case) -> Case {
 }
 
 /// Elementwise over the first features of the pairs; each lane also turns its partner.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     x: &View<E>,
     cos: &View<T>,

@@ -123,7 +123,7 @@ fn case(dtype: DType, shape: &[usize], dim: usize) -> Case {
 
 /// A team takes a row, and passes over it for the peak, the sum and the result. A core parks the
 /// exponentials in an `f32` result, since it is short of arithmetic and not of cache.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn softmax_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     out: &mut View<E>,

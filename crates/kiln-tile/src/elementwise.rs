@@ -134,7 +134,7 @@ pub fn zip<F: Binary>(launch: &mut Launch, spread: Spread, [a, b]: [&Tensor; 2],
     Ok(())
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn zip_kernel<F: Binary, E: Numeric, N: Size>(
     a: &View<E>,
     b: &View<E>,
@@ -173,7 +173,7 @@ pub fn copy(launch: &mut Launch, spread: Spread, x: &Tensor, out: &Tensor) -> Re
     Ok(())
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn copy_kernel<E: Numeric, O: Numeric, N: Size>(
     x: &View<E>,
     out: &mut View<O>,

@@ -12,3 +12,4 @@ pub mod registers;
 pub mod shared;
 pub mod spread;
 pub mod team;
+pub mod tile;

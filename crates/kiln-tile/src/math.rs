@@ -75,6 +75,12 @@ pub fn counting<N: Size>(first: usize) -> Vector<u32, N> {
     lanes + Vector::new(first as u32)
 }
 
+/// `1 / sqrt(sum / len + eps)`.
+#[cube]
+pub fn inverse_root_mean(sum: f32, len: usize, eps: f32) -> f32 {
+    1.0f32 / (sum / f32::cast_from(max(len, 1usize)) + eps).sqrt()
+}
+
 /// Minus infinity.
 #[cube]
 pub fn minus_infinity() -> f32 {

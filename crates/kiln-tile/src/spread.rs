@@ -47,7 +47,7 @@ impl Spread {
         let lanes = device.lanes();
         let (variant, grid) = match device.kind {
             DeviceKind::Cpu(cpu) => (Self::Cores, core_grid(cpu.cores, elements)),
-            DeviceKind::Gpu { .. } => (Self::Units, cube_grid(elements.div_ceil(lanes * CUBE_UNITS))),
+            DeviceKind::Gpu(_) => (Self::Units, cube_grid(elements.div_ceil(lanes * CUBE_UNITS))),
         };
         vec![Plan { variant, grid, lanes, scratch: 0 }]
     }
@@ -81,8 +81,8 @@ pub fn share(count: usize, #[comptime] spread: Spread) -> Span {
 /// Makes CubeCL's CPU runtime give each unit its own core.
 ///
 /// It does so only for kernels that hold a barrier. Others go to the shortest queue, and once
-/// launches overlap that is often the same one for two units. The barrier is never reached: no
-/// count is that large.
+/// launches overlap that is often the same one for two units. The barrier is all but never
+/// reached, and then by every unit.
 #[cube]
 pub fn pin_units_to_cores(count: usize) {
     if count == 0xffff_ffffusize {

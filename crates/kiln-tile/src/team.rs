@@ -2,12 +2,12 @@
 //!
 //! A row kernel is written once against a team, and is CPU-shaped or GPU-shaped by the team it gets.
 
-use cubecl::prelude::*;
-use kiln_launch::{Device, DeviceKind, Plan, Variant, View};
+use cubecl::{intrinsic, ir::attributes::EntrypointInterface, prelude::*};
+use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    math::{Fold, combine, fold_lanes},
+    math::{Fold, combine, fold_lanes, inverse_root_mean},
     spread::{CUBE_UNITS, Span, Spread, core_grid, cube_grid, share},
 };
 
@@ -42,12 +42,37 @@ impl Team {
             DeviceKind::Cpu(cpu) => {
                 vec![plan(Self::Core, core_grid(cpu.cores, if rows > 1 { rows * len } else { 0 }))]
             }
-            DeviceKind::Gpu { plane: Some(plane) } if plane <= CUBE_UNITS => {
+            DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane <= CUBE_UNITS => {
                 let planes = plan(Self::Plane, cube_grid(rows.div_ceil(CUBE_UNITS / plane)));
                 if len <= PLANE_ROW { vec![planes, cubes] } else { vec![cubes, planes] }
             }
-            DeviceKind::Gpu { .. } => vec![cubes],
+            DeviceKind::Gpu(_) => vec![cubes],
         }
+    }
+}
+
+/// The variants of a kernel whose teams hold [tiles](crate::tile): a core or a cube.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tiling(pub Team);
+
+impl Variant for Tiling {
+    const NAMES: &[&str] = &["cores", "cubes"];
+
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+}
+
+impl Tiling {
+    /// The plans for a kernel that gives each of `tasks` tasks to a team.
+    pub fn plans(tasks: usize, device: &Device) -> Vec<Plan<Self>> {
+        let (team, grid) = match device.kind {
+            DeviceKind::Cpu(cpu) => {
+                (Team::Core, core_grid(cpu.cores, if tasks > 1 { usize::MAX } else { 0 }))
+            }
+            DeviceKind::Gpu(_) => (Team::Cube, cube_grid(tasks)),
+        };
+        vec![Plan { variant: Self(team), grid, lanes: device.lanes(), scratch: 0 }]
     }
 }
 
@@ -76,6 +101,33 @@ pub fn columns<N: Size>(len: usize, #[comptime] team: Team) -> Span {
     Span { start: member(team) * lanes, end: len, step: members * lanes }
 }
 
+/// The most vectors that [`columns`] gives one member of a core or a cube.
+#[cube]
+pub fn share_of<N: Size>(#[comptime] len: usize, #[comptime] team: Team) -> comptime_type!(usize) {
+    let (lanes, units) = (N::value(), cube_units());
+    comptime!(assert!(team != Team::Plane, "the size of a plane is not known when a kernel compiles"));
+    comptime!(len.div_ceil(if team == Team::Core { lanes } else { lanes * units }))
+}
+
+/// The number of units in a cube.
+#[cube]
+pub fn cube_units() -> comptime_type!(usize) {
+    intrinsic!(|scope| {
+        let abi = scope.state().entry_func.get_entrypoint_abi(scope.ctx());
+        abi.expect("a kernel is an entry point").cube_dim.num_elems() as usize
+    })
+}
+
+/// Waits for all members, and shows each the writes of the others.
+#[cube]
+pub fn sync(#[comptime] team: Team) {
+    match team {
+        Team::Core => {}
+        Team::Plane => sync_plane(),
+        Team::Cube => sync_cube(),
+    }
+}
+
 /// This unit's place in its team.
 #[cube]
 pub fn member(#[comptime] team: Team) -> usize {
@@ -95,8 +147,7 @@ pub fn inverse_rms<E: Numeric, N: Size>(x: &View<E>, start: usize, eps: f32, #[c
         let values = x.load::<N>(start, col);
         squares = fma(values, values, squares);
     }
-    let mean = reduce::<f32, N>(squares, Fold::Sum, team) / f32::cast_from(max(x.len, 1usize));
-    1.0f32 / (mean + eps).sqrt()
+    inverse_root_mean(reduce::<f32, N>(squares, Fold::Sum, team), x.len, eps)
 }
 
 /// Combines every lane of every member's `value`. All members must call it, and all get the result.

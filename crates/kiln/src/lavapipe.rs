@@ -12,10 +12,11 @@ const OLDEST_MESA: u32 = 26;
 /// If `device` is lavapipe, refuses an old one and gives a new one the plane operations that CubeCL
 /// withholds from every software adapter.
 pub(crate) fn correct(device: &mut Device, client: &Client) -> Result<()> {
-    if device.name.starts_with("llvmpipe") {
+    if let DeviceKind::Gpu(gpu) = &mut device.kind
+        && device.name.starts_with("llvmpipe")
+    {
         check_driver(&driver(&device.name))?;
-        let plane = client.properties().hardware.plane_size_max as usize;
-        device.kind = DeviceKind::Gpu { plane: Some(plane) };
+        gpu.plane = Some(client.properties().hardware.plane_size_max as usize);
     }
     Ok(())
 }

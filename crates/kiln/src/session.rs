@@ -17,7 +17,7 @@ use crate::{
 ///
 /// Operators check their arguments at once, and are then queued; they run in order, whichever
 /// thread queued them. Reading a tensor waits for it, and reports any failure that it depends on.
-/// Clones share the device and its tensors.
+/// Clones share the device and its tensors, and are one stream.
 #[derive(Clone)]
 pub struct Session {
     context: Context,
@@ -123,12 +123,27 @@ impl Session {
         self.context.recording()
     }
 
-    /// An event that completes when all that is queued so far has run.
+    /// A new stream on the same device. It takes the same tensors, and has its own events.
+    ///
+    /// Work on two streams may overlap, unless one writes a buffer that the other uses: then it runs
+    /// in the order of the calls.
+    pub fn stream(&self) -> Self {
+        Self { context: self.context.stream(), backend: self.backend }
+    }
+
+    /// Puts this stream's later work after `event`. Its later events carry that one's failure.
+    ///
+    /// For an event of this session or of its streams this only queues the wait. For any other it blocks.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.context.wait(event)
+    }
+
+    /// An event that completes when all that this stream has queued so far has run.
     pub fn event(&self) -> Event {
         self.context.event()
     }
 
-    /// Waits until all queued work has run.
+    /// Waits until all of this stream's work has run.
     pub fn sync(&self) -> Result<()> {
         self.context.sync()
     }

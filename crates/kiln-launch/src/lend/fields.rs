@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::{Expander, Lend, LentView, Packer, Unpacker};
-use crate::{Check, DType, MAX_ELEMENTS, Result, Tensor};
+use crate::{Check, DType, MAX_NARROW, Result, Tensor};
 
 /// A number that is the same on the host and in a kernel: `f32`, `f16`, `i32`, `u32` or `i64`.
 pub trait Plain: Lend<Device = Self> + Numeric + ScalarArgSettings + bytemuck::Pod {
@@ -38,7 +38,7 @@ impl Lend for usize {
     type Device = Self;
 
     fn pack(&self, packer: &mut Packer) -> Result<()> {
-        Check("lend").limit(*self, MAX_ELEMENTS, || format!("a `usize` field of {self}"))?;
+        Check("lend").limit(*self, MAX_NARROW, || format!("a `usize` field of {self}"))?;
         packer.scalar(*self as u32)
     }
 

@@ -6,7 +6,7 @@ use cubecl::{ir::ElemType, prelude::*};
 
 use super::{Lend, Plain, view};
 use crate::{
-    Check, Context, DType, MAX_ELEMENTS, Result, Tensor, ViewArg,
+    Check, Context, DType, MAX_NARROW, Result, Tensor, ViewArg,
     storage::{GRANULE, Storage},
     view::Class,
 };
@@ -62,7 +62,7 @@ impl<'host> Packer<'host> {
         value.pack(&mut packer)?;
         let Self { fields, tensors, contents, bytes, .. } = packer;
         // The narrowest elements must be within reach of 32 bits too.
-        let limit = context.device().max_buffer_bytes.min(MAX_ELEMENTS.saturating_mul(2));
+        let limit = context.device().max_buffer_bytes.min(MAX_NARROW.saturating_mul(2));
         Check("lend").limit(bytes, limit, || format!("a total of {bytes} bytes in slices"))?;
         let mut all = Vec::with_capacity(bytes);
         for slice in contents {

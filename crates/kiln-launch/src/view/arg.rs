@@ -5,7 +5,10 @@ use std::sync::Arc;
 use cubecl::prelude::*;
 
 use super::{Access, Class, View, ViewExpand};
-use crate::storage::Storage;
+use crate::{
+    sizes::{expand_size, expand_sizes, register_size},
+    storage::Storage,
+};
 
 define_size!(Bound);
 
@@ -57,6 +60,11 @@ impl ViewArg {
         self
     }
 
+    /// The same view, for a kernel that adds the strides of the listed dimensions itself.
+    pub(crate) fn first_row(self) -> Self {
+        Self { listed: vec![(1, 0)], ..self }
+    }
+
     /// The same view, for a kernel that also adds `distance` to the start of a row.
     pub fn also_shifted_by(self, distance: usize) -> Self {
         match self.access {
@@ -79,8 +87,7 @@ impl<E: Numeric> LaunchArg for View<E> {
         let dims = arg.listed[1..].iter().rev().map(|&(len, _)| len);
         let strides = arg.listed.iter().rev().map(|&(_, stride)| stride);
         for scalar in [arg.offset, arg.step, arg.pitch, arg.len].into_iter().chain(dims).chain(strides) {
-            // A `usize` would cost a lookup of its type. Layouts keep all of these below 2^31.
-            launcher.register_scalar(scalar as u32);
+            register_size(scalar, launcher);
         }
         (arg.access, arg.listed.len())
     }
@@ -90,19 +97,8 @@ impl<E: Numeric> LaunchArg for View<E> {
         builder.scope.register_size::<Bound>(lanes);
         let buffer = BufferCompilationArg { inplace: None };
         let data = <[Vector<E, Bound>] as LaunchArg>::expand(&buffer, builder).expand.into();
-        let scalar = |builder: &mut KernelBuilder| {
-            let value = <u32 as LaunchArg>::expand(&(), builder);
-            usize::__expand_cast_from::<u32>(&builder.scope, value)
-        };
-        let [offset, step, pitch, len] = [(); 4].map(|()| scalar(builder));
-        let [dims, strides] = [listed - 1, listed].map(|count| {
-            let mut sequence = Sequence::<usize>::__expand_new(&builder.scope);
-            for _ in 0..count {
-                let value = scalar(builder);
-                sequence.__expand_push_method(&builder.scope, value);
-            }
-            sequence
-        });
+        let [offset, step, pitch, len] = [(); 4].map(|()| expand_size(builder));
+        let [dims, strides] = [listed - 1, listed].map(|count| expand_sizes(count, builder));
         ViewExpand { data, offset, dims, strides, step, pitch, len, access }
     }
 }

@@ -118,7 +118,7 @@ struct Slice {
     chunks: usize,
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     left: &View<E>,
     prologue: &Prologue<G>,

@@ -48,7 +48,7 @@ pub(super) fn launch(
     Ok(())
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     left: &View<E>,
     prologue: &Prologue<G>,

@@ -4,13 +4,16 @@ mod cores;
 mod dots;
 mod epilogue;
 mod group;
+mod pipeline;
 mod prologue;
 mod reference;
 mod stream;
 mod tiles;
 
 use cubecl::ir::ElemType;
-use kiln_launch::{Cost, Device, DeviceKind, Launch, Output, Plan, Result, Tensor, Variant};
+use kiln_launch::{
+    Cost, Device, DeviceKind, Launch, Output, Plan, Result, Tensor, Variant, tensor_map::Transfer,
+};
 use kiln_tile::team::Team;
 use serde::{Deserialize, Serialize};
 
@@ -92,17 +95,19 @@ pub enum Kernel {
     /// For a few rows: a team for each dot product.
     Dots(Team),
     /// GPU-shaped, for many rows.
-    Tiles,
+    Tiles(Transfer),
 }
 
 impl Variant for Kernel {
-    const NAMES: &[&str] = &["cores", "stream", "tiles", "dot_cores", "dot_planes", "dot_cubes"];
+    const NAMES: &[&str] = &["cores", "stream", "tiles", "tiles_tma", "dot_cores", "dot_planes", "dot_cubes"];
+    const UNPROVEN: &[&str] = &["tiles_tma"];
 
     fn name(&self) -> &'static str {
         match self {
             Self::Cores(_) => "cores",
             Self::Stream => "stream",
-            Self::Tiles => "tiles",
+            Self::Tiles(Transfer::Copy) => "tiles",
+            Self::Tiles(_) => "tiles_tma",
             Self::Dots(Team::Core) => "dot_cores",
             Self::Dots(Team::Plane) => "dot_planes",
             Self::Dots(Team::Cube) => "dot_cubes",
@@ -115,19 +120,22 @@ impl Problem {
         let (many, stream) = match device.kind {
             DeviceKind::Cpu(cpu) => {
                 let lanes = device.lanes();
-                (cores::plan(self, cpu, lanes), Some(stream::plan(self, cpu, lanes)))
+                (vec![cores::plan(self, cpu, lanes)], Some(stream::plan(self, cpu, lanes)))
             }
-            DeviceKind::Gpu { .. } => (tiles::plan(self), None),
+            DeviceKind::Gpu(_) => {
+                (Transfer::offered(device).map(|transfer| tiles::plan(self, transfer)).collect(), None)
+            }
         };
         if self.m > MAX_FEW_ROWS {
-            return vec![many];
+            return many;
         }
         let mut plans: Vec<_> = match self.order {
             Order::Panels => stream.into_iter().collect(),
             Order::AlongColumns => stream.into_iter().chain(dots::plans(self, device)).collect(),
             Order::AlongDepth => dots::plans(self, device).chain(stream).collect(),
         };
-        plans.insert(if self.m <= FEW_ROWS { plans.len() } else { 0 }, many);
+        let place = if self.m <= FEW_ROWS { plans.len() } else { 0 };
+        plans.splice(place..place, many);
         plans
     }
 
@@ -192,7 +200,7 @@ impl Operands {
             Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, out),
             Kernel::Stream => stream::launch(launch, self, problem, out),
             Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
-            Kernel::Tiles => tiles::launch(launch, self, problem, out),
+            Kernel::Tiles(transfer) => tiles::launch(launch, self, problem, transfer, out),
         }
     }
 }

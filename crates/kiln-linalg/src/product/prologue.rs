@@ -5,7 +5,10 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{Tensor, View, ViewArg};
-use kiln_tile::team::{self, Team};
+use kiln_tile::{
+    math::inverse_root_mean,
+    team::{self, Team},
+};
 
 use super::Operands;
 
@@ -41,6 +44,16 @@ impl<G: Numeric> Prologue<G> {
         #[comptime]
         if let ComptimeOption::Some(_weight) = &self.weight {
             scale = team::inverse_rms::<E, N>(left, start, self.eps, team);
+        }
+        scale
+    }
+
+    /// The scale of a row of `len` elements whose squares add up to `squares`.
+    pub fn scale_of(&self, squares: f32, len: usize) -> f32 {
+        let mut scale = 1.0f32;
+        #[comptime]
+        if let ComptimeOption::Some(_weight) = &self.weight {
+            scale = inverse_root_mean(squares, len, self.eps);
         }
         scale
     }

@@ -97,7 +97,7 @@ impl Places {
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn cores_kernel<E: Numeric, N: Size>(
     q: &View<E>,
     k: &View<E>,

@@ -9,8 +9,8 @@ mod step_cubes;
 mod tiles;
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Listed, Op, Output, Plan, Result,
-    Tensor, Variant,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Listed, MAX_NARROW, Op, Output, Plan,
+    Result, Tensor, Variant, tensor_map::Transfer,
 };
 use serde::{Deserialize, Serialize};
 
@@ -92,7 +92,7 @@ impl Problem {
             true => diagonal * self.keys - diagonal * diagonal.saturating_sub(1) / 2,
             false => self.queries * self.keys,
         };
-        (self.key_heads * self.group * seen).saturating_mul(self.dim + self.value_dim)
+        (self.key_heads * self.group).saturating_mul(seen).saturating_mul(self.dim + self.value_dim)
     }
 }
 
@@ -104,19 +104,21 @@ pub enum Kernel {
     /// CPU-shaped, a query at a time.
     StepCores,
     /// GPU-shaped, for many queries.
-    Tiles,
+    Tiles(Transfer),
     /// GPU-shaped, a query at a time.
     StepCubes,
 }
 
 impl Variant for Kernel {
-    const NAMES: &[&str] = &["cores", "step_cores", "tiles", "step_cubes"];
+    const NAMES: &[&str] = &["cores", "step_cores", "tiles", "tiles_tma", "step_cubes"];
+    const UNPROVEN: &[&str] = &["tiles_tma"];
 
     fn name(&self) -> &'static str {
         match self {
             Self::Cores { .. } => "cores",
             Self::StepCores => "step_cores",
-            Self::Tiles => "tiles",
+            Self::Tiles(Transfer::Copy) => "tiles",
+            Self::Tiles(_) => "tiles_tma",
             Self::StepCubes => "step_cubes",
         }
     }
@@ -153,6 +155,8 @@ impl Op for Attention {
             check.has_shape("lengths", lengths, &[batch])?;
         }
         check.shape(dim > 0, || "the dim of `q` and `k` is empty".into())?;
+        let longest = queries.max(keys);
+        check.limit(longest, MAX_NARROW, || format!("a length of {longest}"))?;
         let widest = dim.max(value_dim);
         check.limit(widest, MAX_HEAD_DIM, || format!("a head dim of {widest}"))?;
         let scale = self.scale.unwrap_or((dim as f64).powf(-0.5) as f32);
@@ -177,17 +181,22 @@ impl Op for Attention {
     fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
         let lanes = device.lanes();
         let (many, few) = match device.kind {
-            DeviceKind::Cpu(cpu) => (cores::plan(problem, cpu, lanes), step_cores::plan(problem, cpu, lanes)),
-            DeviceKind::Gpu { .. } => (tiles::plan(problem), step_cubes::plan(problem, lanes)),
+            DeviceKind::Cpu(cpu) => {
+                (vec![cores::plan(problem, cpu, lanes)], vec![step_cores::plan(problem, cpu, lanes)])
+            }
+            DeviceKind::Gpu(_) => {
+                let tiles = Transfer::offered(device).map(|transfer| tiles::plan(problem, transfer));
+                (tiles.collect(), vec![step_cubes::plan(problem, lanes)])
+            }
         };
-        if problem.rows() <= FEW_ROWS { vec![few, many] } else { vec![many, few] }
+        if problem.rows() <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
     }
 
     fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
         match *kernel {
             Kernel::Cores { tile_rows } => cores::launch(launch, self, problem, tile_rows, out),
             Kernel::StepCores => step_cores::launch(launch, self, problem, out),
-            Kernel::Tiles => tiles::launch(launch, self, problem, out),
+            Kernel::Tiles(transfer) => tiles::launch(launch, self, problem, transfer, out),
             Kernel::StepCubes => step_cubes::launch(launch, self, problem, out),
         }
     }

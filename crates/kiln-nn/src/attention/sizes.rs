@@ -14,8 +14,8 @@ pub struct Sizes {
     pub key_heads: usize,
     pub rows: usize,
     pub scale: f32,
-    group: usize,
-    queries: usize,
+    pub group: usize,
+    pub queries: usize,
     keys: usize,
     /// How many keys past its own position a query sees, plus `queries`, less the number of keys.
     reach: usize,
@@ -63,6 +63,11 @@ impl Sizes {
 
     /// The number of keys that `row` of `key_head` sees, from the first.
     pub fn seen(&self, key_head: usize, row: usize) -> usize {
+        self.seen_by(key_head, row / self.group)
+    }
+
+    /// The number of keys that the queries at `position` see.
+    pub fn seen_by(&self, key_head: usize, position: usize) -> usize {
         let mut keys = self.keys;
         #[comptime]
         if let ComptimeOption::Some(lengths) = &self.lengths {
@@ -70,7 +75,7 @@ impl Sizes {
             let length = lengths.values.get::<i32>(lengths.values.start(0usize), sequence);
             keys = min(max(length, 0i32) as usize, keys);
         }
-        min(max(row / self.group + keys + self.reach, self.queries) - self.queries, keys)
+        min(max(position + keys + self.reach, self.queries) - self.queries, keys)
     }
 
     /// What the sums of `row` of `key_head` are multiplied by, given the total of its weights.

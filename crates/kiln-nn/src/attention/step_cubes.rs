@@ -41,7 +41,7 @@ pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out
     Ok(())
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, address_type = "dynamic")]
 fn step_cubes_kernel<E: Numeric, N: Size>(
     q: &View<E>,
     k: &View<E>,

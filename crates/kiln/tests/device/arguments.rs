@@ -81,7 +81,10 @@ fn sizes_past_a_limit_are_refused_without_allocating() {
         too_large(s.matmul(&column, &column.transpose(0, 1).unwrap()));
         too_large(s.add(&column, &column.transpose(0, 1).unwrap()));
         let spread = |shape: &[usize]| ones(s, &[]).broadcast_to(shape).unwrap();
-        refused(s.matmul(&spread(&[4096, 4096]), &spread(&[128, 4096, 1])), &["matmul", "`a`", "[128]"]);
+        refused(
+            s.matmul(&spread(&[1 << 17, 1 << 17]), &spread(&[128, 1 << 17, 1])),
+            &["matmul", "`a`", "[128]"],
+        );
         let wide = ones(s, &[1, 1, 1, 257]);
         too_large(s.run(&Attention::new(&wide, &wide, &wide)));
     }

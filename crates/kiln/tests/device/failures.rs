@@ -4,7 +4,7 @@ use kiln::{
     DType, Error,
     ops::{Cast, Rope},
 };
-use kiln_launch::{Context, MAX_ELEMENTS};
+use kiln_launch::{Context, MAX_NARROW};
 
 use crate::{SESSIONS, grids::Numbering, say};
 
@@ -68,7 +68,7 @@ fn a_kernel_that_does_not_compile_is_an_error_and_the_device_survives() {
 #[test]
 fn a_failed_allocation_is_an_error_and_the_session_survives() {
     for s in SESSIONS.iter() {
-        let len = MAX_ELEMENTS;
+        let len = MAX_NARROW;
         if !s.device().name.starts_with("llvmpipe") {
             say(&format!("\nNOT RUN on {}: no tensor is sure to fail to allocate there", s.backend()));
             continue;

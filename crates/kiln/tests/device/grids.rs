@@ -59,7 +59,7 @@ impl Op for Numbering {
     }
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn numbering_kernel(out: &mut View<f32>, #[comptime] broken: bool) {
     comptime!(assert!(!broken, "this kernel fails on purpose"));
     if CUBE_POS < out.len {

@@ -33,7 +33,7 @@ fn advance<T: Plain>(column: &mut ColumnLent<T>, at: usize) {
     column.values[at] += column.step;
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn table_kernel(table: &mut TableLent, #[comptime] broken: bool) {
     comptime!(assert!(!broken, "this kernel fails on purpose"));
     let at = ABSOLUTE_POS;
@@ -129,7 +129,7 @@ struct Sums {
     out: Tensor,
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn sum_kernel(column: &ColumnLent<i32>, sums: &mut SumsLent) {
     let mut sum = column.step;
     for at in 0..column.values.len() {

@@ -1,5 +1,6 @@
 //! The tests that need a device. They are one binary, because each links LLVM.
 
+mod addresses;
 mod arguments;
 mod events;
 mod failures;
@@ -9,18 +10,17 @@ mod lending;
 mod operators;
 mod recordings;
 mod sessions;
+mod streams;
+mod tensor_maps;
 
-use std::{
-    io::Write,
-    sync::{LazyLock, Mutex},
-};
+use std::sync::{LazyLock, Mutex};
 
 use kiln::{Backend, Session};
+use kiln_check::say;
 
-/// Prints past the test harness, which would hide the output of a passing test.
-fn say(text: &str) {
-    writeln!(std::io::stderr().lock(), "{text}").unwrap();
-}
+/// It leaves a zeroed allocation untouched, so that a test can have a tensor of many gigabytes.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Held by the long tests. The CPU's workers spin, so two such tests at once take far longer than in turn.
 static CORES: Mutex<()> = Mutex::new(());
@@ -28,15 +28,6 @@ static CORES: Mutex<()> = Mutex::new(());
 /// A session on each backend that this build and this machine have. A missing one is named; in CI
 /// only CUDA may be missing.
 static SESSIONS: LazyLock<Vec<Session>> = LazyLock::new(|| {
-    let open = |&backend: &Backend| match Session::open(backend) {
-        Ok(session) => Some(session),
-        Err(error) => {
-            assert!(backend == Backend::Cuda || std::env::var_os("CI").is_none(), "{error}");
-            say(&format!("\nNOT RUN on {backend}: {error}"));
-            None
-        }
-    };
-    let sessions: Vec<_> = Backend::ALL.iter().filter_map(open).collect();
-    assert!(!sessions.is_empty(), "no backend has a device");
-    sessions
+    let backends = Backend::ALL.iter().map(|&backend| (backend.name(), Session::open(backend)));
+    kiln_check::present(backends).into_iter().map(|(_, session)| session).collect()
 });

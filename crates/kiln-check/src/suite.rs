@@ -1,0 +1,103 @@
+//! The whole test of a list of operators, on every backend that this machine has.
+
+use std::{io::Write, str::FromStr};
+
+use kiln_launch::{Addressing, Context, DType, DeviceKind, Operator, Result};
+
+use crate::{Effort, Report, check};
+
+/// Declares a test that runs [`assert_conforms`] for these [`Listed`](kiln_launch::Listed) operators, on
+/// each backend that `kiln` links. It needs `kiln` as a development dependency.
+#[macro_export]
+macro_rules! tests {
+    ($($op:ty),+ $(,)?) => {
+        #[test]
+        fn every_variant_agrees_with_its_reference() {
+            let linked = ::kiln::Backend::ALL.iter().filter(|backend| backend.is_linked());
+            let open = |&backend| ::kiln::Session::open(backend).map(|session| session.context().clone());
+            let backends = linked.map(|backend| (backend.name(), open(backend)));
+            $crate::assert_conforms(&[$($crate::Operator::of::<$op>()),+], &$crate::present(backends));
+        }
+    };
+}
+
+/// Prints past the test harness, which would hide the output of a passing test.
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stderr().lock(), "{text}");
+}
+
+/// The named backends that opened. The others are named aloud.
+///
+/// # Panics
+///
+/// If none opened, or if `CI` is set and one other than CUDA did not.
+pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>) -> Vec<(&'static str, T)> {
+    let opened = |(name, outcome): (&'static str, Result<T>)| match outcome {
+        Ok(opened) => Some((name, opened)),
+        Err(error) => {
+            assert!(name == "cuda" || std::env::var_os("CI").is_none(), "{error}");
+            say(&format!("\nNOT RUN on {name}: {error}"));
+            None
+        }
+    };
+    let present: Vec<_> = backends.into_iter().filter_map(opened).collect();
+    assert!(!present.is_empty(), "no backend has a device");
+    present
+}
+
+/// Runs [`check`] for each operator on each backend, and prints what ran where. A few cases also run
+/// with 64-bit addresses, and on a CPU with the plans for another core count and vector width.
+///
+/// `KILN_TEST_OP`, `KILN_TEST_CASES` and `KILN_TEST_SEED` choose one operator, the number of random cases
+/// and their seed.
+///
+/// # Panics
+///
+/// With a list of all that failed.
+pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Context)]) {
+    let effort = Effort {
+        dtypes: DType::FLOATS,
+        random_cases: setting("KILN_TEST_CASES", 24),
+        seed: setting("KILN_TEST_SEED", 0),
+    };
+    let only = setting("KILN_TEST_OP", String::new());
+    let chosen: Vec<_> = operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
+    assert!(!chosen.is_empty(), "there is no operator `{only}`");
+
+    let light = Effort { dtypes: &[DType::F32], random_cases: effort.random_cases / 6, ..effort };
+    let mut targets = Vec::new();
+    for (name, context) in backends {
+        say(&format!("\n{name} is {}", context.device().name));
+        targets.push((name.to_string(), context.clone(), effort));
+        targets.extend(disguised(context).map(|context| (format!("other {name}"), context, light)));
+    }
+    let report = Report::default();
+    std::thread::scope(|scope| {
+        for (name, context, effort) in &targets {
+            scope.spawn(|| chosen.iter().for_each(|op| check(op, name, context, *effort, &report)));
+        }
+    });
+    say(&report.coverage(&chosen));
+    let failures = report.failures();
+    assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
+}
+
+fn setting<T: FromStr>(name: &str, default: T) -> T {
+    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} cannot be `{text}`"));
+    std::env::var(name).map_or(default, parse)
+}
+
+/// The device with 64-bit addresses for small tensors too, if it has them. A CPU also gets three cores,
+/// and AVX2's registers or AVX-512's: whichever it has not. LLVM splits vectors that are too wide, so any
+/// processor runs those plans.
+fn disguised(context: &Context) -> Option<Context> {
+    let mut device = context.device().clone();
+    if device.addressing == Addressing::Either {
+        device.addressing = Addressing::Wide;
+    }
+    if let DeviceKind::Cpu(cpu) = &mut device.kind {
+        (cpu.cores, cpu.registers, device.vector_width) =
+            if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
+    }
+    (device != *context.device()).then(|| Context::new(context.client(), device))
+}
