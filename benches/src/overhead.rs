@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use cubecl::{future::block_on, prelude::*};
 use kiln::{DType, Session, ops::Add};
-use kiln_launch::Cost;
+use kiln_launch::{Cost, Plan};
+use kiln_tile::elementwise::{Binary, zip_kernel};
 
 use crate::{
     report::{Label, Row},
@@ -55,7 +56,8 @@ impl Overhead {
     fn launches(self, session: &Session) -> Result<Row> {
         let ones = [1.0f32; LEN];
         let [a, b, out] = [(); 3].map(|()| session.tensor(&ones, [LEN]));
-        let (add, out) = (Add::new(&a?, &b?), out?);
+        let (a, b, out) = (a?, b?, out?);
+        let add = Add::new(&a, &b);
         let (handle, mut recording) = (session.prepare(&add)?, session.recording());
         (0..LAUNCHES).try_for_each(|_| recording.push(add.clone(), &out))?;
         let ours = || match self {
@@ -64,20 +66,24 @@ impl Overhead {
             _ => Ok((0..LAUNCHES).try_for_each(|_| session.run_into(&add, &out))?),
         };
 
-        let client = session.context().client();
-        let raw = [(); 3].map(|()| client.create_from_slice(f32::as_bytes(&ones)));
+        // The kernel of `Add`, on the same plan, with its arguments ready.
+        let (context, Plan { variant, grid, lanes, .. }) = (session.context(), handle.plan().clone());
+        let (client, raw_out) = (context.client(), session.tensor(&ones, [LEN])?);
+        let mut views = Vec::new();
+        context.launch_on("views", grid, |launch| {
+            views.extend([&a, &b, &raw_out].map(|tensor| launch.rows_of(tensor, lanes)));
+            Ok(())
+        })?;
+        session.sync()?;
+        let (count, dim) = (CubeCount::new_1d(grid.cubes as u32), CubeDim::new_1d(grid.units as u32));
         let theirs = || {
             for _ in 0..LAUNCHES {
-                // SAFETY: each buffer holds `LEN` values, and the kernel stays inside them.
+                let [a, b, out] = [0, 1, 2].map(|at| views[at].clone());
+                let (count, addresses, elem) = (count.clone(), AddressType::U32, f32::elem_type_native());
+                // SAFETY: the three views are one row of `LEN` values.
                 unsafe {
-                    let [a, b, out] = raw.clone().map(|buffer| BufferArg::from_raw_parts(buffer, LEN));
-                    add_kernel::launch_unchecked(
-                        &client,
-                        CubeCount::new_single(),
-                        CubeDim::new_single(),
-                        a,
-                        b,
-                        out,
+                    zip_kernel::launch_unchecked::<Sum>(
+                        &client, count, dim, addresses, lanes, a, b, out, 1, variant, elem,
                     );
                 }
             }
@@ -91,9 +97,8 @@ impl Overhead {
         let cost = Cost { flops: LAUNCHES * LEN, bytes: LAUNCHES * 3 * out.bytes() };
         let ours = local(ours, || Ok(session.sync()?));
         let row = Row::measure(self.label(), session, handle.variant(), cost, ours, peers)?;
-        let theirs = client.read_one(raw[2].clone())?;
         ensure!(
-            out.to_vec::<f32>()? == [2.0; LEN] && f32::from_bytes(&theirs) == [2.0; LEN],
+            out.to_vec::<f32>()? == [2.0; LEN] && raw_out.to_vec::<f32>()? == [2.0; LEN],
             "the result is wrong"
         );
         Ok(row)
@@ -120,10 +125,12 @@ impl Overhead {
     }
 }
 
-/// The sum that `Add` computes, with no strides to pass.
-#[cube(launch_unchecked)]
-fn add_kernel(a: &[f32], b: &[f32], out: &mut [f32]) {
-    for at in 0..out.len() {
-        out[at] = a[at] + b[at];
+/// The function of `Add`.
+struct Sum;
+
+#[cube]
+impl Binary for Sum {
+    fn apply<N: Size>(a: Vector<f32, N>, b: Vector<f32, N>) -> Vector<f32, N> {
+        a + b
     }
 }

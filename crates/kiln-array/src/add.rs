@@ -35,6 +35,7 @@ impl Binary for Add {
 impl Op for Add {
     const NAME: &str = "add";
     const IN_PLACE: &[&str] = &["a", "b"];
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Pair;
     type Variant = Spread;
 

@@ -43,6 +43,7 @@ pub struct Problem {
 
 impl Op for ArgMax {
     const NAME: &str = "argmax";
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Team;
 

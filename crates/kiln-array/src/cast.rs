@@ -31,6 +31,7 @@ pub struct Problem {
 
 impl Op for Cast {
     const NAME: &str = "copy";
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Spread;
 

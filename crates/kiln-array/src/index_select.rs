@@ -71,7 +71,8 @@ impl Op for IndexSelect {
         // Slice 0 stands in for every slice; the kernel adds `index * stride`.
         let first = self.x.slice(dim as isize, 0..1)?.broadcast_to(out.shape())?;
         let [first, out] = [&first, out].map(|tensor| tensor.transpose(0, dim as isize));
-        let [first, out] = merge_rows([&first?, &out?], 1)?;
+        let (first, out) = (first?, out?);
+        let [first, out] = merge_rows([&first, &out], 1)?;
         // SAFETY: `first` and `out` have one shape, `index` has an element for each of their
         // slices, and `fault` keeps every index below the length of `dim`.
         unsafe {

@@ -26,7 +26,8 @@ impl Context {
         self.0.device()
     }
 
-    /// CubeCL's client. What is launched through it is not ordered with this context's work.
+    /// CubeCL's client, on this stream. What is launched through it comes after this context's work only
+    /// once that has been handed over, as by [`sync`](Self::sync).
     pub fn client(&self) -> Client {
         self.queue().client()
     }

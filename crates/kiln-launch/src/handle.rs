@@ -1,8 +1,18 @@
 //! An operator that is planned and compiled ahead of its calls.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
-use crate::{Check, Context, Error, Op, Plan, Result, Tensor, Variant};
+use crate::{
+    Check, Context, DType, Error, Layout, Op, Plan, Result, Tensor, Variant,
+    packed::Packed,
+    runner::{Effect, Job, Kernels},
+};
+
+/// The most arrangements of tensors for which a handle keeps packed arguments.
+const ARRANGEMENTS: usize = 4;
 
 /// A plan for one problem, whose kernels are compiled. Clones share it, and it holds no tensor.
 pub struct KernelHandle<O: Op>(Arc<Prepared<O>>);
@@ -11,6 +21,53 @@ struct Prepared<O: Op> {
     context: Context,
     problem: O::Problem,
     plan: Plan<O::Variant>,
+    known: [OnceLock<Arrangement>; ARRANGEMENTS],
+}
+
+/// Where the tensors of a call lay, and its launches if those can be used again.
+struct Arrangement {
+    places: Vec<Place>,
+    packed: Option<Arc<[Packed]>>,
+}
+
+/// All about one tensor of a call that its launches can depend on.
+#[derive(PartialEq)]
+struct Place {
+    name: &'static str,
+    dtype: DType,
+    layout: Layout,
+    buffer_bytes: usize,
+    /// The first of the call's tensors that has the same buffer.
+    sharer: Option<usize>,
+}
+
+fn places<'a>(inputs: &'a [(&'static str, &Tensor)], out: &'a Tensor) -> impl Iterator<Item = Place> + 'a {
+    inputs.iter().copied().chain([("out", out)]).map(|(name, tensor)| Place {
+        name,
+        dtype: tensor.dtype,
+        layout: tensor.layout,
+        buffer_bytes: tensor.storage.bytes,
+        sharer: inputs.iter().position(|(_, input)| Arc::ptr_eq(&input.storage, &tensor.storage)),
+    })
+}
+
+impl<O: Op> Prepared<O> {
+    /// The packed launches of a checked call, if it can have any.
+    fn packed(&self, op: &O, inputs: &[(&'static str, &Tensor)], out: &Tensor) -> Option<Arc<[Packed]>> {
+        let arrange = || {
+            let job = self.context.job(op, &self.problem, &self.plan, out).ok();
+            // A lent value's buffers are not among the call's tensors.
+            let plain = |job: &Job| (job.effect.inputs.len(), job.effect.outputs.len()) == (inputs.len(), 1);
+            let packed = job.filter(plain).and_then(|job| job.pack(&self.context.client()));
+            Arrangement { places: places(inputs, out).collect(), packed: packed.map(|(_, packed)| packed) }
+        };
+        let mut known = self.known.iter().map(|slot| slot.get_or_init(arrange));
+        let same = |known: &&Arrangement| {
+            known.places.len() == inputs.len() + 1
+                && places(inputs, out).zip(&known.places).all(|(a, b)| a == *b)
+        };
+        known.find(same)?.packed.clone()
+    }
 }
 
 impl<O: Op> KernelHandle<O> {
@@ -25,7 +82,12 @@ impl<O: Op> KernelHandle<O> {
         })?;
         match context.queue().aside(job)? {
             Some(error @ Error::Device { .. }) => Err(error),
-            _ => Ok(Self(Arc::new(Prepared { context: context.clone(), problem, plan }))),
+            _ => Ok(Self(Arc::new(Prepared {
+                context: context.clone(),
+                problem,
+                plan,
+                known: Default::default(),
+            }))),
         }
     }
 
@@ -50,12 +112,20 @@ impl<O: Op> KernelHandle<O> {
     }
 
     fn launch(&self, op: &O, out: Option<&Tensor>) -> Result<Tensor> {
-        let Prepared { context, problem, plan } = &*self.0;
+        let Prepared { context, problem, plan, .. } = &*self.0;
         let (posed, out) = context.check(op, out)?;
         Check(O::NAME).argument(posed == *problem, || {
             format!("the handle was prepared for {problem:?}, not for {posed:?}")
         })?;
-        context.launch(op, problem, plan, &out)?;
+        let inputs = op.inputs();
+        match O::FULLY_DESCRIBED.then(|| self.0.packed(op, &inputs, &out)).flatten() {
+            Some(packed) => {
+                let effect = Effect::new(O::NAME, &inputs, Some(&out), plan.scratch);
+                let job = Job { effect, watches: Vec::new(), kernels: Kernels::Packed(packed) };
+                context.queue().push(job, O::cost(problem).bytes)?
+            }
+            None => context.launch(op, problem, plan, &out)?,
+        }
         Ok(out)
     }
 }

@@ -50,6 +50,10 @@ impl Lanes {
         &self.clients[self.current]
     }
 
+    pub fn client_of(&self, lane: usize) -> &Client {
+        &self.clients[lane]
+    }
+
     pub fn switch_to(&mut self, lane: usize) {
         if lane != self.current && self.epochs.is_none() {
             self.wait_for(self.current);

@@ -11,7 +11,7 @@ use cubecl::{
 use crate::{
     Addressing, Check, Context, Device, Error, Grid, MAX_NARROW, Plan, Result, Tensor,
     faults::{IndexFaultArg, MAX_WATCHES, Meaning, Watch},
-    runner::{Effect, Job},
+    runner::{Effect, Job, Kernel, Kernels},
     scratch::ScratchArg,
     storage::Storage,
     view::ViewArg,
@@ -28,7 +28,9 @@ pub struct Launch<'a> {
     lanes: usize,
     /// The most elements in any view so far, or in its buffer.
     reach: Cell<usize>,
-    job: Job,
+    effect: Effect,
+    watches: Vec<Watch>,
+    kernels: Vec<Kernel>,
 }
 
 impl<'a> Launch<'a> {
@@ -44,15 +46,8 @@ impl<'a> Launch<'a> {
         Check(op).argument(grid.units > 0, || "a cube needs at least one unit".into())?;
         let units = grid.cubes.saturating_mul(grid.units);
         Check(op).limit(units, MAX_NARROW, || format!("a grid of {units} units"))?;
-        let effect = Effect {
-            op,
-            inputs: inputs.iter().map(|(_, input)| Arc::clone(&input.storage)).collect(),
-            outputs: out.iter().map(|out| out.storage.clone()).collect(),
-            overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
-            scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
-        };
-        let job = Job { effect, watches: Vec::new(), kernels: Vec::new() };
-        let launch = Self { context, grid, lanes, reach: Cell::new(0), job };
+        let (effect, (watches, kernels)) = (Effect::new(op, inputs, out, scratch), Default::default());
+        let launch = Self { context, grid, lanes, reach: Cell::new(0), effect, watches, kernels };
         inputs.iter().map(|&(_, input)| input).chain(out).for_each(|tensor| launch.addresses(tensor));
         Ok(launch)
     }
@@ -64,7 +59,7 @@ impl<'a> Launch<'a> {
                 format!("a tensor of {reach} elements on {}, which has no 64-bit addresses,", device.name)
             })?;
         }
-        Ok(self.job)
+        Ok(Job { effect: self.effect, watches: self.watches, kernels: Kernels::Fresh(self.kernels) })
     }
 
     /// Notes that kernels must be able to count the elements of `tensor`, and those of its buffer.
@@ -74,7 +69,7 @@ impl<'a> Launch<'a> {
     }
 
     pub(crate) fn op(&self) -> &'static str {
-        self.job.effect.op
+        self.effect.op
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -84,7 +79,7 @@ impl<'a> Launch<'a> {
     /// Whether `tensor` is a view of what the operator writes.
     pub(crate) fn writes(&self, tensor: &Tensor) -> bool {
         let written = |storage| Arc::ptr_eq(storage, &tensor.storage);
-        self.job.effect.outputs.iter().any(written) && tensor.layout.is_injective()
+        self.effect.outputs.iter().any(written) && tensor.layout.is_injective()
     }
 
     /// The properties of the device.
@@ -94,20 +89,20 @@ impl<'a> Launch<'a> {
 
     /// Lets kernels read a tensor of a lent value.
     pub(crate) fn also_reads(&mut self, tensor: &Tensor) -> Result<()> {
-        self.admit(tensor, self.job.effect.outputs.iter())?;
-        self.job.effect.inputs.push(tensor.storage.clone());
+        self.admit(tensor, self.effect.outputs.iter())?;
+        self.effect.inputs.push(tensor.storage.clone());
         Ok(())
     }
 
     /// Lets kernels read and write a tensor of a lent value.
     pub(crate) fn also_writes(&mut self, tensor: &Tensor) -> Result<()> {
-        self.admit(tensor, self.job.effect.inputs.iter().chain(&self.job.effect.outputs))?;
+        self.admit(tensor, self.effect.inputs.iter().chain(&self.effect.outputs))?;
         Check(self.op()).argument(tensor.layout.is_injective(), || {
             format!("a lent tensor that is written overlaps itself, as it has {:?}", tensor.layout)
         })?;
-        self.job.effect.outputs.push(tensor.storage.clone());
+        self.effect.outputs.push(tensor.storage.clone());
         // What it held before may be read, so no failure is void.
-        self.job.effect.overwrites = false;
+        self.effect.overwrites = false;
         Ok(())
     }
 
@@ -131,8 +126,13 @@ impl<'a> Launch<'a> {
 
     /// `tensor` as a list of rows along its last dimension, read in vectors of the plan's width.
     pub fn rows(&self, tensor: &Tensor) -> ViewArg {
+        self.rows_of(tensor, self.lanes)
+    }
+
+    /// Like [`rows`](Self::rows), in vectors of `lanes`.
+    pub fn rows_of(&self, tensor: &Tensor, lanes: usize) -> ViewArg {
         self.addresses(tensor);
-        ViewArg::new(tensor, 1, self.lanes)
+        ViewArg::new(tensor, 1, lanes)
     }
 
     /// `tensor` as a list of matrices over its last two dimensions, read in vectors of the plan's
@@ -145,19 +145,19 @@ impl<'a> Launch<'a> {
     /// The plan's scratch memory.
     pub fn scratch(&self) -> Result<ScratchArg> {
         let reason = || "the plan asks for no scratch memory".to_string();
-        let missing = || Error::Argument { op: self.job.effect.op, reason: reason() };
-        self.job.effect.scratch.clone().map(ScratchArg).ok_or_else(missing)
+        let missing = || Error::Argument { op: self.effect.op, reason: reason() };
+        self.effect.scratch.clone().map(ScratchArg).ok_or_else(missing)
     }
 
     /// A place to report elements of the index tensor `argument` that lie outside `0..bound`.
     pub fn index_fault(&mut self, argument: &'static str, bound: usize) -> Result<IndexFaultArg> {
-        let op = self.job.effect.op;
+        let op = self.effect.op;
         if bound == 0 {
             return Err(Error::IndexOutOfRange { op, argument, position: 0, bound });
         }
-        Check(op).limit(self.job.watches.len() + 1, MAX_WATCHES, || "the number of index tensors".into())?;
+        Check(op).limit(self.watches.len() + 1, MAX_WATCHES, || "the number of index tensors".into())?;
         let (watch, arg) = Watch::new(Meaning { op, argument, bound });
-        self.job.watches.push(watch);
+        self.watches.push(watch);
         Ok(arg)
     }
 
@@ -169,7 +169,7 @@ impl<'a> Launch<'a> {
         let dim = CubeDim::new_1d(self.grid.units as u32);
         let wide = self.reach.get() > MAX_NARROW || self.context.device().addressing == Addressing::Wide;
         let addresses = if wide { AddressType::U64 } else { AddressType::U32 };
-        self.job.kernels.push(Box::new(move |client| kernel(client, count, dim, addresses)));
+        self.kernels.push(Box::new(move |client| kernel(client, count, dim, addresses)));
     }
 }
 

@@ -20,6 +20,10 @@ pub trait Op: Sized + 'static {
     /// are compiled as if their buffers were distinct.
     const IN_PLACE: &[&str] = &[];
 
+    /// Whether [`Problem`](Self::Problem) holds every option, so that two calls with equal problems and
+    /// layouts launch the same kernels with the same scalars. A handle then packs their arguments once.
+    const FULLY_DESCRIBED: bool = false;
+
     /// A checked description of a call: its shapes, types and options. A plan for one problem must
     /// suit every problem that equals it.
     type Problem: Debug + PartialEq;

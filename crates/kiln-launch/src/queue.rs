@@ -43,7 +43,6 @@ enum Step {
 }
 
 pub(crate) struct Queue {
-    client: Client,
     runner: Runner,
     /// The stream of the last step.
     track: Arc<Track>,
@@ -56,11 +55,12 @@ pub(crate) struct Queue {
 impl Queue {
     pub fn new(client: Client, synchronous: bool, track: Arc<Track>) -> Self {
         let runner = Runner::new(&client, track.clone());
-        Self { client, runner, track, synchronous, steps: Vec::new(), bytes: 0 }
+        Self { runner, track, synchronous, steps: Vec::new(), bytes: 0 }
     }
 
+    /// The client of the current stream.
     pub fn client(&self) -> Client {
-        self.client.clone()
+        self.runner.lanes.client_of(self.track.lane).clone()
     }
 
     /// Makes what is queued from now on belong to `track`.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     Context, DeviceKind, Op, Result, Tensor,
-    runner::{Captured, Job},
+    runner::{Captured, Job, Kernels},
 };
 
 /// Calls on fixed tensors, to be replayed as their contents change.
@@ -48,10 +48,19 @@ impl Recording {
         let (problem, out) = self.context.check(&op, Some(out))?;
         let plan = self.context.plan::<O>(&problem, None)?;
         // Some calls are refused only when their job is built, and that must not wait for a replay.
-        self.context.job(&op, &problem, &plan, &out)?;
+        let job = self.context.job(&op, &problem, &plan, &out)?;
         let bytes = O::cost(&problem).bytes;
-        self.calls
-            .push(Call { job: Box::new(move |context| context.job(&op, &problem, &plan, &out)), bytes });
+        let job: Box<MakeJob> = match job.pack(&self.context.client()) {
+            Some((effect, packed)) => Box::new(move |_| {
+                Ok(Job {
+                    effect: effect.again(),
+                    watches: Vec::new(),
+                    kernels: Kernels::Packed(packed.clone()),
+                })
+            }),
+            None => Box::new(move |context| context.job(&op, &problem, &plan, &out)),
+        };
+        self.calls.push(Call { job, bytes });
         self.stage = Stage::New;
         Ok(())
     }

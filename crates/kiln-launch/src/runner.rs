@@ -2,12 +2,16 @@
 
 use std::{ops::Range, slice, sync::Arc};
 
-use cubecl::client::{Client, Graph};
+use cubecl::{
+    client::{Client, Graph},
+    prelude::{AddressType, CubeDim, ExecutionMode, KernelLauncher, KernelSettings},
+};
 
 use crate::{
-    Error, Result, catch_panic,
+    Error, Result, Tensor, catch_panic,
     faults::{Faults, Kept, Slots, Watch},
     lanes::Lanes,
+    packed::{Packed, pack},
     storage::{GRANULE, Health, Storage},
     stream::Track,
 };
@@ -24,11 +28,56 @@ pub(crate) struct Effect {
     pub scratch: Option<Arc<Storage>>,
 }
 
+impl Effect {
+    /// That of a call with `scratch` values of scratch memory.
+    pub fn new(
+        op: &'static str,
+        inputs: &[(&'static str, &Tensor)],
+        out: Option<&Tensor>,
+        scratch: usize,
+    ) -> Self {
+        Self {
+            op,
+            inputs: inputs.iter().map(|(_, input)| input.storage.clone()).collect(),
+            outputs: out.iter().map(|out| out.storage.clone()).collect(),
+            overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
+            scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
+        }
+    }
+
+    /// The same again, with scratch memory of its own that is not yet allocated.
+    pub fn again(&self) -> Self {
+        let scratch = self.scratch.as_ref().map(|scratch| Storage::new(scratch.bytes));
+        Self { inputs: self.inputs.clone(), outputs: self.outputs.clone(), scratch, ..*self }
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = &Arc<Storage>> {
+        self.inputs.iter().chain(&self.outputs).chain(&self.scratch)
+    }
+}
+
 /// One operator call.
 pub(crate) struct Job {
     pub effect: Effect,
     pub watches: Vec<Watch>,
-    pub kernels: Vec<Kernel>,
+    pub kernels: Kernels,
+}
+
+pub(crate) enum Kernels {
+    Fresh(Vec<Kernel>),
+    Packed(Arc<[Packed]>),
+}
+
+impl Job {
+    /// Its launches, packed. A job that watches for faults has none, since its flags move from run to run.
+    pub fn pack(self, client: &Client) -> Option<(Effect, Arc<[Packed]>)> {
+        let packed = match self.kernels {
+            Kernels::Fresh(kernels) if self.watches.is_empty() => pack(client, &self.effect, kernels)?,
+            Kernels::Fresh(_) => return None,
+            Kernels::Packed(packed) => packed,
+        };
+        Some((self.effect, packed))
+    }
 }
 
 /// Jobs as a device graph. It keeps all their buffers alive.
@@ -144,7 +193,7 @@ impl Runner {
         }
     }
 
-    fn launch(&self, effect: &Effect, slots: Slots, kernels: Vec<Kernel>) -> Result<(), String> {
+    fn launch(&self, effect: &Effect, slots: Slots, kernels: Kernels) -> Result<(), String> {
         let client = self.client();
         let launch = || {
             if slots != 0 {
@@ -155,15 +204,22 @@ impl Runner {
             }
             let handles: Vec<_> = effect.outputs.iter().map(|output| output.allocate(client)).collect();
             // A later launch would wipe CubeCL's record of a failure, so each is checked.
-            kernels.into_iter().try_for_each(|kernel| {
-                kernel(client);
-                match client.is_capturing() {
-                    true => Ok(()),
-                    false => client.check(handles.iter().copied()).map_err(|error| error.to_string()),
-                }
-            })
+            let check = || match client.is_capturing() {
+                true => Ok(()),
+                false => client.check(handles.iter().copied()).map_err(|error| error.to_string()),
+            };
+            match kernels {
+                Kernels::Fresh(kernels) => kernels.into_iter().try_for_each(|kernel| {
+                    kernel(client);
+                    check()
+                }),
+                Kernels::Packed(packed) => packed.iter().try_for_each(|one| {
+                    one.launch(client, effect);
+                    check()
+                }),
+            }
         };
-        catch_panic(launch).flatten()
+        catch_launch(launch).flatten()
     }
 
     /// Calls `launch` unless an input has failed, and records the outcome on the outputs.
@@ -206,6 +262,15 @@ pub(crate) fn download<T: bytemuck::Pod>(
     let bytes = client.read_one(handle).map_err(|error| failed("read", error))?;
     // On the CPU `bytes` is the live buffer, so it is copied before any other launch.
     Ok(bytemuck::pod_collect_to_vec(&bytes[start - skipped..end - skipped]))
+}
+
+/// [`catch_panic`] for launches. CubeCL gathers scalars in a thread-local, where those of a launch that
+/// panicked would stay to be taken for the next one's.
+pub(crate) fn catch_launch<T>(launch: impl FnOnce() -> T) -> Result<T, String> {
+    catch_panic(launch).inspect_err(|_| {
+        let settings = KernelSettings::new(*CubeDim::new_single(), ExecutionMode::Checked, AddressType::U32);
+        KernelLauncher::new(settings).discard();
+    })
 }
 
 /// `call`, with a panic as its error. One that escaped would drop the rest of a batch unrun.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 
-use crate::{Error, faults::Slots, lanes::Uses};
+use crate::{Error, faults::Slots, lanes::Uses, packed::stand_in};
 
 /// Buffers are padded to this many bytes, and reads start at a multiple of it: wgpu copies whole
 /// words only.
@@ -73,8 +73,8 @@ impl Storage {
 
     /// The buffer of an argument of the launch in progress.
     pub fn bound(&self) -> Handle {
-        let handle = self.handle.get();
-        handle.expect("a kernel takes only its operator's inputs, output and scratch").clone()
+        let handle = stand_in(self).or_else(|| self.handle.get().cloned());
+        handle.expect("a kernel takes only its operator's inputs, output and scratch")
     }
 
     pub fn health(&self) -> MutexGuard<'_, Health> {

@@ -97,6 +97,7 @@ impl Op for Linear {
     const NAME: &str = "linear";
     const IN_PLACE: &[&str] = &["residual"];
     const ERROR_FLOOR: f64 = 0.1;
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Kernel;
 

@@ -82,6 +82,7 @@ impl Matmul {
 impl Op for Matmul {
     const NAME: &str = "matmul";
     const ERROR_FLOOR: f64 = 0.1;
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Kernel;
 

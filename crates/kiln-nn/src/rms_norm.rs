@@ -33,16 +33,24 @@ impl RmsNorm {
     }
 }
 
+/// A checked [`RmsNorm`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    axis: Axis,
+    eps: f32,
+}
+
 impl Op for RmsNorm {
     const NAME: &str = "rms_norm";
-    type Problem = Axis;
+    const FULLY_DESCRIBED: bool = true;
+    type Problem = Problem;
     type Variant = Team;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         [("x", &self.x)].into_iter().chain(self.weight.iter().map(|weight| ("weight", weight))).collect()
     }
 
-    fn problem(&self) -> Result<Axis> {
+    fn problem(&self) -> Result<Problem> {
         let check = Check(Self::NAME);
         check.dim(-1, self.x.shape())?;
         let axis = Axis::check(Self::NAME, &self.x, -1)?;
@@ -51,18 +59,24 @@ impl Op for RmsNorm {
             check.has_shape("weight", weight, &[axis.width()])?;
         }
         check.not_negative("eps", self.eps)?;
-        Ok(axis)
+        Ok(Problem { axis, eps: self.eps })
     }
 
-    fn output(axis: &Axis) -> Output {
+    fn output(Problem { axis, .. }: &Problem) -> Output {
         axis.input.clone()
     }
 
-    fn plans(axis: &Axis, device: &Device) -> Vec<Plan<Team>> {
+    fn plans(Problem { axis, .. }: &Problem, device: &Device) -> Vec<Plan<Team>> {
         axis.plans(device)
     }
 
-    fn launch(&self, launch: &mut Launch, axis: &Axis, team: &Team, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut Launch,
+        Problem { axis, .. }: &Problem,
+        team: &Team,
+        out: &Tensor,
+    ) -> Result<()> {
         // SAFETY: `x` and `out` have one shape, and `weight` is as long as their rows.
         unsafe {
             launch!(
@@ -81,11 +95,11 @@ impl Op for RmsNorm {
         Ok(())
     }
 
-    fn cost(axis: &Axis) -> Cost {
+    fn cost(Problem { axis, .. }: &Problem) -> Cost {
         Cost { flops: 4 * axis.input.numel(), bytes: 2 * axis.input.bytes() }
     }
 
-    fn reference(&self, axis: &Axis) -> Result<Vec<f64>> {
+    fn reference(&self, Problem { axis, .. }: &Problem) -> Result<Vec<f64>> {
         let width = axis.width();
         let weight = self.weight.as_ref().map_or(Ok(vec![1.0; width]), Tensor::to_f64)?;
         let mut x = self.x.to_f64()?;

@@ -37,6 +37,7 @@ pub struct Problem {
 
 impl Op for Softmax {
     const NAME: &str = "softmax";
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Team;
 

@@ -36,6 +36,7 @@ impl Binary for SwiGlu {
 impl Op for SwiGlu {
     const NAME: &str = "swiglu";
     const IN_PLACE: &[&str] = &["gate", "up"];
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Pair;
     type Variant = Spread;
 

@@ -4,6 +4,8 @@
 //! A piece is a few pages for a core and one vector for a GPU's unit; its address is worked out
 //! once.
 
+use std::borrow::Cow;
+
 use cubecl::prelude::*;
 use kiln_launch::{Check, Cost, Error, Launch, Output, Result, Tensor, View, broadcast_shapes, launch};
 
@@ -14,7 +16,7 @@ const CORE_PIECE: usize = 2048;
 
 /// Views of `tensors`, which have one shape, with as many trailing dimensions merged as all allow.
 /// The first `keep` dimensions stay apart.
-pub fn merge_rows<const K: usize>(tensors: [&Tensor; K], keep: usize) -> Result<[Tensor; K]> {
+pub fn merge_rows<const K: usize>(tensors: [&Tensor; K], keep: usize) -> Result<[Cow<'_, Tensor>; K]> {
     let shape = tensors[0].shape();
     let (mut first, mut len, mut steps) = (shape.len(), 1, [0; K]);
     while first > keep {
@@ -26,12 +28,18 @@ pub fn merge_rows<const K: usize>(tensors: [&Tensor; K], keep: usize) -> Result<
         }
         (first, len) = (first - 1, len * shape[first - 1]);
     }
-    let merged = [&shape[..first], &[len]].concat();
-    let mut views = tensors.map(Tensor::clone);
-    for view in &mut views {
-        *view = view.reshape(&merged)?;
+    let mut views = tensors.map(Cow::Borrowed);
+    if first + 1 != shape.len() {
+        let merged = [&shape[..first], &[len]].concat();
+        for view in &mut views {
+            *view = Cow::Owned(view.reshape(&merged)?);
+        }
     }
     Ok(views)
+}
+
+fn broadcast<'a>(x: &'a Tensor, like: &Tensor) -> Result<Cow<'a, Tensor>> {
+    Ok(if x.shape() == like.shape() { Cow::Borrowed(x) } else { Cow::Owned(x.broadcast_to(like.shape())?) })
 }
 
 /// The number of rows along the last dimension of a tensor that is not empty.
@@ -115,7 +123,7 @@ impl Pair {
 
 /// Queues `out = F(a, b)`. `a` and `b` have the type of `out`, and broadcast to its shape.
 pub fn zip<F: Binary>(launch: &mut Launch, spread: Spread, [a, b]: [&Tensor; 2], out: &Tensor) -> Result<()> {
-    let (a, b) = (a.broadcast_to(out.shape())?, b.broadcast_to(out.shape())?);
+    let (a, b) = (broadcast(a, out)?, broadcast(b, out)?);
     let [a, b, out] = merge_rows([&a, &b, out], 0)?;
     // SAFETY: the three views have one shape, and the kernel stays inside it.
     unsafe {
@@ -134,8 +142,9 @@ pub fn zip<F: Binary>(launch: &mut Launch, spread: Spread, [a, b]: [&Tensor; 2],
     Ok(())
 }
 
+/// The kernel of [`zip`], for `rows` rows.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn zip_kernel<F: Binary, E: Numeric, N: Size>(
+pub fn zip_kernel<F: Binary, E: Numeric, N: Size>(
     a: &View<E>,
     b: &View<E>,
     out: &mut View<E>,
@@ -156,7 +165,8 @@ fn zip_kernel<F: Binary, E: Numeric, N: Size>(
 
 /// Queues `out = x`, converting to the type of `out`. `x` broadcasts to its shape.
 pub fn copy(launch: &mut Launch, spread: Spread, x: &Tensor, out: &Tensor) -> Result<()> {
-    let [x, out] = merge_rows([&x.broadcast_to(out.shape())?, out], 0)?;
+    let x = broadcast(x, out)?;
+    let [x, out] = merge_rows([&x, out], 0)?;
     // SAFETY: the two views have one shape, and the kernel stays inside it.
     unsafe {
         launch!(

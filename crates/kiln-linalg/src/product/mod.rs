@@ -82,6 +82,8 @@ pub struct Problem {
     n: usize,
     parts: usize,
     order: Order,
+    activation: Activation,
+    eps: Option<f32>,
     input_bytes: usize,
 }
 
@@ -185,7 +187,8 @@ impl Operands {
         };
         let m = self.rows_shape().iter().product::<usize>() / batch.max(1);
         let output = Output::new(shape, self.left.dtype())?;
-        Ok(Problem { output, batch, m, k, n, parts: self.parts, order, input_bytes })
+        let (activation, eps) = (self.activation, self.norm.as_ref().map(|norm| norm.eps));
+        Ok(Problem { output, batch, m, k, n, parts: self.parts, order, activation, eps, input_bytes })
     }
 
     pub fn launch(

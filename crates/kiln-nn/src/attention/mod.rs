@@ -127,6 +127,7 @@ impl Variant for Kernel {
 impl Op for Attention {
     const NAME: &str = "attention";
     const ERROR_FLOOR: f64 = 0.1;
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Kernel;
 

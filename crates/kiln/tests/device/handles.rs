@@ -2,7 +2,7 @@
 
 use kiln::{
     DType, Error, Session,
-    ops::{Add, IndexSelect, Matmul},
+    ops::{Activation, Add, IndexSelect, Linear, Matmul, RmsNorm},
 };
 
 use crate::{CORES, SESSIONS, grids::Numbering};
@@ -21,6 +21,33 @@ fn a_handle_runs_new_tensors_on_its_variant() {
         handle.clone().run_into(&Matmul::new(&square, &a), &blank).unwrap();
         assert_eq!(blank.to_vec::<f32>().unwrap(), [37.0, 54.0, 81.0, 118.0]);
     }
+}
+
+#[test]
+fn a_handle_tells_apart_views_and_buffers_that_were_one() {
+    for s in SESSIONS.iter() {
+        let all = s.tensor(&(0..16).map(|at| at as f32).collect::<Vec<_>>(), [16]).unwrap();
+        let (one, hundred) = (s.tensor(&[1.0f32], [1]).unwrap(), s.tensor(&[100.0f32], [1]).unwrap());
+        let handle = s.prepare(&Add::new(&one, &one)).unwrap();
+        let sum = |a, b| handle.run(&Add::new(a, b)).unwrap().to_vec::<f32>().unwrap()[0];
+        assert_eq!([sum(&one, &one), sum(&one, &hundred), sum(&hundred, &hundred)], [2.0, 101.0, 200.0]);
+        // More offsets than it keeps arguments for, twice over.
+        let elements: Vec<_> = (0..16).map(|at| all.slice(0, at..at + 1).unwrap()).collect();
+        for at in (0..16).chain(0..16) {
+            assert_eq!(sum(&elements[at], &hundred), 100.0 + at as f32);
+        }
+    }
+}
+
+#[test]
+fn a_handle_refuses_other_options() {
+    let s = &SESSIONS[0];
+    let (x, row) = (s.empty([2, 2], DType::F32).unwrap(), s.empty([2], DType::F32).unwrap());
+    let linear = |eps| Linear::new(&x, &x).rms_norm(&row, eps);
+    let handle = s.prepare(&linear(0.5)).unwrap();
+    assert!(handle.run(&linear(0.5)).is_ok() && handle.run(&linear(0.25)).is_err());
+    assert!(handle.run(&linear(0.5).activation(Activation::Relu)).is_err());
+    assert!(s.prepare(&RmsNorm::new(&x, 0.5)).unwrap().run(&RmsNorm::new(&x, 0.25)).is_err());
 }
 
 #[test]

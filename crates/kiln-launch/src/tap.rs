@@ -1,0 +1,221 @@
+//! A client with no device behind it, which keeps the launches that it is given.
+//!
+//! CubeCL's generated launch functions hand their kernel and packed arguments straight to a client. A tap
+//! is the only way to get at them: to launch them again without that work, or to compile them offline.
+
+use std::{
+    fmt,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
+};
+
+use cubecl::{
+    CubeKernel,
+    bytes::Bytes,
+    client::Client,
+    future::DynFut,
+    ir::{DeviceProperties, TargetProperties},
+    profile::ProfileDuration,
+    server::*,
+};
+use cubecl_common::device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId};
+use cubecl_environment::stream::StreamId;
+use cubecl_runtime::{
+    dry_run::LaunchMode,
+    logging::ServerLogger,
+    memory_management::{ManagedMemoryHandle, MemoryAllocationMode, StreamMemoryReport},
+    storage::{ComputeStorage, ManagedResource, StorageHandle, StorageId},
+};
+
+/// A device type that no runtime uses.
+const TAP_TYPE: u16 = u16::MAX;
+
+/// One launch, as CubeCL's server would get it.
+pub struct Tapped {
+    /// The kernel, not yet compiled.
+    pub kernel: Box<dyn CubeKernel>,
+    /// Its cubes.
+    pub count: CubeCount,
+    /// Its buffers and scalars.
+    pub arguments: KernelArguments,
+}
+
+/// A client that runs nothing, and whose buffers all read as zeros. Its thread lasts as long as the process.
+pub struct Tap {
+    client: Client,
+    launches: Arc<Mutex<Vec<Tapped>>>,
+}
+
+impl Tap {
+    /// A tap that poses as a device with these properties.
+    pub fn new(properties: DeviceProperties, target: TargetProperties) -> Self {
+        static TAPS: AtomicU16 = AtomicU16::new(0);
+        let id = DeviceId { type_id: TAP_TYPE, index_id: TAPS.fetch_add(1, Relaxed) };
+        let (service, logger) = (ServiceId::of::<Recorder>(id), Arc::new(ServerLogger::default()));
+        let (utilities, _) = ServerUtilities::init(service, "tap", properties, target, logger, Unpadded);
+        let launches = Arc::<Mutex<_>>::default();
+        let client =
+            Client::init(id, Recorder { utilities: Arc::new(utilities), launches: launches.clone() });
+        Self { client, launches }
+    }
+
+    /// The client to launch on.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The launches since the last call.
+    pub fn take(&self) -> Vec<Tapped> {
+        // This waits for the tap's thread, and a recorder's flush cannot fail.
+        let _ = self.client.flush();
+        std::mem::take(&mut self.launches.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+struct Recorder {
+    utilities: Arc<ServerUtilities>,
+    launches: Arc<Mutex<Vec<Tapped>>>,
+}
+
+impl fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Recorder")
+    }
+}
+
+fn unsupported() -> ServerError {
+    ServerError::Generic { reason: "a tap has no device".into(), backtrace: Default::default() }
+}
+
+impl DeviceService for Recorder {
+    fn init(_: DeviceId) -> Self {
+        unreachable!("`Tap::new` gives CubeCL its recorder")
+    }
+
+    fn utilities(&self) -> ServerUtilitiesHandle {
+        self.utilities.clone()
+    }
+}
+
+impl ServerCommunication for Recorder {}
+
+impl Server for Recorder {
+    unsafe fn launch(
+        &mut self,
+        kernel: Box<dyn CubeKernel>,
+        count: CubeCount,
+        arguments: KernelArguments,
+        _: StreamId,
+        _: LaunchMode,
+    ) {
+        self.launches.lock().unwrap_or_else(PoisonError::into_inner).push(Tapped {
+            kernel,
+            count,
+            arguments,
+        });
+    }
+
+    fn read(&mut self, copies: Vec<CopyDescriptor>, _: StreamId) -> DynFut<Result<Vec<Bytes>, ServerError>> {
+        let zeros =
+            |copy: &CopyDescriptor| Bytes::from_bytes_vec(vec![0; copy.handle.size_in_used() as usize]);
+        Box::pin(std::future::ready(Ok(copies.iter().map(zeros).collect())))
+    }
+
+    fn logger(&self) -> Arc<ServerLogger> {
+        self.utilities.logger.clone()
+    }
+
+    fn utilities(&self) -> Arc<ServerUtilities> {
+        self.utilities.clone()
+    }
+
+    fn initialize_memory(&mut self, _: ManagedMemoryHandle, _: u64, _: StreamId) -> Result<(), ServerError> {
+        Ok(())
+    }
+
+    fn write(&mut self, _: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {}
+
+    fn sync(&mut self, _: Vec<BufferBinding>, _: StreamId) -> DynFut<Result<(), ServerError>> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
+    fn check(&mut self, _: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
+        Ok(())
+    }
+
+    fn flush(&mut self, _: StreamId) -> Result<(), ServerError> {
+        Ok(())
+    }
+
+    fn memory_report(&mut self, _: StreamId) -> Option<StreamMemoryReport> {
+        None
+    }
+
+    fn memory_cleanup(&mut self, _: StreamId) -> Result<(), ServerError> {
+        Ok(())
+    }
+
+    fn start_profile(&mut self, _: StreamId) -> Result<ProfilingToken, ServerError> {
+        Err(unsupported())
+    }
+
+    fn end_profile(&mut self, _: StreamId, _: ProfilingToken) -> Result<ProfileDuration, ProfileError> {
+        Err(ProfileError::from(&unsupported()))
+    }
+
+    fn allocation_mode(&mut self, _: MemoryAllocationMode, _: StreamId) {}
+}
+
+impl ServerStorage for Recorder {
+    type Storage = NoStorage;
+
+    fn get_resource(&mut self, _: BufferBinding, _: StreamId) -> Result<ManagedResource<()>, ServerError> {
+        Err(unsupported())
+    }
+}
+
+enum NoStorage {}
+
+impl ComputeStorage for NoStorage {
+    type Resource = ();
+
+    fn alignment(&self) -> usize {
+        match *self {}
+    }
+
+    fn get(&mut self, _: &StorageHandle) -> Result<(), IoError> {
+        match *self {}
+    }
+
+    fn alloc(&mut self, _: u64) -> Result<StorageHandle, IoError> {
+        match *self {}
+    }
+
+    fn dealloc(&mut self, _: StorageId) {}
+
+    fn flush(&mut self) {}
+
+    fn bytes_allocated(&self) -> u64 {
+        match *self {}
+    }
+}
+
+/// Lays buffers out as bytes. kiln asks for nothing else.
+struct Unpadded;
+
+impl MemoryLayoutPolicy for Unpadded {
+    fn apply(
+        &self,
+        service: ServiceId,
+        stream: StreamId,
+        wanted: &[MemoryLayoutDescriptor],
+    ) -> (Handle, Vec<MemoryLayout>) {
+        let bytes =
+            |buffer: &MemoryLayoutDescriptor| buffer.shape.iter().product::<usize>() * buffer.elem_size;
+        let handle = Handle::new(service, stream, wanted.iter().map(bytes).sum::<usize>() as u64);
+        let layouts = wanted.iter().map(|_| MemoryLayout::new(handle.clone(), [1])).collect();
+        (handle, layouts)
+    }
+}
