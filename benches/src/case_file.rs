@@ -15,11 +15,12 @@ use serde_json::{Map, Value};
 /// The size of the largest case file, which is read whole.
 const MAX_BYTES: u64 = 4 << 30;
 
-const TYPES: [(DType, Dtype); 5] = [
+const TYPES: [(DType, Dtype); 6] = [
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::I32, Dtype::I32),
+    (DType::I8, Dtype::I8),
     (DType::I64, Dtype::I64),
 ];
 

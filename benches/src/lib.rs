@@ -1,6 +1,7 @@
-//! kiln's benchmark, and the replay of case files.
+//! kiln's benchmark, the replay of case files, and the checks of its kernels for a GPU.
 
 pub mod case_file;
+pub mod lint_cuda;
 pub mod model;
 pub mod operators;
 pub mod overhead;
@@ -8,6 +9,8 @@ pub mod peers;
 pub mod replay;
 pub mod report;
 pub mod roofline;
+pub mod run;
+pub mod self_test;
 pub mod timing;
 
 use std::process::ExitCode;

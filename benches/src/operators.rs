@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Error, Result};
 use kiln::Session;
+use kiln_check::Allowance;
 use kiln_launch::{Case, Operator};
 
 use crate::{
@@ -22,7 +23,8 @@ pub fn measure(session: &Session, operator: &Operator, case: &Case, peers: &Peer
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
     let variant = *call.variants(session.device()).first().context("it has no plan")?;
     let out = call.run(context, None, None)?;
-    let verdict = kiln_check::compare(&out.to_f64()?, &call.reference()?, out.dtype(), operator.error_floor);
+    let allowance = Allowance { floor: operator.error_floor, slack: call.slack(session.device(), variant)? };
+    let verdict = kiln_check::compare(&out.to_f64()?, &call.reference()?, out.dtype(), allowance);
     verdict.map_err(Error::msg).context("the result is wrong")?;
 
     let task = Task { op: operator.name, attrs: case.attrs.clone().into(), inputs, expected: out.clone() };

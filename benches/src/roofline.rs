@@ -72,8 +72,12 @@ impl Probe {
         let out = session.run(&probe)?;
         let ours = timing::local(|| Ok(session.run_into(&probe, &out)?), || Ok(session.sync()?));
         let best = timing::race(&mut [ours])?[0].best;
-        let verdict =
-            kiln_check::compare(&out.to_f64()?, &probe.reference(&probe.problem()?)?, DType::F32, 0.0);
+        let verdict = kiln_check::compare(
+            &out.to_f64()?,
+            &probe.reference(&probe.problem()?)?,
+            DType::F32,
+            Default::default(),
+        );
         verdict.map_err(|reason| Error::msg(reason).context("the roofline's probe is wrong"))?;
         Ok(best)
     }

@@ -2,6 +2,7 @@
 
 mod cargo;
 mod conda;
+mod cuda;
 mod lavapipe;
 mod llvm;
 mod peers;
@@ -24,11 +25,12 @@ Usage: cargo xtask TASK [OPTIONS]
   replay     Run case files through kiln
   new-op     Start a crate for an operator NAME, in examples/ or with --in FOLDER
   lint       Check formatting, clippy, and each backend feature alone
+  lint-cuda  Compile every CUDA plan with no GPU, and check the machine code
   setup      Install what the other tasks need; they do so themselves too
              --peers: also the benchmark's peers
              --undo-llvm: remove the link from CubeCL to the system's LLVM
 
-generate, bench and replay explain their options with --help.";
+generate, bench, replay and lint-cuda explain their options with --help.";
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1);
@@ -40,6 +42,7 @@ fn main() -> ExitCode {
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
         Some("lint") => llvm::ensure().and_then(|()| cargo::lint()).map(|()| ExitCode::SUCCESS),
+        Some("lint-cuda") => program("kiln-probe", &[&[task.clone()], &options[..]].concat()),
         Some("new-op") => scaffold::new_op(&options).map(|()| ExitCode::SUCCESS),
         Some("setup") => setup(&options).map(|()| ExitCode::SUCCESS),
         Some("" | "help" | "--help" | "-h") => {
@@ -81,6 +84,9 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     }
     if name == "kiln-bench" && has("--peers") {
         command.env(peers::PYTHON_VARIABLE, peers::ensure()?);
+    }
+    if has("lint-cuda") {
+        command.env("CUDA_PATH", cuda::ensure()?);
     }
     // The program explains its own failures, but it cannot explain a signal.
     let status = command.args(options).status()?;

@@ -50,6 +50,8 @@ fn create(name: &str, parent: Option<&Path>) -> Result<PathBuf> {
         return Err(format!("`{name}` clashes with a name that the new crate uses; choose another").into());
     }
 
+    let examples = root().join("examples");
+    let parent = parent.filter(|parent| parent.canonicalize().ok() != examples.canonicalize().ok());
     let mut manifest = MANIFEST.replace("custom-op", &package);
     if parent.is_some() {
         let crates = root().join("crates").display().to_string().replace('\\', "/").replace('"', "\\\"");
@@ -59,7 +61,7 @@ fn create(name: &str, parent: Option<&Path>) -> Result<PathBuf> {
     }
     let source = SOURCE.replace("CustomOp", &type_name).replace("custom_op", &words.join("_"));
 
-    let parent = parent.map_or_else(|| root().join("examples"), Path::to_path_buf);
+    let parent = parent.map_or(examples, Path::to_path_buf);
     let folder = parent.join(&package);
     at(&parent, fs::create_dir_all(&parent))?;
     at(&folder, fs::create_dir(&folder).and_then(|()| fs::create_dir(folder.join("src"))))?;

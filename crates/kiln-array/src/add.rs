@@ -94,7 +94,7 @@ impl Listed for Add {
         case(dtype, &draw.broadcastable(&shape), &draw.broadcastable(&shape))
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(_: &Device) -> Vec<Case> {
         vec![case(DType::F32, &[4096, 2048], &[4096, 2048])]
     }
 }

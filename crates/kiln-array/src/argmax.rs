@@ -138,7 +138,7 @@ impl Listed for ArgMax {
         Case::new().random("x", dtype, shape).attr("dim", dim).attr("keepdim", draw.flag())
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(_: &Device) -> Vec<Case> {
         vec![Case::new().random("x", DType::F32, [256, 49152]).attr("dim", -1)]
     }
 }

@@ -91,7 +91,7 @@ impl Listed for Cast {
         case.attr("dtype", draw.pick(DType::FLOATS).to_string())
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(_: &Device) -> Vec<Case> {
         vec![Case::new().random("x", DType::F32, [4096, 2048]).attr("dtype", "bf16")]
     }
 }

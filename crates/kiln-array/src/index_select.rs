@@ -130,7 +130,7 @@ impl Listed for IndexSelect {
         case(dtype, &shape, dim, draw.pick(&[DType::I32, DType::I64]), draw.size(1..=9))
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(_: &Device) -> Vec<Case> {
         vec![case(DType::F32, &[16384, 1024], 0, DType::I32, 8192)]
     }
 }

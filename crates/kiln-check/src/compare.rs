@@ -5,12 +5,26 @@ use kiln_launch::DType;
 /// The error allowed to `f32` arithmetic, relative to an element's size plus the mean size.
 const ARITHMETIC: f64 = 2e-5;
 
+/// What an operator and its variant state about their error.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Allowance {
+    /// [`Op::ERROR_FLOOR`](kiln_launch::Op::ERROR_FLOOR).
+    pub floor: f64,
+    /// [`Op::slack`](kiln_launch::Op::slack).
+    pub slack: f64,
+}
+
 /// Judges `got`, a result of type `dtype`, against the `f64` reference `want`.
 ///
 /// Integers, NaN and infinities must match. Other values may be off by one rounding to `dtype`, plus
-/// 2e-5 times the sum of their own size and the mean size, which is taken to be at least `floor`.
-/// Half types get no more than that, since kernels compute in `f32`.
-pub fn compare(got: &[f64], want: &[f64], dtype: DType, floor: f64) -> Result<(), String> {
+/// 2e-5 times the sum of their own size and the mean size, which is taken to be at least the floor.
+/// Half types get no more than that, since kernels compute in `f32`, unless a variant states a slack.
+pub fn compare(
+    got: &[f64],
+    want: &[f64],
+    dtype: DType,
+    Allowance { floor, slack }: Allowance,
+) -> Result<(), String> {
     if got.len() != want.len() {
         return Err(format!("got {} elements, expected {}", got.len(), want.len()));
     }
@@ -30,7 +44,7 @@ pub fn compare(got: &[f64], want: &[f64], dtype: DType, floor: f64) -> Result<()
         } else if want.abs() > huge * (1.0 + rounding) {
             got == want * f64::INFINITY
         } else {
-            let bound = rounding * want.abs() + ARITHMETIC * (want.abs() + mean.max(floor)) + tiny;
+            let bound = rounding * want.abs() + ARITHMETIC * (want.abs() + mean.max(floor)) + tiny + slack;
             (got - want).abs() <= bound
         }
     };
@@ -46,7 +60,7 @@ mod tests {
     use super::*;
 
     fn accepts(got: f64, want: f64, dtype: DType) -> bool {
-        compare(&[got], &[want], dtype, 0.0).is_ok()
+        compare(&[got], &[want], dtype, Allowance::default()).is_ok()
     }
 
     #[test]

@@ -4,6 +4,8 @@
 //! buffers of a poison value, so a missed or a stray write shows too.
 
 mod compare;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod place;
 mod report;
 mod suite;
@@ -16,7 +18,7 @@ use proptest::{
     test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner},
 };
 
-pub use compare::compare;
+pub use compare::{Allowance, compare};
 pub use place::dense_inputs;
 use place::{Placed, Placement};
 pub use report::Report;
@@ -31,6 +33,16 @@ pub struct Effort {
     pub random_cases: u32,
     /// The seed of their shapes, strides and values.
     pub seed: u64,
+    /// The one variant to test. Otherwise all are, but for the unproven.
+    pub variant: Option<&'static str>,
+    /// The most FLOPs plus bytes in a case that is run.
+    pub most_work: usize,
+}
+
+impl Default for Effort {
+    fn default() -> Self {
+        Self { dtypes: DType::FLOATS, random_cases: 24, seed: 0, variant: None, most_work: usize::MAX }
+    }
 }
 
 /// The bytes that decide one random case.
@@ -41,7 +53,7 @@ const DRAWS: usize = 96;
 pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effort, report: &Report) {
     let run = |case: &Case, place: &mut dyn FnMut() -> Placement| {
         let ran = |variant| report.ran(operator, variant, backend);
-        check_case(operator, context, case, effort.seed, place, ran)
+        check_case(operator, context, case, effort, place, ran)
             .map_err(|reason| format!("{} {case}: {reason}", case.inputs[0].dtype))
     };
     for case in effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)) {
@@ -70,23 +82,28 @@ fn check_case(
     operator: &Operator,
     context: &Context,
     case: &Case,
-    seed: u64,
+    effort: Effort,
     place: &mut dyn FnMut() -> Placement,
     ran: impl Fn(&'static str),
 ) -> Result<(), Box<dyn std::error::Error>> {
-    let inputs = place::inputs(context, case, seed, place)?;
+    let inputs = place::inputs(context, case, effort.seed, place)?;
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
-    let (output, want) = (call.output(), call.reference()?);
-    let placement = place();
-    let variants = call.variants(context.device());
-    if variants.is_empty() {
-        return Err("it has no plan".into());
+    let mut variants = call.variants(context.device());
+    if variants.iter().all(|variant| operator.unproven.contains(variant)) {
+        return Err("it has no proven plan".into());
     }
+    variants.retain(|name| effort.variant.map_or(!operator.unproven.contains(name), |only| only == *name));
+    if variants.is_empty() || call.cost().flops.saturating_add(call.cost().bytes) > effort.most_work {
+        return Ok(());
+    }
+    let (output, want, placement) = (call.output(), call.reference()?, place());
     for variant in variants {
+        let allowance =
+            Allowance { floor: operator.error_floor, slack: call.slack(context.device(), variant)? };
         let judge = |call: &dyn Call, out: &Placed| {
             let verdict =
                 call.run(context, Some(&out.view), Some(variant)).map_err(Into::into).and_then(|_| {
-                    compare(&out.view.to_f64()?, &want, output.dtype, operator.error_floor)?;
+                    compare(&out.view.to_f64()?, &want, output.dtype, allowance)?;
                     out.check_surroundings()
                 });
             verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {:?}", out.view))

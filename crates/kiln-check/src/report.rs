@@ -25,6 +25,11 @@ impl Report {
         self.outcomes().failures.clone()
     }
 
+    /// The number of passing cases, over all variants and backends.
+    pub fn passed(&self) -> usize {
+        self.outcomes().passed.values().flat_map(BTreeMap::values).sum()
+    }
+
     /// One line for each variant of `operators`: the cases it passed on each backend, or that it
     /// passed on none.
     pub fn coverage(&self, operators: &[Operator]) -> String {
@@ -37,9 +42,10 @@ impl Report {
                         let counts = backends.iter().map(|(backend, count)| format!("{count} on {backend}"));
                         counts.collect::<Vec<_>>().join(", ")
                     }
+                    None if operator.unproven.contains(&variant) => "NOT RUN: it is unproven".to_string(),
                     None => "NOT RUN: it passed no case on any backend".to_string(),
                 };
-                let _ = writeln!(table, "{:<13} {variant:<11} {cases}", operator.name);
+                let _ = writeln!(table, "{:<13} {variant:<13} {cases}", operator.name);
             }
         }
         table

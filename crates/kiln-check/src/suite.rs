@@ -48,18 +48,19 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 /// Runs [`check`] for each operator on each backend, and prints what ran where. A few cases also run
 /// with 64-bit addresses, and on a CPU with the plans for another core count and vector width.
 ///
-/// `KILN_TEST_OP`, `KILN_TEST_CASES` and `KILN_TEST_SEED` choose one operator, the number of random cases
-/// and their seed.
+/// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES` and `KILN_TEST_SEED` choose one operator, one
+/// variant, the number of random cases and their seed.
 ///
 /// # Panics
 ///
 /// With a list of all that failed.
 pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Context)]) {
-    let effort = Effort {
-        dtypes: DType::FLOATS,
-        random_cases: setting("KILN_TEST_CASES", 24),
-        seed: setting("KILN_TEST_SEED", 0),
-    };
+    let mut effort = Effort::default();
+    effort.random_cases = setting("KILN_TEST_CASES", effort.random_cases);
+    effort.seed = setting("KILN_TEST_SEED", effort.seed);
+    let name = setting("KILN_TEST_VARIANT", String::new());
+    effort.variant = operators.iter().flat_map(|op| op.variants).copied().find(|variant| *variant == name);
+    assert!(name.is_empty() || effort.variant.is_some(), "there is no variant `{name}`");
     let only = setting("KILN_TEST_OP", String::new());
     let chosen: Vec<_> = operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
     assert!(!chosen.is_empty(), "there is no operator `{only}`");

@@ -16,6 +16,8 @@ pub struct Operator {
     pub variants: &'static [&'static str],
     /// [`Variant::UNPROVEN`].
     pub unproven: &'static [&'static str],
+    /// [`Variant::CLAIMS`].
+    pub claims: &'static [(&'static str, &'static [&'static str])],
     /// [`Op::ERROR_FLOOR`].
     pub error_floor: f64,
     /// [`Op::IN_PLACE`].
@@ -25,7 +27,7 @@ pub struct Operator {
     /// [`Listed::arbitrary`].
     pub arbitrary: fn(DType, &mut Draw) -> Case,
     /// [`Listed::benchmarks`].
-    pub benchmarks: fn() -> Vec<Case>,
+    pub benchmarks: fn(&Device) -> Vec<Case>,
     bind: fn(&mut Args) -> Result<Box<dyn Call>>,
 }
 
@@ -36,6 +38,7 @@ impl Operator {
             name: O::NAME,
             variants: O::Variant::NAMES,
             unproven: O::Variant::UNPROVEN,
+            claims: O::Variant::CLAIMS,
             error_floor: O::ERROR_FLOOR,
             in_place: O::IN_PLACE,
             cases: O::cases,
@@ -69,6 +72,10 @@ pub trait Call {
     fn cost(&self) -> Cost;
     /// The names of the variants that can run it on `device`, best guess first.
     fn variants(&self, device: &Device) -> Vec<&'static str>;
+    /// Those variants with their block sizes, as text.
+    fn blocks(&self, device: &Device) -> Vec<String>;
+    /// [`Op::slack`] of the variant of this name.
+    fn slack(&self, device: &Device, variant: &str) -> Result<f64>;
     /// [`Context::run`].
     fn run(&self, context: &Context, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor>;
     /// [`Op::reference`].
@@ -91,6 +98,15 @@ impl<O: Op> Call for Checked<O> {
 
     fn variants(&self, device: &Device) -> Vec<&'static str> {
         O::plans(&self.problem, device).iter().map(|plan| plan.variant.name()).collect()
+    }
+
+    fn blocks(&self, device: &Device) -> Vec<String> {
+        O::plans(&self.problem, device).iter().map(|plan| format!("{:?}", plan.variant)).collect()
+    }
+
+    fn slack(&self, device: &Device, variant: &str) -> Result<f64> {
+        let plan = O::plans(&self.problem, device).into_iter().find(|plan| plan.variant.name() == variant);
+        plan.map_or(Ok(0.0), |plan| self.op.slack(&self.problem, &plan.variant))
     }
 
     fn run(&self, context: &Context, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {

@@ -2,11 +2,11 @@
 
 use cubecl::{
     client::Client,
-    features::{Plane, Tma, TypeUsage},
+    features::TypeUsage,
     ir::{AddressType, ElemType, FloatKind, IntKind, UIntKind},
 };
 
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Gpu, Result, Wgmma};
 
 /// The shape of the hardware, which decides the shape of the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,16 +15,6 @@ pub enum DeviceKind {
     Cpu(Cpu),
     /// Many units with shared memory.
     Gpu(Gpu),
-}
-
-/// The properties of a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Gpu {
-    /// The number of units in a plane, if that is fixed and plane operations work.
-    pub plane: Option<usize>,
-    /// Whether it has TMA.
-    pub tma: bool,
 }
 
 /// The properties of a CPU.
@@ -83,14 +73,7 @@ impl Device {
                 registers: hardware.vector_register_count.unwrap_or(16) as usize,
                 l1_bytes: hardware.max_shared_memory_size,
             }),
-            None => {
-                let fixed = hardware.plane_size_min == hardware.plane_size_max;
-                let usable = fixed && features.plane.contains(Plane::Ops);
-                DeviceKind::Gpu(Gpu {
-                    plane: usable.then_some(hardware.plane_size_max as usize),
-                    tma: features.tma.contains(Tma::Base),
-                })
-            }
+            None => DeviceKind::Gpu(Gpu::of(properties)),
         };
         let needed = TypeUsage::Buffer | TypeUsage::Conversion;
         let storage = [
@@ -98,6 +81,7 @@ impl Device {
             (DType::F16, ElemType::Float(FloatKind::F16)),
             (DType::BF16, ElemType::Float(FloatKind::BF16)),
             (DType::BF16, ElemType::UInt(UIntKind::U16)),
+            (DType::I8, ElemType::Int(IntKind::I8)),
             (DType::I32, ElemType::Int(IntKind::I32)),
             (DType::I64, ElemType::Int(IntKind::I64)),
         ];
@@ -124,6 +108,19 @@ impl Device {
             DeviceKind::Cpu(_) => 2 * self.vector_width,
             DeviceKind::Gpu(_) => self.vector_width.min(4),
         }
+    }
+
+    /// The number of elements of `dtype` that a unit moves at once: on a GPU 16 bytes, if it can.
+    pub fn lanes_of(&self, dtype: DType) -> usize {
+        match self.kind {
+            DeviceKind::Cpu(_) => self.lanes(),
+            DeviceKind::Gpu(_) => (16 / dtype.size()).min(self.max_lanes),
+        }
+    }
+
+    /// Whether it is a GPU in hardware, for which benchmarks must be large.
+    pub fn is_large(&self) -> bool {
+        matches!(self.kind, DeviceKind::Gpu(gpu) if gpu.wgmma != Some(Wgmma::Model))
     }
 
     /// Whether tensor maps can use TMA.

@@ -17,6 +17,8 @@ pub enum DType {
     F16,
     /// The upper half of an `f32`.
     BF16,
+    /// An 8-bit signed integer.
+    I8,
     /// A 32-bit signed integer.
     I32,
     /// A 64-bit signed integer.
@@ -27,7 +29,7 @@ pub enum DType {
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::dtype::with_element!(@arms $dtype, $T, $body,
-            F32 f32, F16 half::f16, BF16 half::bf16, I32 i32, I64 i64)
+            F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I32 i32, I64 i64)
     };
     (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $host:ty),*) => {
         match $dtype {
@@ -61,6 +63,7 @@ impl fmt::Display for DType {
             DType::F32 => "f32",
             DType::F16 => "f16",
             DType::BF16 => "bf16",
+            DType::I8 => "i8",
             DType::I32 => "i32",
             DType::I64 => "i64",
         })
@@ -93,4 +96,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32, i64 => I64);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);

@@ -132,6 +132,10 @@ impl Faults {
         self.used + MAX_WATCHES > SLOTS - KEPT || self.suspects.len() >= MAX_SUSPECTS
     }
 
+    pub fn flags(&self) -> &Arc<Storage> {
+        &self.flags
+    }
+
     /// Whether a flag may have been raised since they were last read.
     pub fn is_armed(&self) -> bool {
         !self.armed.is_empty()

@@ -118,7 +118,7 @@ impl<O: Op> KernelHandle<O> {
             format!("the handle was prepared for {problem:?}, not for {posed:?}")
         })?;
         let inputs = op.inputs();
-        match O::FULLY_DESCRIBED.then(|| self.0.packed(op, &inputs, &out)).flatten() {
+        match (O::FULLY_DESCRIBED && out.numel() > 0).then(|| self.0.packed(op, &inputs, &out)).flatten() {
             Some(packed) => {
                 let effect = Effect::new(O::NAME, &inputs, Some(&out), plan.scratch);
                 let job = Job { effect, watches: Vec::new(), kernels: Kernels::Packed(packed) };

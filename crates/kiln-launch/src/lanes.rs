@@ -54,6 +54,11 @@ impl Lanes {
         &self.clients[lane]
     }
 
+    /// Whether `storage` is from the current lane's pool, or will be.
+    pub fn allocated(&self, storage: &Storage) -> bool {
+        storage.stream().is_none_or(|stream| stream == STREAMS[self.current])
+    }
+
     pub fn switch_to(&mut self, lane: usize) {
         if lane != self.current && self.epochs.is_none() {
             self.wait_for(self.current);

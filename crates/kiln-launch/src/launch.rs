@@ -9,7 +9,7 @@ use cubecl::{
 };
 
 use crate::{
-    Addressing, Check, Context, Device, Error, Grid, MAX_NARROW, Plan, Result, Tensor,
+    Addressing, Check, Context, DType, Device, Error, Grid, Layout, MAX_NARROW, Plan, Result, Tensor,
     faults::{IndexFaultArg, MAX_WATCHES, Meaning, Watch},
     runner::{Effect, Job, Kernel, Kernels},
     scratch::ScratchArg,
@@ -24,6 +24,7 @@ const MAX_CUBES: usize = 65_535;
 /// kernels given to [`launch!`](crate::launch!).
 pub struct Launch<'a> {
     context: &'a Context,
+    out: Option<&'a Tensor>,
     grid: Grid,
     lanes: usize,
     /// The most elements in any view so far, or in its buffer.
@@ -39,17 +40,24 @@ impl<'a> Launch<'a> {
         context: &'a Context,
         plan: &Plan<V>,
         inputs: &[(&'static str, &Tensor)],
-        out: Option<&Tensor>,
+        out: Option<&'a Tensor>,
     ) -> Result<Self> {
         let Plan { grid, lanes, scratch, .. } = *plan;
         Check(op).limit(scratch, MAX_NARROW, || format!("scratch of {scratch} values"))?;
-        Check(op).argument(grid.units > 0, || "a cube needs at least one unit".into())?;
-        let units = grid.cubes.saturating_mul(grid.units);
-        Check(op).limit(units, MAX_NARROW, || format!("a grid of {units} units"))?;
         let (effect, (watches, kernels)) = (Effect::new(op, inputs, out, scratch), Default::default());
-        let launch = Self { context, grid, lanes, reach: Cell::new(0), effect, watches, kernels };
+        let mut launch = Self { context, out, grid, lanes, reach: Cell::new(0), effect, watches, kernels };
         inputs.iter().map(|&(_, input)| input).chain(out).for_each(|tensor| launch.addresses(tensor));
+        launch.regrid(grid)?;
         Ok(launch)
+    }
+
+    /// Runs the kernels that follow on `grid`, in place of the plan's.
+    pub fn regrid(&mut self, grid: Grid) -> Result<()> {
+        let (check, units) = (Check(self.op()), grid.cubes.saturating_mul(grid.units));
+        check.argument(grid.units > 0, || "a cube needs at least one unit".into())?;
+        check.limit(units, MAX_NARROW, || format!("a grid of {units} units"))?;
+        self.grid = grid;
+        Ok(())
     }
 
     pub(crate) fn finish(self) -> Result<Job> {
@@ -78,8 +86,12 @@ impl<'a> Launch<'a> {
 
     /// Whether `tensor` is a view of what the operator writes.
     pub(crate) fn writes(&self, tensor: &Tensor) -> bool {
-        let written = |storage| Arc::ptr_eq(storage, &tensor.storage);
-        self.effect.outputs.iter().any(written) && tensor.layout.is_injective()
+        let span = tensor.layout.span();
+        let within = |out: &Tensor| {
+            let all = out.layout.span();
+            Arc::ptr_eq(&out.storage, &tensor.storage) && all.start <= span.start && span.end <= all.end
+        };
+        self.out.is_some_and(within) && tensor.layout.is_injective()
     }
 
     /// The properties of the device.
@@ -147,6 +159,14 @@ impl<'a> Launch<'a> {
         let reason = || "the plan asks for no scratch memory".to_string();
         let missing = || Error::Argument { op: self.effect.op, reason: reason() };
         self.effect.scratch.clone().map(ScratchArg).ok_or_else(missing)
+    }
+
+    /// The start of the plan's scratch memory as a row-major `f32` tensor, to pass from one kernel to the next.
+    pub fn scratch_tensor(&self, shape: &[usize]) -> Result<Tensor> {
+        let (ScratchArg(storage), layout) = (self.scratch()?, Layout::contiguous(shape)?);
+        let held = storage.bytes / size_of::<f32>();
+        Check(self.op()).limit(layout.numel(), held, || format!("a scratch tensor of shape {shape:?}"))?;
+        Ok(Tensor { context: self.context.clone(), storage, layout, dtype: DType::F32 })
     }
 
     /// A place to report elements of the index tensor `argument` that lie outside `0..bound`.

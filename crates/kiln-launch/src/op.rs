@@ -56,6 +56,12 @@ pub trait Op: Sized + 'static {
     /// The work that any variant must do.
     fn cost(problem: &Self::Problem) -> Cost;
 
+    /// A bound on the error of each element that `variant` adds by rounding values on the way, as its
+    /// operator's doc states.
+    fn slack(&self, _problem: &Self::Problem, _variant: &Self::Variant) -> Result<f64> {
+        Ok(0.0)
+    }
+
     /// The result in row-major order, computed on the host in `f64`.
     fn reference(&self, problem: &Self::Problem) -> Result<Vec<f64>>;
 }
@@ -72,8 +78,8 @@ pub trait Listed: Op {
     /// A random test problem.
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case;
 
-    /// The problems that the benchmark times.
-    fn benchmarks() -> Vec<Case> {
+    /// The problems that the benchmark times on a device.
+    fn benchmarks(_device: &Device) -> Vec<Case> {
         Vec::new()
     }
 }
@@ -126,6 +132,9 @@ pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
 
     /// The names of those that use instructions which no test machine has run. They are chosen only by name.
     const UNPROVEN: &[&str] = &[];
+
+    /// For some of the names, the instructions that their CUDA machine code must have, such as `HMMA`.
+    const CLAIMS: &[(&str, &[&str])] = &[];
 
     /// A stable name, by which users and tests pick it.
     fn name(&self) -> &'static str;

@@ -126,13 +126,18 @@ impl Runner {
     }
 
     /// Runs `jobs`, and makes a graph of `twins`, which are the same again, if the device can.
-    pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Option<Captured> {
+    pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Result<Option<Captured>> {
         let prepared = self.client().graph_prepare().is_ok();
         let failures = jobs.into_iter().map(|job| self.run(job)).filter(|ran| !ran).count();
         if !prepared {
-            return None;
+            return Ok(None);
         }
-        let started = failures == 0 && self.client().start_capture().is_ok();
+        // CUDA cannot capture a launch on a buffer that another stream allocated.
+        let own = |job: &Job| {
+            let flags = (!job.watches.is_empty()).then(|| self.faults.flags());
+            job.effect.buffers().chain(flags).all(|storage| self.lanes.allocated(storage))
+        };
+        let started = failures == 0 && twins.iter().all(own) && self.client().start_capture().is_ok();
         let mut flags = Kept::default();
         let record = |Job { effect, watches, kernels }| {
             let slots = watches
@@ -142,8 +147,12 @@ impl Runner {
         };
         let effects: Option<Vec<_>> = started.then(|| twins.into_iter().map(record).collect()).flatten();
         // This also ends a capture that was only prepared.
-        let graph = self.client().stop_capture().ok();
-        Some(Captured { graph: graph?, effects: effects?, flags })
+        match self.client().stop_capture() {
+            Ok(graph) => Ok(effects.map(|effects| Captured { graph, effects, flags })),
+            // CubeCL then fails all that the twins would have written, so there is no going on as a list.
+            Err(error) if started => Err(failed("replay", error)),
+            Err(_) => Ok(None),
+        }
     }
 
     /// Runs a graph. It cannot skip a job whose input has failed, but that job's outputs fail alike.

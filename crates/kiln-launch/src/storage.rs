@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
+use cubecl_environment::stream::StreamId;
 
 use crate::{Error, faults::Slots, lanes::Uses, packed::stand_in};
 
@@ -75,6 +76,11 @@ impl Storage {
     pub fn bound(&self) -> Handle {
         let handle = stand_in(self).or_else(|| self.handle.get().cloned());
         handle.expect("a kernel takes only its operator's inputs, output and scratch")
+    }
+
+    /// The stream that allocated it, if one has.
+    pub fn stream(&self) -> Option<StreamId> {
+        self.handle.get().map(|handle| handle.stream)
     }
 
     pub fn health(&self) -> MutexGuard<'_, Health> {

@@ -5,7 +5,7 @@ use kiln_launch::{
 };
 
 use crate::{
-    Activation, Weight,
+    Activation, Precision, Weight,
     product::{Kernel, Norm, Operands, Problem},
 };
 
@@ -13,7 +13,8 @@ use crate::{
 ///
 /// `x` is [.., inputs] and the result [.., outputs], of the same type. `weight` and `bias` may have
 /// any float type: they are widened as they are read, and `x` is never rounded to theirs. All
-/// arithmetic is in `f32`, and the result is rounded once.
+/// arithmetic is in `f32`, and the result is rounded once. Tensor cores take it if `x` and `weight`
+/// have one type, and there is no norm.
 #[derive(Clone, Debug)]
 pub struct Linear {
     x: Tensor,
@@ -25,6 +26,7 @@ pub struct Linear {
     residual: Option<Tensor>,
     activation: Activation,
     gated: bool,
+    precision: Precision,
 }
 
 impl Linear {
@@ -40,6 +42,7 @@ impl Linear {
             residual: None,
             activation,
             gated: false,
+            precision: Precision::Full,
         }
     }
 
@@ -71,6 +74,11 @@ impl Linear {
         Self { residual: residual.into().cloned(), ..self }
     }
 
+    /// Chooses how much the operands may be rounded.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
     fn operands(&self) -> Result<Operands> {
         let check = Check(Self::NAME);
         let (right, parts) = self.weight.right(check)?;
@@ -89,6 +97,7 @@ impl Linear {
             bias: self.bias.clone(),
             residual: self.residual.clone(),
             activation: self.activation,
+            precision: self.precision,
         })
     }
 }
@@ -177,6 +186,7 @@ impl Listed for Linear {
             bias: args.optional_tensor("bias"),
             residual: args.optional_tensor("residual"),
             activation: args.optional_attr("activation")?.unwrap_or_default(),
+            precision: args.optional_attr("precision")?.unwrap_or_default(),
         })
     }
 
@@ -200,6 +210,9 @@ impl Listed for Linear {
             ];
             cases.extend(all.map(|case| case.attr("packed", packed)));
         }
+        cases.push(
+            layer(dtype, dtype, &[136, 520], 40).random("bias", DType::F32, [40]).attr("activation", "relu"),
+        );
         let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
         cases.extend(ACTIVATIONS.map(|activation| {
             Case::new()
@@ -230,7 +243,15 @@ impl Listed for Linear {
         case.attr("activation", draw.pick(&ACTIVATIONS)).attr("packed", draw.flag())
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() {
+            // The layers of a 7B model, for a prompt and for decoding.
+            let layers = [(4096, 4096), (4096, 12288), (4096, 11008), (11008, 4096)];
+            let at = |rows| {
+                layers.map(|(inputs, outputs)| layer(DType::BF16, DType::BF16, &[rows, inputs], outputs))
+            };
+            return [4096, 1].into_iter().flat_map(at).collect();
+        }
         vec![
             layer(DType::F32, DType::F32, &[1, 576], 49152),
             layer(DType::F32, DType::BF16, &[1, 576], 49152).attr("packed", true),

@@ -6,25 +6,36 @@ use kiln_launch::{
 };
 
 use crate::{
-    Activation,
+    Activation, Precision,
     product::{Kernel, Operands, Problem, Right},
 };
 
-/// `a @ b`, as in PyTorch, for floats of one type.
+/// The most products of two i8 whose sum is sure to fit an i32.
+const MAX_EXACT_DEPTH: usize = i32::MAX as usize / (128 * 128);
+
+/// `a @ b`, as in PyTorch, for floats of one type or for i8.
 ///
 /// The last two dimensions are the matrices, and the others broadcast. A vector on the left is a
 /// row and on the right a column; that dimension is dropped from the result. Products and sums are
 /// in `f32`, and the result is rounded once. An inner length of 0 gives zeros.
+///
+/// i8 gives an exact i32, and so may have an inner length of at most 131,071.
 #[derive(Clone, Debug)]
 pub struct Matmul {
     a: Tensor,
     b: Tensor,
+    precision: Precision,
 }
 
 impl Matmul {
     /// The product of `a` and `b`.
     pub fn new(a: &Tensor, b: &Tensor) -> Self {
-        Self { a: a.clone(), b: b.clone() }
+        Self { a: a.clone(), b: b.clone(), precision: Precision::Full }
+    }
+
+    /// Chooses how much the operands may be rounded.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// `a` as [batch.., m, k] and `b` as [batch.., k, n].
@@ -75,6 +86,7 @@ impl Matmul {
             bias: None,
             residual: None,
             activation: Activation::Identity,
+            precision: self.precision,
         })
     }
 }
@@ -91,9 +103,13 @@ impl Op for Matmul {
     }
 
     fn problem(&self) -> Result<Problem> {
-        Check(Self::NAME).float("a", &self.a)?;
+        Check(Self::NAME).dtype("a", &self.a, &[DType::F32, DType::F16, DType::BF16, DType::I8])?;
         Check(Self::NAME).dtype("b", &self.b, &[self.a.dtype()])?;
         let operands = self.operands()?;
+        if self.a.dtype() == DType::I8 {
+            let k = operands.right.size().0;
+            Check(Self::NAME).limit(k, MAX_EXACT_DEPTH, || format!("an inner length of {k} in i8"))?;
+        }
         let mut shape = operands.result_shape();
         let rank = shape.len();
         if self.b.rank() == 1 {
@@ -128,40 +144,69 @@ impl Op for Matmul {
 
 impl Listed for Matmul {
     fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Self { a: args.tensor("a")?, b: args.tensor("b")? })
+        let precision = args.optional_attr("precision")?.unwrap_or_default();
+        Ok(Self { a: args.tensor("a")?, b: args.tensor("b")?, precision })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
         let (nan, inf) = (f64::NAN, f64::INFINITY);
-        vec![
-            case(dtype, &[1, 1], &[1, 1]),
-            case(dtype, &[2, 0], &[0, 3]),
-            case(dtype, &[0, 4], &[4, 3]),
-            case(dtype, &[37], &[37]),
-            case(dtype, &[37], &[2, 37, 5]),
-            case(dtype, &[3, 700], &[700, 150]),
-            case(dtype, &[2, 1, 33, 48], &[3, 48, 17]),
-            case(dtype, &[128, 64], &[64, 128]),
-            case(dtype, &[131, 701], &[701, 259]),
-            case(dtype, &[1100, 9], &[9, 1100]),
-            // A bad value spoils its own row or column, and no other.
-            Case::new().filled("a", dtype, [3, 2], Fill::Values(vec![nan, 1.0, 1.0, 2.0, inf, 1.0])).filled(
-                "b",
-                dtype,
-                [2, 3],
-                Fill::Values(vec![1.0, 0.0, 1.0, 2.0, 3.0, -inf]),
-            ),
-        ]
+        let mut cases =
+            vec![
+                case(dtype, &[1, 1], &[1, 1]),
+                case(dtype, &[2, 0], &[0, 3]),
+                case(dtype, &[0, 4], &[4, 3]),
+                case(dtype, &[37], &[37]),
+                case(dtype, &[37], &[2, 37, 5]),
+                case(dtype, &[3, 700], &[700, 150]),
+                case(dtype, &[2, 1, 33, 48], &[3, 48, 17]),
+                case(dtype, &[128, 64], &[64, 128]),
+                case(dtype, &[131, 701], &[701, 259]),
+                case(dtype, &[2, 136, 520], &[2, 520, 72]),
+                case(dtype, &[1100, 9], &[9, 1100]),
+                // A bad value spoils its own row or column, and no other.
+                Case::new()
+                    .filled("a", dtype, [3, 2], Fill::Values(vec![nan, 1.0, 1.0, 2.0, inf, 1.0]))
+                    .filled("b", dtype, [2, 3], Fill::Values(vec![1.0, 0.0, 1.0, 2.0, 3.0, -inf])),
+            ];
+        if dtype == DType::F32 {
+            let filled = |dtype, a: &[usize], b: &[usize], fill: Fill| {
+                Case::new().filled("a", dtype, a, fill.clone()).filled("b", dtype, b, fill)
+            };
+            cases.extend([
+                // TF32 holds these exactly.
+                filled(dtype, &[70, 44], &[44, 136], Fill::Below(2048)).attr("precision", "reduced"),
+                filled(DType::I8, &[2, 70, 160], &[160, 96], Fill::Uniform(129.0)),
+                filled(DType::I8, &[3, 0], &[0, 2], Fill::Uniform(129.0)),
+                // The sum is past what an f32 counts exactly.
+                filled(DType::I8, &[2001], &[2001], Fill::Values(vec![-127.0; 2001])),
+            ]);
+        }
+        cases
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         let batch: Vec<_> = (0..draw.size(0..=2)).map(|_| draw.size(1..=3)).collect();
         let (m, k, n) = (draw.size(1..=24), draw.width(), draw.width());
         let [a, b] = [[m, k], [k, n]].map(|matrix| [draw.broadcastable(&batch), matrix.into()].concat());
-        case(dtype, &a, &b)
+        match draw.size(0..=5) {
+            5 => Case::new().filled("a", DType::I8, a, Fill::Uniform(129.0)).filled(
+                "b",
+                DType::I8,
+                b,
+                Fill::Uniform(129.0),
+            ),
+            _ => case(dtype, &a, &b),
+        }
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() {
+            let sizes = [(4096, DType::BF16), (8192, DType::BF16), (4096, DType::F16), (4096, DType::F32)];
+            let mut cases: Vec<_> = sizes.map(|(n, dtype)| case(dtype, &[n, n], &[n, n])).into();
+            cases.push(case(DType::BF16, &[128, 16384], &[16384, 128]));
+            cases.push(case(DType::BF16, &[1, 8192], &[8192, 8192]));
+            return cases;
+        }
         let mut cases: Vec<_> = [256, 1024, 2048].map(|n| case(DType::F32, &[n, n], &[n, n])).into();
         cases.push(case(DType::F32, &[32, 128, 64], &[32, 64, 128]));
         cases

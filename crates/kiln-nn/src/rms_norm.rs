@@ -7,7 +7,9 @@ use kiln_launch::{
 };
 use kiln_tile::{
     axis::Axis,
-    team::{self, Team},
+    math::{Fold, inverse_root_mean},
+    row::{Passes, Row},
+    team,
 };
 
 /// `x / sqrt(mean(x^2) + eps) * weight` along the last dimension.
@@ -44,7 +46,7 @@ impl Op for RmsNorm {
     const NAME: &str = "rms_norm";
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
-    type Variant = Team;
+    type Variant = Passes;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         [("x", &self.x)].into_iter().chain(self.weight.iter().map(|weight| ("weight", weight))).collect()
@@ -66,15 +68,15 @@ impl Op for RmsNorm {
         axis.input.clone()
     }
 
-    fn plans(Problem { axis, .. }: &Problem, device: &Device) -> Vec<Plan<Team>> {
-        axis.plans(device)
+    fn plans(Problem { axis, .. }: &Problem, device: &Device) -> Vec<Plan<Passes>> {
+        axis.passes(device)
     }
 
     fn launch(
         &self,
         launch: &mut Launch,
         Problem { axis, .. }: &Problem,
-        team: &Team,
+        passes: &Passes,
         out: &Tensor,
     ) -> Result<()> {
         // SAFETY: `x` and `out` have one shape, and `weight` is as long as their rows.
@@ -88,7 +90,7 @@ impl Op for RmsNorm {
                 launch.rows(out),
                 axis.rows(),
                 self.eps,
-                *team,
+                *passes,
                 [launch.elem(out)?, launch.elem(self.weight.as_ref().unwrap_or(out))?],
             );
         }
@@ -134,7 +136,10 @@ impl Listed for RmsNorm {
         case(dtype, &draw.shape(1..=4), draw.pick(DType::FLOATS))
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() {
+            return [DType::BF16, DType::F32].map(|dtype| case(dtype, &[16384, 4096], dtype)).into();
+        }
         vec![case(DType::F32, &[4096, 2048], DType::F32)]
     }
 }
@@ -144,7 +149,7 @@ fn case(dtype: DType, shape: &[usize], weight: DType) -> Case {
     case.random("weight", weight, &shape[shape.len() - 1..])
 }
 
-/// A team takes a row: one pass for the sum of squares, and one, from the cache, to scale it.
+/// A team takes a row: one pass for the sum of squares, and one to scale it.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn rms_norm_kernel<E: Numeric, W: Numeric, N: Size>(
     x: &View<E>,
@@ -152,21 +157,31 @@ fn rms_norm_kernel<E: Numeric, W: Numeric, N: Size>(
     out: &mut View<E>,
     count: usize,
     eps: f32,
-    #[comptime] team: Team,
+    #[comptime] passes: Passes,
     #[define(E, W)] _elems: [ElemType; 2],
 ) {
+    let (team, held) = comptime!((passes.team, passes.held.is_some()));
     let rows = team::rows(count, team);
-    let cols = team::columns::<N>(x.len, team);
-    for row in range_stepped(rows.start, rows.end, rows.step) {
-        let (from, to) = (x.start(row), out.start(row));
-        let scale = Vector::new(team::inverse_rms::<E, N>(x, from, eps, team));
-        for col in range_stepped(cols.start, cols.end, cols.step) {
-            let mut values = x.load::<N>(from, col) * scale;
-            #[comptime]
-            if let ComptimeOption::Some(weight) = weight {
-                values *= weight.load::<N>(weight.start(0usize), col);
+    for number in range_stepped(rows.start, rows.end, rows.step) {
+        let (row, to) = (Row::<N>::new::<E>(x, number, 0.0f32, passes), out.start(number));
+        let mut squares = Vector::<f32, N>::new(0.0f32);
+        #[unroll(held)]
+        for index in 0..row.count() {
+            let values = row.get::<E>(x, index);
+            squares = fma(values, values, squares);
+        }
+        let scale =
+            Vector::new(inverse_root_mean(team::reduce::<f32, N>(squares, Fold::Sum, team), x.len, eps));
+        #[unroll(held)]
+        for index in 0..row.count() {
+            if row.has(index) {
+                let mut values = row.get::<E>(x, index) * scale;
+                #[comptime]
+                if let ComptimeOption::Some(weight) = weight {
+                    values *= weight.load::<N>(weight.start(0usize), row.col(index));
+                }
+                out.store::<f32, N>(to, row.col(index), values);
             }
-            out.store::<f32, N>(to, col, values);
         }
     }
 }

@@ -247,7 +247,7 @@ impl Listed for Rope {
         if dim == 2 * pairs && draw.flag() { cached(case) } else { case }
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(_: &Device) -> Vec<Case> {
         vec![case([DType::F32, DType::F32, DType::I32], [1, 32, 2048, 128], 64)]
     }
 }

@@ -8,6 +8,7 @@ use kiln_launch::{
 use kiln_tile::{
     axis::Axis,
     math::{Fold, minus_infinity},
+    row::{Passes, Row},
     team::{self, Team},
 };
 
@@ -39,7 +40,7 @@ impl Op for Softmax {
     const NAME: &str = "softmax";
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
-    type Variant = Team;
+    type Variant = Passes;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x)]
@@ -53,11 +54,11 @@ impl Op for Softmax {
         problem.output.clone()
     }
 
-    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Team>> {
-        problem.axis.plans(device)
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Passes>> {
+        problem.axis.passes(device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, team: &Team, out: &Tensor) -> Result<()> {
+    fn launch(&self, launch: &mut Launch, problem: &Problem, passes: &Passes, out: &Tensor) -> Result<()> {
         let axis = &problem.axis;
         // SAFETY: the two views have one shape, and the kernel stays inside it.
         unsafe {
@@ -68,7 +69,7 @@ impl Op for Softmax {
                 launch.rows(&axis.last(&self.x)?),
                 launch.rows(&axis.last(out)?),
                 axis.rows(),
-                *team,
+                *passes,
                 launch.elem(out)?,
             );
         }
@@ -113,7 +114,10 @@ impl Listed for Softmax {
         case(dtype, &shape, shape.len() - draw.size(1..=shape.len()))
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() {
+            return [DType::BF16, DType::F32].map(|dtype| case(dtype, &[16384, 4096], 1)).into();
+        }
         vec![case(DType::F32, &[4096, 2048], 1)]
     }
 }
@@ -122,39 +126,52 @@ fn case(dtype: DType, shape: &[usize], dim: usize) -> Case {
     Case::new().filled("x", dtype, shape, Fill::Uniform(8.0)).attr("dim", dim)
 }
 
-/// A team takes a row, and passes over it for the peak, the sum and the result. A core parks the
-/// exponentials in an `f32` result, since it is short of arithmetic and not of cache.
+/// A team takes a row, and passes over it for the peak, the sum and the result. The exponentials
+/// replace a row that is held. A core parks them in an `f32` result, since it is short of arithmetic and
+/// not of cache.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn softmax_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     out: &mut View<E>,
     count: usize,
-    #[comptime] team: Team,
+    #[comptime] passes: Passes,
     #[define(E)] elem: ElemType,
 ) {
+    let (team, held) = comptime!((passes.team, passes.held.is_some()));
     let park = comptime!(team == Team::Core && elem == ElemType::Float(FloatKind::F32));
     let rows = team::rows(count, team);
-    let cols = team::columns::<N>(x.len, team);
-    for row in range_stepped(rows.start, rows.end, rows.step) {
-        let (from, to) = (x.start(row), out.start(row));
+    for number in range_stepped(rows.start, rows.end, rows.step) {
+        let (mut row, to) = (Row::<N>::new::<E>(x, number, minus_infinity(), passes), out.start(number));
         let mut peaks = Vector::<f32, N>::new(minus_infinity());
-        for col in range_stepped(cols.start, cols.end, cols.step) {
-            peaks = max(peaks, x.load_or::<f32, N>(from, col, minus_infinity()));
+        #[unroll(held)]
+        for index in 0..row.count() {
+            peaks = max(peaks, row.get::<E>(x, index));
         }
         let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
         let mut sums = Vector::<f32, N>::new(0.0f32);
-        for col in range_stepped(cols.start, cols.end, cols.step) {
-            let weights = (x.load_or::<f32, N>(from, col, minus_infinity()) - peak).exp();
+        #[unroll(held)]
+        for index in 0..row.count() {
+            let weights = (row.get::<E>(x, index) - peak).exp();
             sums += weights;
-            if comptime!(park) {
-                out.store::<f32, N>(to, col, weights);
+            if comptime!(held) {
+                row.set(index, weights);
+            } else if comptime!(park) {
+                out.store::<f32, N>(to, row.col(index), weights);
             }
         }
         let scale = Vector::new(1.0f32 / team::reduce::<f32, N>(sums, Fold::Sum, team));
-        for col in range_stepped(cols.start, cols.end, cols.step) {
-            let weights =
-                if comptime!(park) { out.load::<N>(to, col) } else { (x.load::<N>(from, col) - peak).exp() };
-            out.store::<f32, N>(to, col, weights * scale);
+        #[unroll(held)]
+        for index in 0..row.count() {
+            let weights = if comptime!(held) {
+                row.get::<E>(x, index)
+            } else if comptime!(park) {
+                out.load::<N>(to, row.col(index))
+            } else {
+                (row.get::<E>(x, index) - peak).exp()
+            };
+            if row.has(index) {
+                out.store::<f32, N>(to, row.col(index), weights * scale);
+            }
         }
     }
 }

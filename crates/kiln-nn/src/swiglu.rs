@@ -87,7 +87,7 @@ impl Listed for SwiGlu {
         case(dtype, &shape, &draw.broadcastable(&shape))
     }
 
-    fn benchmarks() -> Vec<Case> {
+    fn benchmarks(_: &Device) -> Vec<Case> {
         vec![case(DType::F32, &[4096, 2048], &[4096, 2048])]
     }
 }

@@ -2,7 +2,7 @@
 
 use kiln_launch::{Check, Device, Output, Plan, Result, Tensor};
 
-use crate::team::Team;
+use crate::{row::Passes, team::Team};
 
 /// A checked float tensor `x`, and one of its dimensions. Rank 0 counts as one element along it.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +34,11 @@ impl Axis {
     /// The plans of a kernel that gives each row to a team.
     pub fn plans(&self, device: &Device) -> Vec<Plan<Team>> {
         Team::plans(self.rows(), self.width(), device)
+    }
+
+    /// The plans of one that passes over each row several times.
+    pub fn passes(&self, device: &Device) -> Vec<Plan<Passes>> {
+        Passes::plans(self.rows(), self.width(), self.input.dtype, device)
     }
 
     /// The view of `tensor` that has the dimension last.

@@ -6,9 +6,13 @@
 
 pub mod activation;
 pub mod axis;
+mod cuda;
 pub mod elementwise;
+pub mod hopper;
 pub mod math;
+pub mod mma;
 pub mod registers;
+pub mod row;
 pub mod shared;
 pub mod spread;
 pub mod team;

@@ -64,6 +64,24 @@ fn narrow<T: Numeric, N: Size, M: Size>(value: Vector<T, N>, #[comptime] fold: F
     folded
 }
 
+/// Combines the values of each run of `units` neighbours in a plane, a power of two. All get the result.
+#[cube]
+pub fn across(value: f32, #[comptime] units: usize, #[comptime] fold: Fold) -> f32 {
+    let mut result = value;
+    #[unroll]
+    for level in 0..comptime!(units.ilog2()) {
+        let other = plane_shuffle_xor(result, comptime!(1u32 << level));
+        result = combine::<f32, Const<1>>(Vector::new(result), Vector::new(other), fold).extract(0usize);
+    }
+    result
+}
+
+/// `count`, hidden from the compiler so that a loop up to it stays a loop.
+#[cube]
+pub fn opaque(count: usize) -> usize {
+    count * min(CUBE_COUNT, 1usize)
+}
+
 /// The vector `first, first + 1, ...`.
 #[cube]
 pub fn counting<N: Size>(first: usize) -> Vector<u32, N> {

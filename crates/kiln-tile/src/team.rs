@@ -162,13 +162,15 @@ pub fn reduce<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold, 
             Fold::Min => plane_min(own),
         },
         Team::Cube => {
-            let mut slots = Shared::<[Vector<T, Const<1>>]>::new_slice(CUBE_UNITS);
+            let units = cube_units();
+            comptime!(assert!(units.is_power_of_two(), "a cube reduces by halves"));
+            let mut slots = Shared::<[Vector<T, Const<1>>]>::new_slice(units);
             let unit = UNIT_POS as usize;
             slots[unit] = Vector::new(own);
             sync_cube();
             #[unroll]
-            for level in 0..comptime!(CUBE_UNITS.ilog2() as usize) {
-                let half = comptime!(CUBE_UNITS >> (level + 1));
+            for level in 0..comptime!(units.ilog2() as usize) {
+                let half = comptime!(units >> (level + 1));
                 if unit < half {
                     slots[unit] = combine::<T, Const<1>>(slots[unit], slots[unit + half], fold);
                 }

@@ -1,7 +1,7 @@
 //! Lavapipe, Mesa's software Vulkan device, which stands in for a GPU in the tests.
 
 use cubecl::client::Client;
-use kiln_launch::{Device, DeviceKind, Result};
+use kiln_launch::{Device, DeviceKind, Result, Wgmma};
 
 use crate::Backend;
 
@@ -10,13 +10,14 @@ use crate::Backend;
 const OLDEST_MESA: u32 = 26;
 
 /// If `device` is lavapipe, refuses an old one and gives a new one the plane operations that CubeCL
-/// withholds from every software adapter.
+/// withholds from every software adapter, and the model of Hopper's instructions.
 pub(crate) fn correct(device: &mut Device, client: &Client) -> Result<()> {
     if let DeviceKind::Gpu(gpu) = &mut device.kind
         && device.name.starts_with("llvmpipe")
     {
         check_driver(&driver(&device.name))?;
         gpu.plane = Some(client.properties().hardware.plane_size_max as usize);
+        gpu.wgmma = Some(Wgmma::Model);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 pub use kiln_array::{Add, ArgMax, Cast, IndexSelect};
 use kiln_launch::Operator;
-pub use kiln_linalg::{Activation, Linear, Matmul, Weight};
+pub use kiln_linalg::{Activation, Linear, Matmul, Precision, Weight};
 pub use kiln_nn::{Attention, MAX_HEAD_DIM, Pairing, RmsNorm, Rope, Softmax, SwiGlu};
 
 /// The one list of operators. Whatever is here is tested, benchmarked and replayed.

@@ -7,7 +7,7 @@ use super::{
     form::{CHUNK, Form, Slide, Swizzle},
     rules::describe,
 };
-use crate::{Check, Device, Error, Launch, MAX_NARROW, MAX_RANK, Result, Tensor};
+use crate::{Check, Error, Launch, MAX_NARROW, MAX_RANK, Result, Tensor};
 
 /// How a map's boxes may travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,13 +19,6 @@ pub enum Transfer {
     Hardware,
     /// By the copy.
     Copy,
-}
-
-impl Transfer {
-    /// The choices that make different kernels on `device`: the copy, and TMA if it has that.
-    pub fn offered(device: &Device) -> impl Iterator<Item = Self> + use<> {
-        [Self::Copy].into_iter().chain(device.has_tma().then_some(Self::Best))
-    }
 }
 
 /// Turns a tensor into a source of boxes, or if it is the operator's output into a destination too.

@@ -11,6 +11,9 @@ use cubecl::{
     prelude::*,
 };
 
+/// The widest vector of a GPU, where picking a lane at run time would move it out of the registers.
+const GPU_LANES: usize = 8;
+
 /// How the elements of a row lie, which decides the code that loads a vector of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
@@ -97,6 +100,13 @@ impl<E: Numeric> View<E> {
                     stored.insert(lane, self.data[self.address(row, col + lane)]);
                 }
                 result = convert::<E, T, N>(stored);
+            } else if comptime!(lanes <= GPU_LANES) {
+                #[unroll]
+                for lane in 0..comptime!(lanes - 1) {
+                    if col + lane < self.len {
+                        result.insert(lane, self.get::<T>(row, col + lane));
+                    }
+                }
             } else {
                 for lane in 0..self.len - col {
                     result.insert_dynamic(lane, self.get::<T>(row, col + lane));
@@ -126,6 +136,14 @@ impl<E: Numeric> View<E> {
             for lane in 0..lanes {
                 let address = self.address(row, col + lane);
                 self.data[address] = stored.extract(lane);
+            }
+        } else if comptime!(lanes <= GPU_LANES) {
+            #[unroll]
+            for lane in 0..comptime!(lanes - 1) {
+                if col + lane < self.len {
+                    let address = self.address(row, col + lane);
+                    self.data[address] = stored.extract(lane);
+                }
             }
         } else {
             for lane in 0..self.len - col {

@@ -16,7 +16,10 @@ use super::{Kernel, Operands, Problem, epilogue::Epilogue, group::Group, prologu
 
 pub(super) fn plans(problem: &Problem, device: &Device) -> impl Iterator<Item = Plan<Kernel>> {
     let tasks = problem.batch * problem.n * problem.m.div_ceil(problem.row_group());
-    Team::plans(tasks, problem.k, device).into_iter().map(|plan| plan.map(Kernel::Dots))
+    let lanes = device.lanes_of(problem.right);
+    Team::plans(tasks, problem.k, device)
+        .into_iter()
+        .map(move |plan| Plan { lanes, ..plan.map(Kernel::Dots) })
 }
 
 pub(super) fn launch(

@@ -30,6 +30,17 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
         first: Vector<f32, N>,
         last: Vector<f32, N>,
     ) {
+        out.store::<f32, N>(out.start(row), col, self.finish::<N>(row, col, first, last));
+    }
+
+    /// What [`store`](Self::store) writes.
+    pub fn finish<N: Size>(
+        &self,
+        row: usize,
+        col: usize,
+        first: Vector<f32, N>,
+        last: Vector<f32, N>,
+    ) -> Vector<f32, N> {
         let mut value = activate::<N>(self.biased::<N>(first, 0usize, col), self.activation);
         if comptime!(self.parts > 1) {
             value *= self.biased::<N>(last, 1usize, col);
@@ -38,7 +49,7 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
         if let ComptimeOption::Some(residual) = &self.residual {
             value += residual.load::<N>(residual.start(row), col);
         }
-        out.store::<f32, N>(out.start(row), col, value);
+        value
     }
 
     fn biased<N: Size>(&self, sums: Vector<f32, N>, part: usize, col: usize) -> Vector<f32, N> {

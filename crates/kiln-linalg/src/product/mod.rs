@@ -1,35 +1,38 @@
-//! The product that `matmul` and `linear` both come down to, and the choice among its kernels.
+//! The product that `matmul` and `linear` both come down to.
 
+mod columns;
 mod cores;
 mod dots;
 mod epilogue;
+mod exact;
 mod group;
+mod hopper;
+mod mma;
 mod pipeline;
+mod plans;
 mod prologue;
 mod reference;
+mod split;
 mod stream;
 mod tiles;
 
 use cubecl::ir::ElemType;
-use kiln_launch::{
-    Cost, Device, DeviceKind, Launch, Output, Plan, Result, Tensor, Variant, tensor_map::Transfer,
-};
-use kiln_tile::team::Team;
-use serde::{Deserialize, Serialize};
-
-use crate::Activation;
+use kiln_launch::{Cost, DType, Launch, MmaInput, Output, Result, Tensor};
+use kiln_tile::team::Tiling;
+pub use plans::Kernel;
 pub(crate) use prologue::Norm;
 
+use crate::{Activation, Precision};
+
 /// The most rows for which the kernels that read the right operand once for every few rows are
-/// the first guess...
+/// the first guess.
 const FEW_ROWS: usize = 4;
-/// ...and the most for which they are offered at all.
-const MAX_FEW_ROWS: usize = 16;
 
 /// `activation(norm(left) * right + bias) + residual`.
 ///
 /// A gated product has two *parts* in `right` and `bias`, and multiplies the first part's activated
 /// sums by the second's.
+#[derive(Clone)]
 pub(crate) struct Operands {
     /// [.., k]. Its rows are shared evenly among the matrices of `right`, in order.
     pub left: Tensor,
@@ -39,9 +42,11 @@ pub(crate) struct Operands {
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
     pub activation: Activation,
+    pub precision: Precision,
 }
 
 /// The right operand.
+#[derive(Clone)]
 pub(crate) enum Right {
     /// [batch.., k, n], or if gated [part, k, n].
     Matrices(Tensor),
@@ -82,65 +87,18 @@ pub struct Problem {
     n: usize,
     parts: usize,
     order: Order,
+    /// The type of the right operand.
+    right: DType,
+    /// What tensor cores would multiply, if they can do this product.
+    mma_input: Option<MmaInput>,
+    /// Whether the device has TMA, and it can load both operands.
+    suits_tma: bool,
     activation: Activation,
     eps: Option<f32>,
     input_bytes: usize,
 }
 
-/// The kernels of a product.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Kernel {
-    /// CPU-shaped, for many rows.
-    Cores(cores::Blocks),
-    /// CPU-shaped, for a few rows against vectors of columns.
-    Stream,
-    /// For a few rows: a team for each dot product.
-    Dots(Team),
-    /// GPU-shaped, for many rows.
-    Tiles(Transfer),
-}
-
-impl Variant for Kernel {
-    const NAMES: &[&str] = &["cores", "stream", "tiles", "tiles_tma", "dot_cores", "dot_planes", "dot_cubes"];
-    const UNPROVEN: &[&str] = &["tiles_tma"];
-
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Cores(_) => "cores",
-            Self::Stream => "stream",
-            Self::Tiles(Transfer::Copy) => "tiles",
-            Self::Tiles(_) => "tiles_tma",
-            Self::Dots(Team::Core) => "dot_cores",
-            Self::Dots(Team::Plane) => "dot_planes",
-            Self::Dots(Team::Cube) => "dot_cubes",
-        }
-    }
-}
-
 impl Problem {
-    pub(crate) fn plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
-        let (many, stream) = match device.kind {
-            DeviceKind::Cpu(cpu) => {
-                let lanes = device.lanes();
-                (vec![cores::plan(self, cpu, lanes)], Some(stream::plan(self, cpu, lanes)))
-            }
-            DeviceKind::Gpu(_) => {
-                (Transfer::offered(device).map(|transfer| tiles::plan(self, transfer)).collect(), None)
-            }
-        };
-        if self.m > MAX_FEW_ROWS {
-            return many;
-        }
-        let mut plans: Vec<_> = match self.order {
-            Order::Panels => stream.into_iter().collect(),
-            Order::AlongColumns => stream.into_iter().chain(dots::plans(self, device)).collect(),
-            Order::AlongDepth => dots::plans(self, device).chain(stream).collect(),
-        };
-        let place = if self.m <= FEW_ROWS { plans.len() } else { 0 };
-        plans.splice(place..place, many);
-        plans
-    }
-
     pub(crate) fn cost(&self) -> Cost {
         Cost { flops: self.work().saturating_mul(2), bytes: self.input_bytes + self.output.bytes() }
     }
@@ -186,9 +144,28 @@ impl Operands {
             }
         };
         let m = self.rows_shape().iter().product::<usize>() / batch.max(1);
-        let output = Output::new(shape, self.left.dtype())?;
+        let (left, right) = (self.left.dtype(), self.right.tensor().dtype());
+        let output = Output::new(shape, if left.is_float() { left } else { DType::I32 })?;
+        let reduced = (left == DType::F32 && self.precision == Precision::Reduced).then_some(MmaInput::TF32);
+        let mma_input = MmaInput::exact(left).or(reduced).filter(|_| left == right && self.norm.is_none());
+        let suits_tma = self.left.context().device().has_tma()
+            && self.maps([64; 3], None)?.iter().all(|map| map.suits_hardware());
         let (activation, eps) = (self.activation, self.norm.as_ref().map(|norm| norm.eps));
-        Ok(Problem { output, batch, m, k, n, parts: self.parts, order, activation, eps, input_bytes })
+        Ok(Problem {
+            output,
+            batch,
+            m,
+            k,
+            n,
+            parts: self.parts,
+            order,
+            right,
+            mma_input,
+            suits_tma,
+            activation,
+            eps,
+            input_bytes,
+        })
     }
 
     pub fn launch(
@@ -203,7 +180,13 @@ impl Operands {
             Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, out),
             Kernel::Stream => stream::launch(launch, self, problem, out),
             Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
-            Kernel::Tiles(transfer) => tiles::launch(launch, self, problem, transfer, out),
+            Kernel::Columns(split) => columns::launch(launch, self, problem, split, out),
+            Kernel::Tiles(transfer, split) => tiles::launch(launch, self, problem, transfer, split, out),
+            Kernel::Mma(blocks, transfer, split) => {
+                mma::launch(launch, self, problem, (blocks, transfer, split), out)
+            }
+            Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
+            Kernel::Exact(Tiling(team)) => exact::launch(launch, self, problem, team, out),
         }
     }
 }

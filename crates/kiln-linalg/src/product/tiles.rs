@@ -12,16 +12,27 @@ use kiln_tile::{
     spread::cube_grid,
 };
 
-use super::{Kernel, Operands, Problem, epilogue::Epilogue, pipeline::Pipeline, prologue::Prologue};
+use super::{
+    Kernel, Operands, Problem,
+    epilogue::Epilogue,
+    pipeline::{Pipeline, Work},
+    prologue::Prologue,
+    split::Split,
+};
 
 const SIDE: usize = 64;
 const DEPTH: usize = 16;
 const OWN_ROWS: usize = SIDE / GRID_ROWS;
 const OWN: usize = OWN_ROWS * SIDE / GRID_COLS;
 
-pub(super) fn plan(problem: &Problem, transfer: Transfer) -> Plan<Kernel> {
-    let tiles = problem.batch * problem.m.div_ceil(SIDE) * problem.n.div_ceil(SIDE / problem.parts);
-    Plan { variant: Kernel::Tiles(transfer), grid: cube_grid(tiles), lanes: 1, scratch: 0 }
+/// The number of tiles in the result.
+pub(super) fn count(problem: &Problem) -> usize {
+    problem.batch * problem.m.div_ceil(SIDE) * problem.n.div_ceil(SIDE / problem.parts)
+}
+
+pub(super) fn plan(problem: &Problem, transfer: Transfer, split: Split) -> Plan<Kernel> {
+    let grid = cube_grid(split.0 * count(problem));
+    Plan { variant: Kernel::Tiles(transfer, split), grid, lanes: 1, scratch: split.scratch(problem) }
 }
 
 pub(super) fn launch(
@@ -29,54 +40,55 @@ pub(super) fn launch(
     operands: &Operands,
     problem: &Problem,
     transfer: Transfer,
+    split: Split,
     out: &Tensor,
 ) -> Result<()> {
-    let maps = operands.maps([SIDE, DEPTH, SIDE / problem.parts])?;
-    let [lhs, rhs] = maps.map(|map| map.padded().transfer(transfer).build(launch));
-    // SAFETY: the views have the sizes in `problem`, and the kernel tests every access against
-    // them. Weights are packed into panels on a CPU only.
-    unsafe {
-        launch!(
-            launch,
-            tiles_kernel::launch_unchecked,
-            TensorMapInputsLaunch::new(lhs?, rhs?),
-            operands.prologue(|tensor| launch.rows(tensor)),
-            operands.epilogue(|tensor| launch.rows(tensor))?,
-            launch.rows(out),
-            problem.batch * problem.m,
-            operands.elems(launch)?,
-        );
-    }
-    Ok(())
+    operands.in_shares(launch, split, out, |launch, operands, out| {
+        let maps = operands.maps([SIDE, DEPTH, SIDE / problem.parts], None)?;
+        let [lhs, rhs] = maps.map(|map| map.padded().transfer(transfer).build(launch));
+        let [left, norm, right, bias] = operands.elems(launch)?;
+        // SAFETY: the views have the sizes in `problem`, and the kernel tests every access against
+        // them. Weights are packed into panels on a CPU only.
+        unsafe {
+            launch!(
+                launch,
+                tiles_kernel::launch_unchecked,
+                TensorMapInputsLaunch::new(lhs?, rhs?),
+                operands.prologue(|tensor| launch.rows(tensor)),
+                operands.epilogue(|tensor| launch.rows(tensor))?,
+                launch.rows(out),
+                split.work(problem),
+                [left, norm, right, launch.elem(out)?, bias],
+            );
+        }
+        Ok(())
+    })
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
+fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric>(
     inputs: &TensorMapInputs<E, W>,
     prologue: &Prologue<G>,
-    epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
-    all_rows: usize,
-    #[define(E, G, W, B)] _elems: [ElemType; 4],
+    epilogue: &Epilogue<O, B>,
+    out: &mut View<O>,
+    work: &Work,
+    #[define(E, G, W, O, B)] _elems: [ElemType; 5],
 ) {
-    let (m, k, n) = (inputs.lhs.rows(), inputs.lhs.cols(), out.len);
     let unit = UNIT_POS as usize;
     // Each part of a gated product has half the tile, so a unit owns both sums of a column.
     let parts = comptime!(epilogue.parts);
-    let (width, own) = comptime!((SIDE / parts, OWN / parts));
+    let own = comptime!(OWN / parts);
     let mut tiles = Pipeline::<E, W>::new(inputs, parts);
     let mut scales = Shared::<[f32]>::new_slice(SIDE);
-    let (down, across) = (m.div_ceil(SIDE), n.div_ceil(width));
-    for task in range_stepped(CUBE_POS, all_rows / m * down * across, CUBE_COUNT) {
-        let (matrix, top, first_col) =
-            (task / (down * across), task / across % down * SIDE, task % across * width);
+    for number in range_stepped(CUBE_POS, work.tasks::<E, W>(inputs), CUBE_COUNT) {
+        let task = work.task::<E, W>(inputs, number);
         let mut sums = zeros(OWN);
         let mut squares = 0.0f32;
-        tiles.fetch(inputs, matrix, top, 0usize, first_col);
-        for first_k in range_stepped(0, k, DEPTH) {
+        tiles.fetch(inputs, &task, task.first_k);
+        for first_k in range_stepped(task.first_k, task.end_k, DEPTH) {
             tiles.land();
-            tiles.fetch(inputs, matrix, top, first_k + DEPTH, first_col);
-            for at in 0..min(DEPTH, k - first_k) {
+            tiles.fetch(inputs, &task, first_k + DEPTH);
+            for at in 0..min(DEPTH, task.end_k - first_k) {
                 let weight = prologue.weigh::<Const<1>>(Vector::new(1.0f32), first_k + at).extract(0usize);
                 #[unroll]
                 for part in 0..parts {
@@ -94,7 +106,7 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
             }
         }
         if unit < SIDE {
-            scales[unit] = prologue.scale_of(squares, k);
+            scales[unit] = prologue.scale_of(squares, task.end_k);
         }
         sync_cube();
         // The sums leave their registers here, so that the epilogue is compiled once and not 32 times.
@@ -105,11 +117,11 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
         }
         let own_cols = comptime!(own / OWN_ROWS);
         for at in 0..own {
-            let (row, col) = (own_row(at / own_cols), first_col + own_col(at % own_cols));
-            if top + row < m && col < n {
+            let (row, col) = (own_row(at / own_cols), task.col + own_col(at % own_cols));
+            if task.top + row < inputs.lhs.rows() && col < out.len {
                 let first = Vector::new(finished[at] * scales[row]);
                 let last = Vector::new(finished[at + OWN - own] * scales[row]);
-                epilogue.store::<Const<1>>(out, matrix * m + top + row, col, first, last);
+                epilogue.store::<Const<1>>(out, task.first_row + task.top + row, col, first, last);
             }
         }
         sync_cube();

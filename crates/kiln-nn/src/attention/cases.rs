@@ -1,6 +1,6 @@
 //! Attention's test and benchmark problems.
 
-use kiln_launch::{Case, DType, Draw, Fill};
+use kiln_launch::{Case, DType, Device, Draw, Fill};
 
 /// Each pair is for the queries and then for the keys, but `dims` is for the keys and the values.
 fn case(dtype: DType, batch: usize, heads: [usize; 2], lengths: [usize; 2], dims: [usize; 2]) -> Case {
@@ -37,6 +37,14 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
             .filled("k", dtype, [1, 2, 150, 8], Fill::Below(4))
             .random("v", dtype, [1, 2, 150, 8])
             .attr("scale", 8.0),
+        // Two blocks of queries and of keys on any tensor cores.
+        causal(dtype, [1, 1], [136, 200], 64),
+        // What lies past a length is not finite.
+        Case::new()
+            .random("q", dtype, [1, 1, 9, 8])
+            .random("k", dtype, [1, 1, 5, 8])
+            .filled("v", dtype, [1, 1, 5, 8], Fill::Values([vec![0.5; 24], vec![f64::NAN; 16]].concat()))
+            .filled("lengths", DType::I32, [1], Fill::Values(vec![3.0])),
         last_key_is_nan.attr("causal", true),
     ]
 }
@@ -49,7 +57,11 @@ pub(super) fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
     (if draw.flag() { ragged(case) } else { case }).attr("causal", draw.flag())
 }
 
-pub(super) fn benchmarks() -> Vec<Case> {
+pub(super) fn benchmarks(device: &Device) -> Vec<Case> {
+    if device.is_large() {
+        let prompt = |heads, dim| case(DType::BF16, 2, [heads; 2], [4096; 2], [dim; 2]).attr("causal", true);
+        return vec![prompt(16, 128), prompt(32, 64), causal(DType::BF16, [32, 8], [1, 32768], 128)];
+    }
     vec![
         causal(DType::F32, [9, 3], [512, 512], 64),
         causal(DType::F32, [8, 8], [2048, 2048], 64),

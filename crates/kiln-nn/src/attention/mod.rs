@@ -2,6 +2,9 @@
 
 mod cases;
 mod cores;
+mod hopper;
+mod mma;
+mod plans;
 mod reference;
 mod sizes;
 mod step_cores;
@@ -9,23 +12,23 @@ mod step_cubes;
 mod tiles;
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Listed, MAX_NARROW, Op, Output, Plan,
-    Result, Tensor, Variant, tensor_map::Transfer,
+    Args, Case, Check, Cost, DType, Device, Draw, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
+    Tensor,
 };
-use serde::{Deserialize, Serialize};
+use kiln_tile::hopper::boxes;
+use plans::Kernel;
 
 /// The longest query, key or value vector that [`Attention`] takes.
 pub const MAX_HEAD_DIM: usize = 256;
-
-/// The most rows for one key head at which the kernels that take a query at a time are the first
-/// guess.
-const FEW_ROWS: usize = 8;
 
 /// `softmax(q @ k.T * scale) @ v`, for floats of one type.
 ///
 /// Tensors are [batch, heads, length, dim]. `k` and `v` may have fewer heads than `q`, each shared by
 /// a group of neighbouring query heads, and `v` may have another dim. They are read in place, so a
 /// slice of a KV cache costs no copy. All arithmetic is in `f32`, and the result is rounded once.
+///
+/// On tensor cores the weights are rounded to the inputs' half type before they meet `v`, as in PyTorch's
+/// fused kernels. That adds an error of at most one rounding of the largest element of `v`.
 ///
 /// A query that sees no key gives zeros. NaN in a key that a query does not see does not reach its
 /// result; `v` must be finite.
@@ -77,6 +80,10 @@ pub struct Problem {
     value_dim: usize,
     causal: bool,
     scale: f32,
+    /// Whether sequences have lengths of their own.
+    ragged: bool,
+    /// Whether the device has TMA, and it can load all three inputs.
+    suits_tma: bool,
 }
 
 impl Problem {
@@ -93,34 +100,6 @@ impl Problem {
             false => self.queries * self.keys,
         };
         (self.key_heads * self.group).saturating_mul(seen).saturating_mul(self.dim + self.value_dim)
-    }
-}
-
-/// The kernels of [`Attention`].
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Kernel {
-    /// CPU-shaped, for many queries, with this many rows in a register tile.
-    Cores { tile_rows: usize },
-    /// CPU-shaped, a query at a time.
-    StepCores,
-    /// GPU-shaped, for many queries.
-    Tiles(Transfer),
-    /// GPU-shaped, a query at a time.
-    StepCubes,
-}
-
-impl Variant for Kernel {
-    const NAMES: &[&str] = &["cores", "step_cores", "tiles", "tiles_tma", "step_cubes"];
-    const UNPROVEN: &[&str] = &["tiles_tma"];
-
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Cores { .. } => "cores",
-            Self::StepCores => "step_cores",
-            Self::Tiles(Transfer::Copy) => "tiles",
-            Self::Tiles(_) => "tiles_tma",
-            Self::StepCubes => "step_cubes",
-        }
     }
 }
 
@@ -172,6 +151,11 @@ impl Op for Attention {
             value_dim,
             causal: self.causal,
             scale,
+            ragged: self.lengths.is_some(),
+            suits_tma: self.q.context().device().has_tma()
+                && [&self.q, &self.k.transpose(2, 3)?, &self.v]
+                    .iter()
+                    .all(|input| boxes(input).suits_hardware()),
         })
     }
 
@@ -180,17 +164,7 @@ impl Op for Attention {
     }
 
     fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
-        let lanes = device.lanes();
-        let (many, few) = match device.kind {
-            DeviceKind::Cpu(cpu) => {
-                (vec![cores::plan(problem, cpu, lanes)], vec![step_cores::plan(problem, cpu, lanes)])
-            }
-            DeviceKind::Gpu(_) => {
-                let tiles = Transfer::offered(device).map(|transfer| tiles::plan(problem, transfer));
-                (tiles.collect(), vec![step_cubes::plan(problem, lanes)])
-            }
-        };
-        if problem.rows() <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
+        problem.plans(device)
     }
 
     fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
@@ -198,7 +172,9 @@ impl Op for Attention {
             Kernel::Cores { tile_rows } => cores::launch(launch, self, problem, tile_rows, out),
             Kernel::StepCores => step_cores::launch(launch, self, problem, out),
             Kernel::Tiles(transfer) => tiles::launch(launch, self, problem, transfer, out),
-            Kernel::StepCubes => step_cubes::launch(launch, self, problem, out),
+            Kernel::Mma(blocks, transfer) => mma::launch(launch, self, problem, blocks, transfer, out),
+            Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
+            Kernel::StepCubes { shares } => step_cubes::launch(launch, self, problem, shares, out),
         }
     }
 
@@ -206,6 +182,18 @@ impl Op for Attention {
         let vectors = problem.key_heads * (problem.rows() + problem.keys);
         let bytes = vectors * (problem.dim + problem.value_dim) * problem.output.dtype.size();
         Cost { flops: problem.work().saturating_mul(2), bytes }
+    }
+
+    fn slack(&self, problem: &Problem, kernel: &Kernel) -> Result<f64> {
+        let rounding = match (kernel, problem.output.dtype) {
+            // A weight below f16's normal range is off by up to 2^-25 of the greatest.
+            (Kernel::Mma(..) | Kernel::Hopper(_), DType::F16) => {
+                2f64.powi(-11) + problem.keys as f64 * 2f64.powi(-25)
+            }
+            (Kernel::Mma(..) | Kernel::Hopper(_), _) => 2f64.powi(-8),
+            _ => return Ok(0.0),
+        };
+        Ok(rounding * self.v.to_f64()?.iter().fold(0.0, |largest, value| value.abs().max(largest)))
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
@@ -234,7 +222,7 @@ impl Listed for Attention {
         cases::arbitrary(dtype, draw)
     }
 
-    fn benchmarks() -> Vec<Case> {
-        cases::benchmarks()
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        cases::benchmarks(device)
     }
 }

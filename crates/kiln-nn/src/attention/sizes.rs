@@ -56,6 +56,16 @@ impl Sizes {
         }
     }
 
+    /// Whether sequences have lengths of their own.
+    pub fn is_ragged(&self) -> bool {
+        let mut ragged = false;
+        #[comptime]
+        if let ComptimeOption::Some(_lengths) = &self.lengths {
+            ragged = true;
+        }
+        ragged
+    }
+
     /// The number, among all the rows of `q` and of the result, of `row` of `key_head`.
     pub fn query(&self, key_head: usize, row: usize) -> usize {
         (key_head * self.group + row % self.group) * self.queries + row / self.group

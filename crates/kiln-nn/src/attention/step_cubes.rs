@@ -2,9 +2,12 @@
 //!
 //! A cube takes a row. In each block of keys, a unit first scores one key, and puts its weight in
 //! shared memory; then it adds up the same one or two features of every value, in registers.
+//!
+//! Where rows are too few to fill the GPU, each row's keys are split among cubes, and a second kernel joins
+//! their results.
 
 use cubecl::prelude::*;
-use kiln_launch::{Launch, Plan, Result, Tensor, View, launch};
+use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
     math::{Fold, minus_infinity},
     shared::zeros,
@@ -17,13 +20,34 @@ use super::{Attention, Kernel, MAX_HEAD_DIM, Problem, sizes::Sizes, step_cores::
 /// The features that a unit adds up.
 const OWN: usize = MAX_HEAD_DIM / CUBE_UNITS;
 
-pub(super) fn plan(problem: &Problem, lanes: usize) -> Plan<Kernel> {
-    let grid = cube_grid(problem.key_heads * problem.rows());
-    Plan { variant: Kernel::StepCubes, grid, lanes, scratch: 0 }
+/// The fewest keys in a share, and the most shares.
+const LEAST_KEYS: usize = CUBE_UNITS;
+const MOST_SHARES: usize = 128;
+
+pub(super) fn plans(problem: &Problem, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {
+    let rows = problem.key_heads * problem.rows();
+    let plan = |shares: usize| Plan {
+        variant: Kernel::StepCubes { shares },
+        grid: cube_grid(rows * shares),
+        lanes: device.lanes_of(problem.output.dtype),
+        scratch: if shares > 1 { rows * shares * (problem.value_dim + 2) } else { 0 },
+    };
+    let shares = (8 * gpu.multiprocessors / rows.max(1)).min(problem.keys / LEAST_KEYS).min(MOST_SHARES);
+    (shares > 1).then_some(shares).into_iter().chain([1]).map(plan).collect()
 }
 
-pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out: &Tensor) -> Result<()> {
-    // SAFETY: the views have the sizes in `problem`, and the kernel tests every key and feature
+pub(super) fn launch(
+    launch: &mut Launch,
+    op: &Attention,
+    problem: &Problem,
+    shares: usize,
+    out: &Tensor,
+) -> Result<()> {
+    let rows = problem.key_heads * problem.rows();
+    let partial =
+        (shares > 1).then(|| launch.scratch_tensor(&[rows, shares, problem.value_dim + 2])).transpose()?;
+    let first_out = partial.as_ref().unwrap_or(out);
+    // SAFETY: the views have the sizes in `problem`, and the kernels test every key and feature
     // against them.
     unsafe {
         launch!(
@@ -33,34 +57,55 @@ pub(super) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out
             launch.rows(&op.q),
             launch.matrices(&op.k),
             launch.matrices(&op.v).scalar(),
-            launch.rows(out).scalar(),
+            launch.rows(first_out).scalar(),
             op.sizes(launch, problem)?,
-            launch.elem(out)?,
+            shares,
+            partial.is_some(),
+            [launch.elem(out)?, launch.elem(first_out)?],
         );
+        if let Some(partial) = &partial {
+            launch.regrid(cube_grid(rows))?;
+            let (partial, elem) = (launch.matrices(partial).scalar(), launch.elem(out)?);
+            launch!(
+                launch,
+                join_kernel::launch_unchecked,
+                partial,
+                launch.rows(out).scalar(),
+                rows,
+                shares,
+                elem
+            );
+        }
     }
     Ok(())
 }
 
+/// If `split`, a row of `out` is a share's sums, then its peak and its total.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn step_cubes_kernel<E: Numeric, N: Size>(
+fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
     q: &View<E>,
     k: &View<E>,
     v: &View<E>,
-    out: &mut View<E>,
+    out: &mut View<O>,
     sizes: &mut Sizes,
-    #[define(E)] _elem: ElemType,
+    shares: usize,
+    #[comptime] split: bool,
+    #[define(E, O)] _elems: [ElemType; 2],
 ) {
     sizes.verify();
     let unit = UNIT_POS as usize;
     let mut weights = Shared::<[f32]>::new_slice(CUBE_UNITS);
-    for task in range_stepped(CUBE_POS, sizes.key_heads * sizes.rows, CUBE_COUNT) {
-        let (head, row) = (task / sizes.rows, task % sizes.rows);
-        let (query, seen) = (sizes.query(head, row), sizes.seen(head, row));
+    for task in range_stepped(CUBE_POS, sizes.key_heads * shares * sizes.rows, CUBE_COUNT) {
+        // Neighbouring cubes read the same keys.
+        let (head, share, row) = (task / sizes.rows / shares, task / sizes.rows % shares, task % sizes.rows);
+        let (query, all) = (sizes.query(head, row), sizes.seen(head, row));
+        let each = all.div_ceil(shares * CUBE_UNITS) * CUBE_UNITS;
+        let seen = min(all, share * each + each);
         let (q_row, k_top, v_top) = (q.start(query), k.start(head), v.start(head));
         let mut peak = f32::min_value();
         let mut own_total = 0.0f32;
         let mut sums = zeros(OWN);
-        for first in range_stepped(0, seen, CUBE_UNITS) {
+        for first in range_stepped(share * each, seen, CUBE_UNITS) {
             let mut score = minus_infinity();
             if first + unit < seen {
                 score = dot::<E, N>(q, q_row, k, k_top + (first + unit) * k.pitch) * sizes.scale;
@@ -86,12 +131,49 @@ fn step_cubes_kernel<E: Numeric, N: Size>(
             }
         }
         let total = team::reduce::<f32, Const<1>>(Vector::new(own_total), Fold::Sum, Team::Cube);
+        let to = out.start(query * shares + share);
+        let mut factor = sizes.normalizer(head, row, total);
+        if comptime!(split) {
+            factor = 1.0f32;
+            if unit < 2 {
+                out.set::<f32>(to, v.len + unit, select(unit == 0, peak, select(all == 0, 1.0f32, total)));
+            }
+        }
         #[unroll]
         for own in 0..OWN {
             let col = unit + own * CUBE_UNITS;
             if col < v.len {
-                out.set::<f32>(out.start(query), col, sums[own] * sizes.normalizer(head, row, total));
+                out.set::<f32>(to, col, sums[own] * factor);
             }
+        }
+    }
+}
+
+/// A cube takes a row, and weighs its shares by their peaks. One that saw no key has sums of 0 and totals of 1.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn join_kernel<E: Numeric>(
+    partial: &View<f32>,
+    out: &mut View<E>,
+    rows: usize,
+    shares: usize,
+    #[define(E)] _elem: ElemType,
+) {
+    for row in range_stepped(CUBE_POS, rows, CUBE_COUNT) {
+        let top = partial.start(row);
+        let mut peak = f32::min_value();
+        for share in 0..shares {
+            peak = max(peak, partial.get::<f32>(top + share * partial.pitch, out.len));
+        }
+        for col in range_stepped(UNIT_POS as usize, out.len, CUBE_UNITS) {
+            let mut sum = 0.0f32;
+            let mut total = 0.0f32;
+            for share in 0..shares {
+                let start = top + share * partial.pitch;
+                let fade = (partial.get::<f32>(start, out.len) - peak).exp();
+                sum = fma(partial.get::<f32>(start, col), fade, sum);
+                total = fma(partial.get::<f32>(start, out.len + 1), fade, total);
+            }
+            out.set::<f32>(out.start(row), col, sum / total);
         }
     }
 }

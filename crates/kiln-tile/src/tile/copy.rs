@@ -5,7 +5,10 @@ use cubecl::{intrinsic, prelude::*};
 use kiln_launch::tensor_map::{Form, Route, RouteExpand, Strided, TileMap};
 
 use super::place::{described, is_inside, line_start, moved, swizzled};
-use crate::team::{self, Team, cube_units};
+use crate::{
+    spread::Span,
+    team::{self, Team, cube_units},
+};
 
 /// Where a vector of a box lies in the tensor.
 #[derive(CubeType)]
@@ -63,7 +66,8 @@ fn put<E: Numeric, N: Size>(to: &mut [E], vector: usize, value: Vector<E, N>, #[
     }
 }
 
-fn vectors(form: Form) -> usize {
+/// The number of vectors in a box.
+pub fn vectors(form: Form) -> usize {
     form.lines * form.width / form.lanes
 }
 
@@ -78,12 +82,11 @@ pub fn copy_in<E: Numeric>(map: &TileMap<E>, at: &Sequence<i32>, to: &mut [E], #
     }
 }
 
-/// Copies `from` to the box at `at`.
+/// Copies the vectors `own` of `from` to the box at `at`.
 #[cube]
-pub fn copy_out<E: Numeric>(map: &mut TileMap<E>, at: &Sequence<i32>, from: &[E], #[comptime] team: Team) {
+pub fn copy_out<E: Numeric>(map: &mut TileMap<E>, at: &Sequence<i32>, from: &[E], own: Span) {
     let form = comptime!(map.form);
     let size!(N) = comptime!(form.lanes);
-    let own = team::columns::<Const<1>>(comptime!(vectors(form)).runtime(), team);
     for vector in range_stepped(own.start, own.end, own.step) {
         let mut value = Vector::<E, N>::empty();
         #[unroll]

@@ -27,7 +27,10 @@ use kiln_launch::{
 };
 pub(crate) use {copy::*, place::*, tma::*};
 
-use crate::team::{self, Team};
+use crate::{
+    cuda::{barrier_address, instruction, wait_for},
+    team::{self, Team},
+};
 
 /// One box of a map. Every member of the team must make the same calls, but for those on elements.
 #[derive(CubeType)]
@@ -92,7 +95,8 @@ impl<E: Numeric> Tile<E> {
     }
 
     /// Starts to load the box of `map` at `at`. The team must have synced since the last box landed, and
-    /// if the tile is not double, since it last read that one.
+    /// if the tile is not double, since it last read that one. If it has set elements, it must have
+    /// [released](Self::release) them.
     pub fn fetch(&mut self, map: &TileMap<E>, at: Sequence<i32>) {
         comptime!(assert!(self.form == map.form, "a tile takes the boxes of the map that it was made for"));
         let start = self.start(self.landed.read() + 1);
@@ -116,7 +120,7 @@ impl<E: Numeric> Tile<E> {
         self.landed.store(before + 1);
         #[comptime]
         if let ComptimeOption::Some(barrier) = &self.barrier {
-            barrier.wait_parity(before & 1);
+            wait_for(barrier_address(barrier), before & 1);
         } else if comptime!(self.team == Team::Cube) {
             let start = self.start(before + 1);
             unstage::<E>(
@@ -135,12 +139,22 @@ impl<E: Numeric> Tile<E> {
             assert!(self.form == map.form, "a tile takes the boxes of the map that it was made for");
         }
         self.release();
-        store_box::<E>(map, &at, self.contents(), self.team);
+        if starts_inside(&at) {
+            if comptime!(self.form.hardware) {
+                if UNIT_POS == 0 {
+                    tma_store::<E>(map, &at, self.contents());
+                    instruction("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;");
+                }
+            } else {
+                let own = team::columns::<Const<1>>(comptime!(vectors(self.form)).runtime(), self.team);
+                copy_out::<E>(map, &at, self.contents(), own);
+            }
+        }
         team::sync(self.team);
     }
 
     /// Syncs the team, and shows its writes to TMA too.
-    fn release(&self) {
+    pub fn release(&self) {
         if comptime!(self.form.hardware) {
             sync_async_proxy_shared();
         }
@@ -187,6 +201,16 @@ impl<E: Numeric> Tile<E> {
         }
     }
 
+    /// Makes the rows from `row` on zero. The whole team must call it.
+    pub fn clear_from(&mut self, row: usize) {
+        let (rows, cols) = (self.rows(), self.cols());
+        let own = team::columns::<Const<1>>(comptime!(rows * cols).runtime(), self.team);
+        for at in range_stepped(own.start + row * cols, own.end, own.step) {
+            self.set::<E>(at / cols, at % cols, E::from_int(0));
+        }
+        self.release();
+    }
+
     /// The memory of the contents, laid out as [`form`](Self::form) says.
     pub fn contents(&self) -> &[E] {
         let start = self.start(self.landed.read());
@@ -200,27 +224,6 @@ impl<E: Numeric> Tile<E> {
     /// Where box number `number` lies.
     fn start(&self, number: u32) -> usize {
         number as usize % self.buffers * comptime!(self.form.stride())
-    }
-}
-
-/// Stores a box by whichever route `map` has. On TMA's, only unit 0 has waited for it.
-#[cube]
-pub(crate) fn store_box<E: Numeric>(
-    map: &mut TileMap<E>,
-    at: &Sequence<i32>,
-    values: &[E],
-    #[comptime] team: Team,
-) {
-    if starts_inside(at) {
-        if comptime!(map.form.hardware) {
-            if UNIT_POS == 0 {
-                tma_store::<E>(map, at, values);
-                tma_group_commit();
-                tma_group_wait_read(0usize);
-            }
-        } else {
-            copy_out::<E>(map, at, values, team);
-        }
     }
 }
 

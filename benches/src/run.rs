@@ -1,0 +1,81 @@
+//! The benchmark's options, and its run.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use kiln::{Session, ops};
+
+use crate::{
+    model::{self, Phase},
+    operators,
+    overhead::Overhead,
+    peers::Peers,
+    report::{self, Label, Row},
+    roofline::Roofline,
+};
+
+/// Checks and times kiln's operators and a language model.
+#[derive(Parser)]
+#[command(version)]
+pub struct Options {
+    /// auto, cpu, cuda or wgpu
+    #[arg(long, default_value = "auto")]
+    backend: String,
+    /// Only the rows whose operator, problem and type hold every word of this
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    filter: String,
+    /// Also time OpenBLAS, PyTorch and llama.cpp, in turns with kiln
+    #[arg(long)]
+    peers: bool,
+    /// Also write the rows to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// The model of the rows `prefill` and `decode`: a folder, or a name on the Hugging Face hub
+    #[arg(long, default_value = kiln_llama::DEFAULT_MODEL)]
+    model: String,
+}
+
+/// Measures the rows that `options` choose, and prints them.
+pub fn run(options: &Options) -> Result<()> {
+    let wanted =
+        |label: Label| options.filter.split_whitespace().all(|word| label.to_string().contains(word));
+    let session = Session::named(&options.backend)?;
+    let cases = ops::ALL
+        .iter()
+        .flat_map(|op| (op.benchmarks)(session.device()).into_iter().map(move |case| (op, case)));
+    let cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
+    let phases: Vec<_> = Phase::ALL.into_iter().filter(|phase| wanted(phase.label(&options.model))).collect();
+    let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
+    ensure!(cases.len() + overheads.len() + phases.len() > 0, "no row matches `{}`", options.filter);
+
+    // The file is written after every row, so that a late failure loses nothing.
+    let save = |rows: &[Row]| match &options.json {
+        Some(path) => fs::write(path, serde_json::to_string_pretty(rows)? + "\n")
+            .with_context(|| format!("cannot write {}", path.display())),
+        None => Ok(()),
+    };
+    let peers = if options.peers { Peers::start(session.device())? } else { Peers::default() };
+    let mut rows = Vec::new();
+    save(&rows)?;
+    let roofline = Roofline::measure(&session)?;
+    println!("{}", report::heading(&session, roofline, &peers));
+    let mut record = |row: Row| {
+        println!("{}", row.line(roofline));
+        rows.push(row);
+        save(&rows)
+    };
+    for (op, case) in &cases {
+        record(operators::measure(&session, op, case, &peers).with_context(|| operators::label(op, case))?)?;
+    }
+    for kind in overheads {
+        record(kind.measure(&session).with_context(|| kind.label())?)?;
+    }
+    if !phases.is_empty() {
+        let subject = model::Subject::load(&session, &options.model)?;
+        for phase in phases {
+            record(subject.measure(phase, &peers).with_context(|| phase.label(&options.model))?)?;
+        }
+    }
+    Ok(())
+}

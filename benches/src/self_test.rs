@@ -1,0 +1,69 @@
+//! The test of single variants, for a machine that has no Rust.
+
+use anyhow::{Context, Result, ensure};
+use kiln::{DType, Session, ops};
+use kiln_check::{Effort, Report, check};
+use serde_json::json;
+
+/// The most work in a case under `--small`, in FLOPs plus bytes.
+const SMALL: usize = 20 << 20;
+
+/// Lists every variant as JSON, with the device that a backend opens.
+#[derive(clap::Args)]
+pub struct Target {
+    /// auto, cpu, cuda or wgpu
+    #[arg(long, default_value = "auto")]
+    backend: String,
+}
+
+/// Checks one variant against its operator's reference, and prints the outcome as JSON.
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    target: Target,
+    /// The operator
+    op: String,
+    /// Its variant, which may be an unproven one
+    variant: String,
+    /// Only small fixed cases in f32 and bf16, for a run under a sanitizer
+    #[arg(long)]
+    small: bool,
+}
+
+/// Prints the device and the variants.
+pub fn list(target: &Target) -> Result<()> {
+    let session = Session::named(&target.backend)?;
+    let variants = ops::ALL.iter().flat_map(|op| {
+        op.variants
+            .iter()
+            .map(|name| json!({ "op": op.name, "variant": name, "unproven": op.unproven.contains(name) }))
+    });
+    let variants: Vec<_> = variants.collect();
+    println!(
+        "{}",
+        json!({ "backend": session.backend(), "device": session.device().name, "variants": variants })
+    );
+    Ok(())
+}
+
+/// Runs the cases that the variant has a plan for. It fails if any does.
+pub fn run(Options { target, op, variant, small }: &Options) -> Result<()> {
+    let operator = ops::ALL
+        .iter()
+        .find(|other| other.name == op)
+        .with_context(|| format!("there is no operator `{op}`"))?;
+    let variant = operator.variants.iter().copied().find(|name| name == variant).with_context(|| {
+        format!("{op} has no variant `{variant}`; choose from {}", operator.variants.join(", "))
+    })?;
+    let full = Effort { variant: Some(variant), ..Effort::default() };
+    let effort = match small {
+        true => Effort { dtypes: &[DType::F32, DType::BF16], random_cases: 0, most_work: SMALL, ..full },
+        false => full,
+    };
+    let (session, report) = (Session::named(&target.backend)?, Report::default());
+    check(operator, session.backend(), session.context(), effort, &report);
+    let failures = report.failures();
+    println!("{}", json!({ "passed": report.passed(), "failures": failures }));
+    ensure!(failures.is_empty(), "{} cases failed", failures.len());
+    Ok(())
+}

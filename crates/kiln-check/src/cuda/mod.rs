@@ -1,0 +1,156 @@
+//! The offline CUDA check: compiles operators' kernels to machine code with no GPU, and inspects it.
+//!
+//! An operator runs on a [`Tap`] that poses as a GPU. Its kernels then go through CubeCL's C++ compiler,
+//! NVRTC and ptxas, as they would on that GPU.
+
+mod machine_code;
+mod target;
+mod toolkit;
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Mutex,
+};
+
+use cubecl::{Compiler, CubeKernel, prelude::KernelId};
+use cubecl_cpp::{shared::CppCompiler, target::Cuda};
+use kiln_launch::{Case, Context, DType, Device, Operator, Tap, catch_panic};
+pub use machine_code::MachineCode;
+pub use target::Arch;
+pub use toolkit::Toolkit;
+
+/// Which of an operator's cases are compiled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    /// For each plan, the first with each set of types and options.
+    Plans,
+    /// All of them, and so also each class of layouts.
+    Cases,
+}
+
+/// One plan of one case, compiled.
+#[derive(Debug)]
+pub struct Finding {
+    /// The operator.
+    pub op: &'static str,
+    /// The variant.
+    pub variant: &'static str,
+    /// The case's first type, shapes and options.
+    pub case: String,
+    /// Its kernels that compiled.
+    pub kernels: Vec<MachineCode>,
+    /// All that is wrong with it.
+    pub faults: Vec<String>,
+}
+
+/// A context for `arch` that runs nothing, and the tap that gets its kernels.
+pub fn offline(arch: Arch) -> (Context, Tap) {
+    let tap = Tap::new(arch.properties(), Default::default());
+    (Context::new(tap.client().clone(), Device::of(tap.client())), tap)
+}
+
+/// Compiles the plans that `operator`'s fixed cases and benchmarks have on `arch`, for the variants that
+/// are `wanted`.
+pub fn lint(
+    operator: &Operator,
+    arch: Arch,
+    toolkit: &Toolkit,
+    coverage: Coverage,
+    wanted: impl Fn(&str) -> bool,
+) -> Vec<Finding> {
+    let (context, tap) = offline(arch);
+    // Benchmarks come first, since their layouts are the ones whose speed matters.
+    let mut cases = (operator.benchmarks)(context.device());
+    cases.extend(DType::FLOATS.iter().flat_map(|&dtype| (operator.cases)(dtype)));
+    let (mut seen, mut kernels, mut pending) = (HashSet::new(), HashMap::new(), Vec::new());
+    for case in &cases {
+        let finding = |variant, faults| Finding {
+            op: operator.name,
+            variant,
+            case: format!("{} {case}", case.inputs[0].dtype),
+            kernels: Vec::new(),
+            faults,
+        };
+        let call = match blank_call(operator, &context, case) {
+            Ok(call) if call.output().numel() == 0 => continue,
+            Ok(call) => call,
+            Err(error) => {
+                pending.push((finding("", vec![error.to_string()]), Vec::new()));
+                continue;
+            }
+        };
+        for (variant, blocks) in
+            call.variants(context.device()).into_iter().zip(call.blocks(context.device()))
+        {
+            if !wanted(variant) || coverage == Coverage::Plans && !seen.insert((blocks, signature(case))) {
+                continue;
+            }
+            // What `from_args` launched is another operator's.
+            drop((context.sync(), tap.take()));
+            let outcome = call.run(&context, None, Some(variant)).and_then(|_| context.event().wait());
+            let (launched, known) = (tap.take(), kernels.len());
+            let ids: Vec<_> = launched.iter().map(|launch| launch.kernel.id()).collect();
+            kernels.extend(ids.iter().cloned().zip(launched.into_iter().map(|launch| launch.kernel)));
+            if kernels.len() > known || outcome.is_err() {
+                pending
+                    .push((finding(variant, outcome.err().iter().map(ToString::to_string).collect()), ids));
+            }
+        }
+    }
+    let compiled = compile_all(kernels, arch, toolkit);
+    let judge = |(mut finding, ids): (Finding, Vec<KernelId>)| {
+        for id in &ids {
+            match &compiled[id] {
+                Ok(code) => finding.kernels.push(code.clone()),
+                Err(error) => finding.faults.push(error.clone()),
+            }
+        }
+        if finding.faults.is_empty() {
+            let claims = operator.claims.iter().find(|(variant, _)| *variant == finding.variant);
+            finding.faults =
+                machine_code::faults(&finding.kernels, claims.map_or(&[], |claims| claims.1), arch);
+        }
+        finding
+    };
+    pending.into_iter().map(judge).collect()
+}
+
+fn blank_call(
+    operator: &Operator,
+    context: &Context,
+    case: &Case,
+) -> kiln_launch::Result<Box<dyn kiln_launch::Call>> {
+    let blank =
+        |input: &kiln_launch::Input| Ok((input.name.to_string(), context.empty(&input.shape, input.dtype)?));
+    let inputs: kiln_launch::Result<BTreeMap<_, _>> = case.inputs.iter().map(blank).collect();
+    operator.call(inputs?, case.attrs.clone())
+}
+
+/// The types of a case's tensors, and the names of its options.
+fn signature(case: &Case) -> String {
+    let types: Vec<_> = case.inputs.iter().map(|input| (input.name, input.dtype)).collect();
+    format!("{types:?} {:?}", case.attrs.keys().collect::<Vec<_>>())
+}
+
+type Compiled = HashMap<KernelId, Result<MachineCode, String>>;
+
+fn compile_all(kernels: HashMap<KernelId, Box<dyn CubeKernel>>, arch: Arch, toolkit: &Toolkit) -> Compiled {
+    let (queue, compiled) = (Mutex::new(kernels.into_iter()), Mutex::new(HashMap::new()));
+    let work = || {
+        while let Some((id, kernel)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
+            let code = compile(&*kernel, arch, toolkit);
+            compiled.lock().map(|mut compiled| compiled.insert(id, code)).ok();
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    compiled.into_inner().unwrap_or_default()
+}
+
+/// Compiles one kernel for `arch`.
+pub fn compile(kernel: &dyn CubeKernel, arch: Arch, toolkit: &Toolkit) -> Result<MachineCode, String> {
+    let emit = || CppCompiler::<Cuda>::default().compile(kernel.define(), &arch.options());
+    let emitted = catch_panic(emit)?.map_err(|error| error.to_string())?;
+    let (log, listing) = toolkit.assemble(&emitted.source, arch)?;
+    MachineCode::read(&log, listing, emitted.source, emitted.shared_memory_size)
+}

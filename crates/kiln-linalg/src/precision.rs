@@ -1,0 +1,16 @@
+//! How much a product may round its operands.
+
+use serde::{Deserialize, Serialize};
+
+/// How much a product may round its operands, for speed. Sums are in `f32` either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// Not at all.
+    #[default]
+    Full,
+    /// Tensor cores may cut `f32` operands to TF32's 11 significant bits. Each term of a sum is then off
+    /// by up to 2^-9 of its size.
+    Reduced,
+}

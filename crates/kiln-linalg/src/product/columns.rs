@@ -1,0 +1,103 @@
+//! The product on a GPU for a few rows, against a right operand that runs along its columns.
+//!
+//! A unit takes a vector of columns, for a group of rows and a share of the depth. A cube so reads whole
+//! lines of the right operand, once, and sums nothing across units.
+
+use cubecl::prelude::*;
+use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, launch};
+use kiln_tile::{
+    registers::zeros,
+    spread::{CUBE_UNITS, cube_grid},
+};
+
+use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue, split::Split};
+
+pub(super) fn plan(problem: &Problem, device: &Device, gpu: Gpu) -> Option<Plan<Kernel>> {
+    let lanes = device.lanes_of(problem.right);
+    let tasks = problem.batch * problem.m.div_ceil(problem.row_group()) * problem.n.div_ceil(lanes);
+    // Its cubes are light, so it takes several times as many to keep the memory busy.
+    let split = Split::of(problem, tasks.div_ceil(4 * CUBE_UNITS), gpu);
+    let grid = cube_grid((split.0 * tasks).div_ceil(CUBE_UNITS));
+    let plan = Plan { variant: Kernel::Columns(split), grid, lanes, scratch: split.scratch(problem) };
+    (problem.order == Order::AlongColumns && problem.is_splittable()).then_some(plan)
+}
+
+pub(super) fn launch(
+    launch: &mut Launch,
+    operands: &Operands,
+    problem: &Problem,
+    split: Split,
+    out: &Tensor,
+) -> Result<()> {
+    operands.in_shares(launch, split, out, |launch, operands, out| {
+        let [left, _, right, bias] = operands.elems(launch)?;
+        // SAFETY: the views have the sizes in `problem`, and the kernel clamps rows to `m` and depths to `k`.
+        unsafe {
+            launch!(
+                launch,
+                columns_kernel::launch_unchecked,
+                launch.lanes(),
+                launch.rows(&operands.left).scalar(),
+                launch.matrices(operands.right.tensor()),
+                operands.epilogue(|tensor| launch.rows(tensor))?,
+                launch.rows(out),
+                problem.batch,
+                problem.m,
+                split.0,
+                split.depth(problem),
+                problem.row_group(),
+                [left, right, launch.elem(out)?, bias],
+            );
+        }
+        Ok(())
+    })
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn columns_kernel<E: Numeric, W: Numeric, O: Numeric, B: Numeric, N: Size>(
+    left: &View<E>,
+    right: &View<W>,
+    epilogue: &Epilogue<O, B>,
+    out: &mut View<O>,
+    batch: usize,
+    m: usize,
+    shares: usize,
+    depth: usize,
+    #[comptime] group: usize,
+    #[define(E, W, O, B)] _elems: [ElemType; 4],
+) {
+    let (vectors, groups) = (out.len.div_ceil(N::value()), m.div_ceil(group));
+    for task in range_stepped(ABSOLUTE_POS, shares * batch * groups * vectors, CUBE_COUNT * CUBE_DIM as usize)
+    {
+        let (col, top) = (task % vectors * N::value(), task / vectors % groups * group);
+        let (matrix, share) = (task / vectors / groups % batch, task / vectors / groups / batch);
+        let mut starts = Array::<usize>::new(group);
+        #[unroll]
+        for row in 0..group {
+            starts[row] = left.start(matrix * m + min(top + row, m - 1));
+        }
+        let first_line = right.start(matrix);
+        let mut sums = zeros::<N>(group);
+        for k in share * depth..min(share * depth + depth, left.len) {
+            let values = right.load::<N>(first_line + k * right.pitch, col);
+            #[unroll]
+            for row in 0..group {
+                sums[row] = fma(Vector::new(left.get::<f32>(starts[row], k)), values, sums[row]);
+            }
+        }
+        let mut finished = Array::<Vector<f32, N>>::new(group);
+        #[unroll]
+        for row in 0..group {
+            finished[row] = sums[row];
+        }
+        for row in 0..min(group, m - top) {
+            epilogue.store::<N>(
+                out,
+                (share * batch + matrix) * m + top + row,
+                col,
+                finished[row],
+                finished[row],
+            );
+        }
+    }
+}

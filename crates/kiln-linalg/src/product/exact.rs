@@ -1,0 +1,85 @@
+//! The product of integers, on a device whose tensor cores do not take them.
+//!
+//! A team takes a square tile of the result, and each member some of its vectors.
+
+use cubecl::prelude::*;
+use kiln_launch::{
+    Device, Launch, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, View, launch,
+    tensor_map::Transfer,
+};
+use kiln_tile::{
+    team::{self, Team, Tiling},
+    tile::Tile,
+};
+
+use super::{Kernel, Operands, Problem, pipeline::Work, split::Split};
+
+const SIDE: usize = 32;
+
+pub(super) fn plans(problem: &Problem, device: &Device) -> impl Iterator<Item = Plan<Kernel>> {
+    let tiles = problem.batch * problem.m.div_ceil(SIDE) * problem.n.div_ceil(SIDE);
+    let narrowed = |plan: Plan<_>| Plan { lanes: plan.lanes.min(SIDE), ..plan.map(Kernel::Exact) };
+    Tiling::plans(tiles, device).into_iter().map(narrowed)
+}
+
+pub(super) fn launch(
+    launch: &mut Launch,
+    operands: &Operands,
+    problem: &Problem,
+    team: Team,
+    out: &Tensor,
+) -> Result<()> {
+    let [lhs, rhs] = operands.maps([SIDE; 3], None)?.map(|map| map.transfer(Transfer::Copy).build(launch));
+    // SAFETY: `out` has the sizes in `problem`, and the kernel tests every store against them.
+    unsafe {
+        launch!(
+            launch,
+            exact_kernel::launch_unchecked,
+            launch.lanes(),
+            TensorMapInputsLaunch::new(lhs?, rhs?),
+            launch.rows(out),
+            Split::WHOLE.work(problem),
+            team,
+            launch.elem(&operands.left)?,
+        );
+    }
+    Ok(())
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn exact_kernel<E: Numeric, N: Size>(
+    inputs: &TensorMapInputs<E, E>,
+    out: &mut View<i32>,
+    work: &Work,
+    #[comptime] team: Team,
+    #[define(E)] _elem: ElemType,
+) {
+    let (mut left, mut right) = (Tile::<E>::new(&inputs.lhs, team), Tile::<E>::new(&inputs.rhs, team));
+    let (own, count) = (team::columns::<N>(SIDE * SIDE, team), team::share_of::<N>(SIDE * SIDE, team));
+    let mut sums = Array::<Vector<i32, N>>::new(count);
+    let tasks = team::rows(work.tasks::<E, E>(inputs), team);
+    for number in range_stepped(tasks.start, tasks.end, tasks.step) {
+        let task = work.task::<E, E>(inputs, number);
+        for index in 0..count {
+            sums[index] = Vector::new(0i32);
+        }
+        for first in range_stepped(0, task.end_k, SIDE) {
+            left.load(&inputs.lhs, inputs.lhs.matrix(task.matrix, task.top, first));
+            right.load(&inputs.rhs, inputs.rhs.matrix(task.matrix, first, task.col));
+            for k in 0..min(SIDE, task.end_k - first) {
+                for index in 0..count {
+                    let at = own.start + index * own.step;
+                    sums[index] +=
+                        Vector::new(left.get::<i32>(at / SIDE, k)) * right.vector::<i32, N>(k, at % SIDE);
+                }
+            }
+        }
+        for index in 0..count {
+            let at = own.start + index * own.step;
+            let (row, col) = (task.top + at / SIDE, task.col + at % SIDE);
+            if row < inputs.lhs.rows() && col < out.len {
+                out.store::<i32, N>(out.start(task.first_row + row), col, sums[index]);
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The kernels of a product, and the first guess among them.
+
+use kiln_launch::{DType, Device, DeviceKind, Gpu, MmaInput, Plan, Variant, Wgmma, tensor_map::Transfer};
+use kiln_tile::team::{Team, Tiling};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    FEW_ROWS, Order, Problem, columns, cores, dots, exact, hopper, mma, split::Split, stream, tiles,
+};
+
+/// The most rows for which the kernels for few rows are offered.
+const MAX_FEW_ROWS: usize = 16;
+
+/// The kernels of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kernel {
+    /// CPU-shaped, for many rows.
+    Cores(cores::Blocks),
+    /// CPU-shaped, for a few rows against vectors of columns.
+    Stream,
+    /// For a few rows: a team for each dot product.
+    Dots(Team),
+    /// GPU-shaped, for a few rows against vectors of columns.
+    Columns(Split),
+    /// GPU-shaped, for many rows.
+    Tiles(Transfer, Split),
+    /// On any tensor cores.
+    Mma(mma::Blocks, Transfer, Split),
+    /// On Hopper's.
+    Hopper(hopper::Blocks),
+    /// Of integers, with no special hardware.
+    Exact(Tiling),
+}
+
+impl Variant for Kernel {
+    const NAMES: &[&str] = &[
+        "cores",
+        "stream",
+        "dot_cores",
+        "dot_planes",
+        "dot_cubes",
+        "columns",
+        "tiles",
+        "tiles_split",
+        "tiles_tma",
+        "mma",
+        "mma_split",
+        "mma_tma",
+        "mma_tf32",
+        "mma_i8",
+        "hopper",
+        "hopper_model",
+        "exact_cores",
+        "exact_cubes",
+    ];
+    const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
+    const CLAIMS: &[(&str, &[&str])] = &[
+        ("tiles_tma", &["UTMALDG"]),
+        ("mma", &["HMMA"]),
+        ("mma_split", &["HMMA"]),
+        ("mma_tma", &["HMMA", "UTMALDG"]),
+        ("mma_tf32", &["HMMA.TF32"]),
+        ("mma_i8", &["IMMA"]),
+        ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"]),
+    ];
+
+    fn name(&self) -> &'static str {
+        match *self {
+            Self::Cores(_) => "cores",
+            Self::Stream => "stream",
+            Self::Dots(Team::Core) => "dot_cores",
+            Self::Dots(Team::Plane) => "dot_planes",
+            Self::Dots(Team::Cube) => "dot_cubes",
+            Self::Columns(_) => "columns",
+            Self::Tiles(Transfer::Copy, Split::WHOLE) => "tiles",
+            Self::Tiles(Transfer::Copy, _) => "tiles_split",
+            Self::Tiles(..) => "tiles_tma",
+            Self::Mma(blocks, ..) if blocks.fragment.input == MmaInput::TF32 => "mma_tf32",
+            Self::Mma(blocks, ..) if blocks.fragment.input == MmaInput::I8 => "mma_i8",
+            Self::Mma(_, Transfer::Copy, Split::WHOLE) => "mma",
+            Self::Mma(_, Transfer::Copy, _) => "mma_split",
+            Self::Mma(..) => "mma_tma",
+            Self::Hopper(blocks) if blocks.staging.wgmma == Wgmma::Model => "hopper_model",
+            Self::Hopper(_) => "hopper",
+            Self::Exact(Tiling(Team::Core)) => "exact_cores",
+            Self::Exact(_) => "exact_cubes",
+        }
+    }
+}
+
+type Plans = Vec<Plan<Kernel>>;
+
+impl Problem {
+    pub(crate) fn plans(&self, device: &Device) -> Plans {
+        let (mut many, along_columns) = match device.kind {
+            DeviceKind::Cpu(cpu) if self.output.dtype.is_float() => {
+                (vec![cores::plan(self, cpu, device.lanes())], Some(stream::plan(self, cpu, device.lanes())))
+            }
+            DeviceKind::Cpu(_) => (Vec::new(), None),
+            DeviceKind::Gpu(gpu) => (self.many_rows(device, gpu), columns::plan(self, device, gpu)),
+        };
+        if self.output.dtype == DType::I32 {
+            many.extend(exact::plans(self, device));
+            return many;
+        }
+        if self.m > MAX_FEW_ROWS {
+            return many;
+        }
+        let few: Plans = match self.order {
+            Order::Panels => along_columns.into_iter().collect(),
+            Order::AlongColumns => along_columns.into_iter().chain(dots::plans(self, device)).collect(),
+            Order::AlongDepth => dots::plans(self, device).chain(along_columns).collect(),
+        };
+        if self.m <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
+    }
+
+    /// The GPU's plans for many rows.
+    fn many_rows(&self, device: &Device, gpu: Gpu) -> Plans {
+        let hopper = hopper::plan(self, gpu);
+        let mut plans: Plans =
+            hopper.iter().filter(|_| gpu.wgmma == Some(Wgmma::Hardware)).cloned().collect();
+        // A split is the first guess wherever there is one, and TMA the next.
+        let ways = |tiles: usize| {
+            let split = Some(Split::of(self, tiles, gpu)).filter(|&split| split != Split::WHOLE);
+            let tma = self.suits_tma.then_some((Transfer::Best, Split::WHOLE));
+            split
+                .map(|split| (Transfer::Copy, split))
+                .into_iter()
+                .chain(tma)
+                .chain([(Transfer::Copy, Split::WHOLE)])
+        };
+        if let Some(blocks) = mma::Blocks::of(self, device, gpu) {
+            let plan = |(transfer, split)| mma::plan(self, device, blocks, transfer, split);
+            match blocks.fragment.input {
+                MmaInput::F16 | MmaInput::BF16 => plans.extend(ways(blocks.tiles(self)).map(plan)),
+                MmaInput::TF32 | MmaInput::I8 => plans.push(plan((Transfer::Copy, Split::WHOLE))),
+            }
+        }
+        if self.output.dtype.is_float() {
+            plans
+                .extend(ways(tiles::count(self)).map(|(transfer, split)| tiles::plan(self, transfer, split)));
+        }
+        plans.extend(hopper.filter(|_| gpu.wgmma == Some(Wgmma::Model)));
+        plans
+    }
+}

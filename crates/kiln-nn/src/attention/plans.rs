@@ -1,0 +1,89 @@
+//! The kernels of attention, and the first guess among them.
+
+use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant, Wgmma, tensor_map::Transfer};
+use serde::{Deserialize, Serialize};
+
+use super::{Problem, cores, hopper, mma, step_cores, step_cubes, tiles};
+
+/// The most rows for one key head at which the kernels that take a query at a time are the first
+/// guess.
+const FEW_ROWS: usize = 8;
+
+/// The kernels of [`Attention`](super::Attention).
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kernel {
+    /// CPU-shaped, for many queries, with this many rows in a register tile.
+    Cores { tile_rows: usize },
+    /// CPU-shaped, a query at a time.
+    StepCores,
+    /// GPU-shaped, for many queries.
+    Tiles(Transfer),
+    /// On any tensor cores.
+    Mma(mma::Blocks, Transfer),
+    /// On Hopper's.
+    Hopper(hopper::Blocks),
+    /// GPU-shaped, a query at a time, with its keys in this many shares.
+    StepCubes { shares: usize },
+}
+
+impl Variant for Kernel {
+    const NAMES: &[&str] = &[
+        "cores",
+        "step_cores",
+        "tiles",
+        "tiles_tma",
+        "mma",
+        "mma_tma",
+        "hopper",
+        "hopper_model",
+        "step_cubes",
+        "step_split",
+    ];
+    const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
+    const CLAIMS: &[(&str, &[&str])] = &[
+        ("tiles_tma", &["UTMALDG"]),
+        ("mma", &["HMMA"]),
+        ("mma_tma", &["HMMA", "UTMALDG"]),
+        ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"]),
+    ];
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Cores { .. } => "cores",
+            Self::StepCores => "step_cores",
+            Self::Tiles(Transfer::Copy) => "tiles",
+            Self::Tiles(_) => "tiles_tma",
+            Self::Mma(_, Transfer::Copy) => "mma",
+            Self::Mma(..) => "mma_tma",
+            Self::Hopper(blocks) if blocks.staging.wgmma == Wgmma::Model => "hopper_model",
+            Self::Hopper(_) => "hopper",
+            Self::StepCubes { shares: 1 } => "step_cubes",
+            Self::StepCubes { .. } => "step_split",
+        }
+    }
+}
+
+impl Problem {
+    pub(super) fn plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
+        let lanes = device.lanes();
+        let (many, few) = match device.kind {
+            DeviceKind::Cpu(cpu) => {
+                (vec![cores::plan(self, cpu, lanes)], vec![step_cores::plan(self, cpu, lanes)])
+            }
+            DeviceKind::Gpu(gpu) => (self.many_queries(device, gpu), step_cubes::plans(self, device, gpu)),
+        };
+        if self.rows() <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
+    }
+
+    fn many_queries(&self, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {
+        let transfers = || self.suits_tma.then_some(Transfer::Best).into_iter().chain([Transfer::Copy]);
+        let mut plans = Vec::new();
+        if let Some(blocks) = mma::Blocks::of(self, device, gpu) {
+            plans.extend(transfers().map(|transfer| mma::plan(self, blocks, transfer)));
+        }
+        plans.extend(transfers().map(|transfer| tiles::plan(self, transfer)));
+        let place = if gpu.wgmma == Some(Wgmma::Model) { plans.len() } else { 0 };
+        plans.splice(place..place, hopper::plan(self, gpu));
+        plans
+    }
+}

@@ -1,0 +1,32 @@
+//! Hopper's tile layer: TMA into a ring of swizzled boxes, and `wgmma` from them.
+//!
+//! A cube is a *producer*, one unit that keeps the ring full, and *consumers*, groups of 128 units that
+//! multiply. Every box is 64 by 64 half-precision elements.
+//!
+//! Kernels built on it also run as a [model](kiln_launch::Wgmma::Model) on a software GPU. There the
+//! consumers fill the ring themselves by the copy, and `wgmma` is a loop that decodes the same descriptors
+//! into the same registers. That tests all indexing, but not the barriers or the instructions.
+
+mod layout;
+mod ring;
+mod wgmma;
+
+pub use layout::{Major, sum_col, sum_row};
+pub use ring::{Ring, Staging};
+pub use wgmma::{Operand, finish, multiply, multiply_registers, pair, two_to_the};
+
+use kiln_launch::{Tensor, TensorMapBuilder, tensor_map::Swizzle};
+
+/// The rows and the columns of a box.
+pub const SIDE: usize = 64;
+
+/// The units in a consumer.
+pub const GROUP: usize = 128;
+
+/// The sums of one box that a unit holds.
+pub const OWN: usize = SIDE * SIDE / GROUP;
+
+/// The map of the matrices of `tensor`, in boxes for a [`Ring`].
+pub fn boxes(tensor: &Tensor) -> TensorMapBuilder {
+    TensorMapBuilder::matrices(tensor, [SIDE, SIDE]).swizzle(Swizzle::B128)
+}

@@ -1,0 +1,328 @@
+//! The ring of boxes between a producer and its consumers, and the way out for results.
+//!
+//! Steps are numbered through the whole kernel, and take the stages in turn. Each stage has two barriers:
+//! *full* counts the bytes that TMA brings, and *empty* the warps that have finished with them, in every
+//! cube of the cluster. Beside the ring a kernel has boxes of its own, behind one more barrier.
+
+use cubecl::{intrinsic, prelude::*, seq};
+use kiln_launch::{
+    Grid, TileMap, Wgmma, convert,
+    tensor_map::{Form, Route, RouteExpand},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    GROUP, SIDE,
+    layout::{BOX_BYTES, sum_col, sum_row},
+};
+use crate::{
+    cuda::{asm, instruction, ptx, shared_address, statement, wait_for, words},
+    spread::Span,
+    team::Team,
+    tile::{copy_in, copy_out, corner, described, position, starts_inside, swizzled, tma_store},
+};
+
+const BOX: usize = SIDE * SIDE;
+const WARP: usize = 32;
+
+/// How a cube is divided, and what its shared memory holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Staging {
+    /// What it runs on.
+    pub wgmma: Wgmma,
+    /// The number of consumers.
+    pub consumers: usize,
+    /// The number of cubes that share [broadcast](Ring::broadcast) boxes.
+    pub cluster: usize,
+    /// The number of stages.
+    pub stages: usize,
+    /// The boxes in a stage.
+    pub stage_boxes: usize,
+    /// The number of the first of the kernel's own boxes. The model may lay them over its stage.
+    pub own_start: usize,
+    /// The number of those.
+    pub own_boxes: usize,
+}
+
+impl Staging {
+    /// The grid of this many clusters.
+    pub fn grid(&self, clusters: usize) -> Grid {
+        let groups = self.consumers + usize::from(self.wgmma == Wgmma::Hardware);
+        Grid { cubes: clusters * self.cluster, units: groups * GROUP }
+    }
+}
+
+/// A cube's boxes and barriers.
+#[derive(CubeType)]
+pub struct Ring<E: Numeric> {
+    pub(super) boxes: Shared<[E]>,
+    /// The address of the first box.
+    pub(super) base: u32,
+    barriers: u32,
+    /// This unit's consumer. The producer's group has the number past the last.
+    pub consumer: usize,
+    #[cube(comptime)]
+    pub staging: Staging,
+}
+
+#[cube]
+impl<E: Numeric> Ring<E> {
+    /// Sets up the barriers. Every unit must call it, and [`close`](Self::close) too.
+    pub fn new(#[comptime] staging: Staging) -> Ring<E> {
+        let count =
+            comptime!((staging.stages * staging.stage_boxes).max(staging.own_start + staging.own_boxes));
+        let boxes = Shared::<[E]>::new_aligned_slice(comptime!(count * BOX), 1024usize);
+        let mut base = 0u32;
+        let mut barriers = 0u32;
+        let mut consumer = UNIT_POS as usize / GROUP;
+        if comptime!(staging.wgmma == Wgmma::Hardware) {
+            let count = comptime!(2 * staging.stages + 1);
+            base = shared_address::<E>(&boxes);
+            barriers = shared_address::<u64>(&Shared::<[u64]>::new_slice(count));
+            // This shows the compiler that a warp agrees on it, so that it keeps descriptors in one place.
+            consumer = plane_broadcast(UNIT_POS / GROUP as u32, 0u32) as usize;
+            if (UNIT_POS as usize) < count {
+                let warps = comptime!((staging.cluster * staging.consumers * GROUP / WARP) as u32);
+                let arrivals = select(UNIT_POS % 2 == 0, 1u32, warps);
+                ptx(
+                    comptime!("mbarrier.init.shared::cta.b64 [%0], %1;".to_string()),
+                    seq![barriers + 8 * UNIT_POS, arrivals],
+                );
+                instruction("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;");
+            }
+            sync_cluster();
+        }
+        Ring::<E> { boxes, base, barriers, consumer, staging }
+    }
+
+    /// Whether the consumers must do the producer's work, just before they wait for it.
+    pub fn is_model(&self) -> comptime_type!(bool) {
+        comptime!(self.staging.wgmma == Wgmma::Model)
+    }
+
+    /// Whether this unit is in the producer's group.
+    pub fn produces(&self) -> bool {
+        if self.is_model() { false.runtime() } else { self.consumer == comptime!(self.staging.consumers) }
+    }
+
+    /// Gives up the registers of the producer's group, and says whether this unit is the producer.
+    pub fn become_producer(&self) -> bool {
+        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
+            instruction("setmaxnreg.dec.sync.aligned.u32 40;");
+        }
+        UNIT_POS as usize % GROUP == 0
+    }
+
+    /// Takes those registers.
+    pub fn become_consumer(&self) {
+        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
+            instruction("setmaxnreg.inc.sync.aligned.u32 232;");
+        }
+    }
+
+    /// This cube's place in its cluster.
+    pub fn rank(&self) -> usize {
+        CUBE_POS % comptime!(self.staging.cluster)
+    }
+
+    /// The number of the first box of `step`.
+    pub fn stage(&self, step: u32) -> usize {
+        step as usize % comptime!(self.staging.stages) * comptime!(self.staging.stage_boxes)
+    }
+
+    /// The producer waits until the stage of `step` is free. It must then load every box of it.
+    pub fn acquire(&self, step: u32) {
+        if self.is_model() {
+            sync_cube();
+        } else {
+            wait_for(self.full(step) + 8, self.parity(step) ^ 1);
+            expect(self.full(step), comptime!(self.staging.stage_boxes));
+        }
+    }
+
+    /// Loads box number `index` of `step`.
+    pub fn load(&mut self, step: u32, index: usize, map: &TileMap<E>, at: Sequence<i32>) {
+        let (to, barrier) = (self.stage(step) + index, self.full(step));
+        self.fill(to, barrier, map, at, 1usize);
+    }
+
+    /// Loads a box that the whole cluster wants. Its cubes take turns to bring it to all.
+    pub fn broadcast(&mut self, step: u32, index: usize, map: &TileMap<E>, at: Sequence<i32>) {
+        let (to, barrier, cluster) =
+            (self.stage(step) + index, self.full(step), comptime!(self.staging.cluster));
+        let model = self.is_model();
+        if index % cluster == self.rank() || model {
+            self.fill(to, barrier, map, at, cluster);
+        }
+    }
+
+    /// Loads the kernel's own box number `index`. The producer must load them all, in order and once.
+    pub fn load_own(&mut self, #[comptime] index: usize, map: &TileMap<E>, at: Sequence<i32>) {
+        let barrier = self.own_barrier();
+        if comptime!(index == 0 && self.staging.wgmma == Wgmma::Hardware) {
+            expect(barrier, comptime!(self.staging.own_boxes));
+        }
+        self.fill(comptime!(self.staging.own_start + index).runtime(), barrier, map, at, 1usize);
+    }
+
+    /// A consumer waits for the boxes of `step`.
+    pub fn wait(&self, step: u32) {
+        if self.is_model() { sync_cube() } else { wait_for(self.full(step), self.parity(step)) }
+    }
+
+    /// A consumer waits for the kernel's own boxes.
+    pub fn wait_own(&self) {
+        if self.is_model() { sync_cube() } else { wait_for(self.own_barrier(), 0u32) }
+    }
+
+    /// A consumer has finished with the boxes of `step`.
+    pub fn release(&self, step: u32) {
+        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
+            let cube = UNIT_POS % WARP as u32;
+            if cube < comptime!(self.staging.cluster as u32) {
+                let text = comptime! {
+                    ".reg .u32 there; mapa.shared::cluster.u32 there, %0, %1; \
+                     mbarrier.arrive.shared::cluster.b64 _, [there];".to_string()
+                };
+                ptx(text, seq![self.full(step) + 8, cube]);
+            }
+        }
+    }
+
+    /// A consumer waits until it may write to a box that is not the one it last stored.
+    pub fn reserve(&self) {
+        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
+            instruction("cp.async.bulk.wait_group.read 1;");
+        }
+        self.sync_consumer();
+    }
+
+    /// Writes the sums `index` and `index + 1` of this unit into box number `to`, which has `form`.
+    pub fn put(&mut self, to: usize, index: usize, pair: Vector<f32, Const<2>>, #[comptime] form: Form) {
+        let unit = UNIT_POS as usize % GROUP;
+        let (row, col, pair) =
+            (sum_row(unit, index), sum_col(unit, index), convert::<f32, E, Const<2>>(pair));
+        #[unroll]
+        for lane in 0..2usize {
+            // The second is a product, so that the compiler joins the two writes.
+            let at = if comptime!(form.transposed) {
+                to * BOX + position(row, col + lane, form)
+            } else {
+                (to * BOX / 2 + swizzled((row * SIDE + col) / 2, comptime!(form.swizzle), 4usize)) * 2 + lane
+            };
+            self.boxes[at] = pair.extract(lane);
+        }
+    }
+
+    /// A consumer starts to store its box number `from`.
+    pub fn store(&self, from: usize, map: &mut TileMap<E>, at: Sequence<i32>) {
+        let (unit, values) = (UNIT_POS as usize % GROUP, &self.boxes[from * BOX..from * BOX + BOX]);
+        if comptime!(map.form.hardware) {
+            sync_async_proxy_shared();
+            self.sync_consumer();
+            if unit == 0 {
+                if starts_inside(&at) {
+                    tma_store::<E>(map, &at, values);
+                }
+                tma_group_commit();
+            }
+        } else {
+            self.sync_consumer();
+            let vectors = comptime!(BOX / map.form.lanes).runtime();
+            copy_out::<E>(map, &at, values, Span { start: unit, end: vectors, step: GROUP.runtime() });
+        }
+    }
+
+    /// Keeps this cube's memory until its stores, and the rest of its cluster, have finished with it.
+    pub fn close(&self) {
+        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
+            instruction("cp.async.bulk.wait_group 0;");
+            if comptime!(self.staging.cluster > 1) {
+                sync_cluster();
+            }
+        }
+    }
+
+    fn sync_consumer(&self) {
+        if self.is_model() {
+            sync_cube();
+        } else {
+            ptx(comptime!(format!("bar.sync %0, {GROUP};")), seq![self.consumer as u32 + 1]);
+        }
+    }
+
+    fn fill(
+        &mut self,
+        to: usize,
+        barrier: u32,
+        map: &TileMap<E>,
+        at: Sequence<i32>,
+        #[comptime] cubes: usize,
+    ) {
+        if self.is_model() {
+            copy_in::<E>(map, &at, &mut self.boxes[to * BOX..to * BOX + BOX], Team::Cube);
+        } else {
+            let at = described::<E>(map, &corner(&at, comptime!(map.form)));
+            #[comptime]
+            match &map.route {
+                Route::Tiled(from) => {
+                    tma_load::<E>(from, at, self.base + to as u32 * BOX_BYTES, barrier, cubes)
+                }
+                _ => panic!("a ring is filled by TMA"),
+            }
+        }
+    }
+
+    /// The address of the full barrier of `step`. The empty one follows it.
+    fn full(&self, step: u32) -> u32 {
+        self.barriers + step % comptime!(self.staging.stages as u32) * 16
+    }
+
+    fn parity(&self, step: u32) -> u32 {
+        step / comptime!(self.staging.stages as u32) % 2
+    }
+
+    fn own_barrier(&self) -> u32 {
+        self.barriers + comptime!(self.staging.stages as u32 * 16)
+    }
+}
+
+#[cube]
+fn sync_cluster() {
+    instruction("barrier.cluster.arrive; barrier.cluster.wait;");
+}
+
+/// Arrives at `barrier`, and makes it wait for the bytes of `boxes` too.
+#[cube]
+fn expect(barrier: u32, #[comptime] boxes: usize) {
+    let bytes = comptime!(boxes as u32 * BOX_BYTES);
+    ptx(comptime!(format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {bytes};")), seq![barrier]);
+}
+
+/// Loads a box to the address `to` in the first `cubes` cubes of the cluster, or if that is 1 in this one.
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn tma_load<E: Numeric>(
+    map: &TensorMap<E, Tiled>,
+    at: Sequence<i32>,
+    to: u32,
+    barrier: u32,
+    #[comptime] cubes: usize,
+) {
+    intrinsic!(|scope| {
+        let rank = at.len();
+        let coordinate: Vec<_> = (3..3 + rank).rev().map(|index| format!("%{index}")).collect();
+        let (multicast, mask) = if cubes > 1 { (".multicast::cluster", ", mask") } else { ("", "") };
+        let text = format!(
+            ".reg .b16 mask; mov.b16 mask, {}; \
+             cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} \
+             [%1], [%0, {{{}}}], [%2]{mask};",
+            (1 << cubes) - 1,
+            coordinate.join(", ")
+        );
+        let read = [vec![r#""l"(&$0)"#.to_string()], words(1..3 + rank)].concat();
+        let mut operands = vec![map.value(scope), to.read_value(scope), barrier.read_value(scope)];
+        operands.extend(at.iter_cloned().map(|at| at.read_value(scope)));
+        statement(scope, asm(&text, &[], &read), operands)
+    })
+}

@@ -1,0 +1,242 @@
+//! A consumer's multiply-add: 64 rows by a depth of 64, across as many boxes as it has sums for.
+//!
+//! Each unit holds 32 sums for each box across. The work is asynchronous until [`finish`].
+
+use cubecl::{
+    intrinsic,
+    ir::{ElemType, FloatKind},
+    prelude::*,
+};
+use kiln_launch::{Wgmma, convert};
+
+use super::{
+    GROUP, SIDE,
+    layout::{BOX_BYTES, Major, STEP, UPPER, decode, descriptor, sum_col, sum_row},
+    ring::Ring,
+};
+use crate::{
+    cuda::{asm, expression, instruction, pointer, statement, words},
+    math::opaque,
+};
+
+/// Boxes of a ring that lie side by side across a product.
+#[derive(CubeType)]
+pub struct Operand {
+    /// The number of the first.
+    pub first: usize,
+    #[cube(comptime)]
+    pub major: Major,
+}
+
+#[cube]
+impl Operand {
+    /// The left operand, from boxes of a map that is `transposed` or not.
+    pub fn left(first: usize, #[comptime] transposed: bool) -> Operand {
+        Operand { first, major: comptime!(if transposed { Major::Across } else { Major::Depth }) }
+    }
+
+    /// The right one.
+    pub fn right(first: usize, #[comptime] transposed: bool) -> Operand {
+        Operand::left(first, comptime!(!transposed))
+    }
+
+    fn descriptor(&self, base: u32, #[comptime] step: usize) -> u32 {
+        descriptor(base + self.first as u32 * BOX_BYTES, step, self.major)
+    }
+}
+
+/// Starts `sums = left * right`, or if `keep` is set `sums += left * right`, as one batch.
+#[cube]
+pub fn multiply<E: Numeric>(
+    ring: &Ring<E>,
+    sums: &mut Array<f32>,
+    left: &Operand,
+    right: &Operand,
+    keep: bool,
+) {
+    let len = sums.len();
+    if comptime!(ring.staging.wgmma == Wgmma::Hardware) {
+        holding(sums, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
+        #[unroll]
+        for step in 0..SIDE / STEP {
+            let (a, b) = (left.descriptor(ring.base, step), right.descriptor(ring.base, step));
+            let keep = u32::cast_from(keep || step > 0);
+            from_shared::<E>(sums, len, a, b, keep, comptime!([left.major, right.major]));
+        }
+        instruction("wgmma.commit_group.sync.aligned;");
+    } else {
+        let mut rows = Array::<f32>::new(2 * SIDE);
+        #[unroll]
+        for step in 0..SIDE / STEP {
+            for at in 0..opaque(2 * STEP) {
+                let row = sum_row(UNIT_POS as usize % GROUP, at / STEP * 2);
+                rows[at / STEP * SIDE + step * STEP + at % STEP] =
+                    element::<E>(ring, left, row, at % STEP, step);
+            }
+        }
+        model::<E>(ring, sums, &rows, right, keep);
+    }
+}
+
+/// Like [`multiply`], with a left operand that lies in registers as sums do: 16 pairs from `first` on.
+#[cube]
+pub fn multiply_registers<E: Numeric>(
+    ring: &Ring<E>,
+    sums: &mut Array<f32>,
+    left: &Array<Vector<E, Const<2>>>,
+    #[comptime] first: usize,
+    right: &Operand,
+) {
+    let len = sums.len();
+    if comptime!(ring.staging.wgmma == Wgmma::Hardware) {
+        holding(sums, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
+        #[unroll]
+        for step in 0..SIDE / STEP {
+            let b = right.descriptor(ring.base, step);
+            from_registers::<E>(sums, len, left, comptime!(first + 4 * step), b, comptime!(right.major));
+        }
+        instruction("wgmma.commit_group.sync.aligned;");
+    } else {
+        let mut rows = Array::<f32>::new(2 * SIDE);
+        for at in 0..opaque(2 * SIDE) {
+            let (index, neighbour) = (at / 4, at % 4);
+            let own = convert::<E, f32, Const<2>>(left[first + index / 2]).extract_dynamic(index % 2);
+            let col = sum_col(UNIT_POS as usize ^ neighbour, index);
+            rows[index / 2 % 2 * SIDE + col] = plane_shuffle_xor(own, neighbour as u32);
+        }
+        model::<E>(ring, sums, &rows, right, true);
+    }
+}
+
+/// Waits until at most `pending` batches are unfinished. Sums may be touched only with none.
+#[cube]
+pub fn finish(sums: &mut Array<f32>, #[comptime] pending: usize, #[comptime] wgmma: Wgmma) {
+    let len = sums.len();
+    if comptime!(wgmma == Wgmma::Hardware) {
+        holding(sums, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending};")));
+    }
+}
+
+/// The sums `at` and `at + 1`, which are neighbours in a row.
+#[cube]
+pub fn pair(sums: &Array<f32>, at: usize) -> Vector<f32, Const<2>> {
+    let mut pair = Vector::<f32, Const<2>>::new(sums[at]);
+    pair.insert(1usize, sums[at + 1]);
+    pair
+}
+
+/// `2^x`: on Hopper one instruction, which is good to 2 units in the last place.
+#[cube]
+pub fn two_to_the(x: f32, #[comptime] wgmma: Wgmma) -> f32 {
+    if comptime!(wgmma == Wgmma::Hardware) { ex2(x) } else { (x * std::f32::consts::LN_2).exp() }
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses it")]
+fn ex2(x: f32) -> f32 {
+    intrinsic!(|scope| {
+        let text = r#"[&] { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"($0)); return y; }()"#;
+        expression(scope, text, vec![x.read_value(scope)])
+    })
+}
+
+/// The sums in operand 0, as registers that are read and written.
+fn registers(len: usize) -> Vec<String> {
+    (0..len).map(|index| format!(r#""+f"(((float*)$0)[{index}])"#)).collect()
+}
+
+/// The instruction up to its left operand, for `len` sums of a product of `elem`.
+fn opening(len: usize, elem: ElemType) -> String {
+    let input = if elem == ElemType::Float(FloatKind::F16) { "f16" } else { "bf16" };
+    let sums: Vec<_> = (0..len).map(|index| format!("%{index}")).collect();
+    format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{input}.{input} {{{}}}", 2 * len, sums.join(", "))
+}
+
+/// Runs PTX past which the compiler may move no use of the sums.
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn holding(sums: &mut Array<f32>, #[comptime] len: usize, #[comptime] text: String) {
+    intrinsic!(|scope| statement(scope, asm(&text, &registers(len), &[]), vec![pointer(scope, sums)]))
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn from_shared<E: Numeric>(
+    sums: &mut Array<f32>,
+    #[comptime] len: usize,
+    a: u32,
+    b: u32,
+    keep: u32,
+    #[comptime] majors: [Major; 2],
+) {
+    intrinsic!(|scope| {
+        let [turn_a, turn_b] = majors.map(|major| u8::from(major == Major::Across));
+        let text = format!(
+            ".reg .b64 a, b; .reg .pred keep; mov.b64 a, {{%{len}, {UPPER}}}; mov.b64 b, {{%{}, {UPPER}}}; \
+             setp.ne.b32 keep, %{}, 0; {}, a, b, keep, 1, 1, {turn_a}, {turn_b};",
+            len + 1,
+            len + 2,
+            opening(len, E::elem_type(scope))
+        );
+        let operands = [a, b, keep].map(|operand| operand.read_value(scope));
+        statement(
+            scope,
+            asm(&text, &registers(len), &words(1..4)),
+            [&[pointer(scope, sums)], &operands[..]].concat(),
+        )
+    })
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn from_registers<E: Numeric>(
+    sums: &mut Array<f32>,
+    #[comptime] len: usize,
+    left: &Array<Vector<E, Const<2>>>,
+    #[comptime] first: usize,
+    b: u32,
+    #[comptime] major: Major,
+) {
+    intrinsic!(|scope| {
+        let pairs = (first..first + 4).map(|index| format!(r#""r"(((const unsigned*)$2)[{index}])"#));
+        let read: Vec<_> = words(1..2).into_iter().chain(pairs).collect();
+        let a: Vec<_> = (1..=4).map(|index| format!("%{}", len + index)).collect();
+        let text = format!(
+            ".reg .b64 b; mov.b64 b, {{%{len}, {UPPER}}}; {}, {{{}}}, b, 1, 1, 1, {};",
+            opening(len, E::elem_type(scope)),
+            a.join(", "),
+            u8::from(major == Major::Across)
+        );
+        let operands = vec![pointer(scope, sums), b.read_value(scope), pointer(scope, left)];
+        statement(scope, asm(&text, &registers(len), &read), operands)
+    })
+}
+
+/// The model's product. `rows` holds this unit's two rows of the left operand.
+#[cube]
+fn model<E: Numeric>(ring: &Ring<E>, sums: &mut Array<f32>, rows: &Array<f32>, right: &Operand, keep: bool) {
+    for index in 0..opaque(sums.len()) {
+        let mut sum = select(keep, sums[index], 0.0f32);
+        #[unroll]
+        for step in 0..SIDE / STEP {
+            for k in 0..opaque(STEP) {
+                let value = element::<E>(ring, right, sum_col(UNIT_POS as usize, index), k, step);
+                sum = fma(rows[index / 2 % 2 * SIDE + step * STEP + k], value, sum);
+            }
+        }
+        sums[index] = sum;
+    }
+}
+
+#[cube]
+fn element<E: Numeric>(
+    ring: &Ring<E>,
+    operand: &Operand,
+    across: usize,
+    k: usize,
+    #[comptime] step: usize,
+) -> f32 {
+    let address =
+        decode(operand.descriptor(ring.base, step), across as u32, k as u32, comptime!(operand.major));
+    convert::<E, f32, Const<1>>(Vector::new(ring.boxes[address as usize / 2])).extract(0usize)
+}

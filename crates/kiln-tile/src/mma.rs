@@ -1,0 +1,148 @@
+//! Any tensor cores' multiply-add: a plane multiplies square fragments of padded [`Tile`]s.
+//!
+//! Which unit holds which element of a fragment is the device's secret, so sums are reached through a
+//! [`Tray`] in shared memory.
+
+use cubecl::{
+    cmma::{self, Matrix, MatrixIdent, MatrixLayout},
+    prelude::*,
+};
+use kiln_launch::{Fragment, tensor_map::Swizzle};
+
+pub use crate::cuda::take_all_registers;
+use crate::tile::{Tile, position};
+
+/// The fragment of a left operand that starts at `row` and `k`. `M` is `E`, or tf32 for an `f32`.
+#[cube]
+pub fn left<E: Numeric, M: Numeric>(
+    tile: &Tile<E>,
+    row: usize,
+    k: usize,
+    #[comptime] fragment: Fragment,
+) -> Matrix<M> {
+    operand::<E, M>(tile, row, k, MatrixIdent::A, fragment)
+}
+
+/// The fragment of a right operand that starts at `k` and `col`.
+#[cube]
+pub fn right<E: Numeric, M: Numeric>(
+    tile: &Tile<E>,
+    k: usize,
+    col: usize,
+    #[comptime] fragment: Fragment,
+) -> Matrix<M> {
+    operand::<E, M>(tile, k, col, MatrixIdent::B, fragment)
+}
+
+#[cube]
+fn operand<E: Numeric, M: Numeric>(
+    tile: &Tile<E>,
+    row: usize,
+    col: usize,
+    #[comptime] ident: MatrixIdent,
+    #[comptime] fragment: Fragment,
+) -> Matrix<M> {
+    let form = comptime!(tile.form);
+    comptime!(assert!(form.swizzle == Swizzle::None, "fragments are loaded from evenly spaced lines"));
+    let layout = comptime!(if form.transposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor });
+    let (side, depth) = comptime!((fragment.side, fragment.depth));
+    // SAFETY: it is loaded at once.
+    let mut matrix = unsafe { Matrix::<M>::uninitialized(ident, side, side, depth, layout) };
+    let contents = tile.contents();
+    cmma::load(
+        &mut matrix,
+        &contents[position(row, col, form)..contents.len()],
+        comptime!(form.pitch as u32),
+    );
+    matrix
+}
+
+/// `count` fragments of sums, all zero.
+#[cube]
+pub fn zeros<S: Numeric>(#[comptime] count: usize, #[comptime] fragment: Fragment) -> Sequence<Matrix<S>> {
+    let (side, depth) = comptime!((fragment.side, fragment.depth));
+    let mut sums = Sequence::<Matrix<S>>::new();
+    #[unroll]
+    for _ in 0..count {
+        sums.push(Matrix::<S>::from_value(
+            MatrixIdent::Accumulator,
+            side,
+            side,
+            depth,
+            MatrixLayout::Undefined,
+            S::from_int(0),
+        ));
+    }
+    sums
+}
+
+/// `sums += left * right`.
+#[cube]
+pub fn multiply_add<M: Numeric, S: Numeric>(sums: &Matrix<S>, left: &Matrix<M>, right: &Matrix<M>) {
+    cmma::execute(left, right, sums, sums);
+}
+
+/// For each plane, a row of fragments of sums in shared memory. Sync the plane between writing and reading.
+#[derive(CubeType)]
+pub struct Tray<S: Numeric> {
+    values: Shared<[S]>,
+    #[cube(comptime)]
+    side: usize,
+    #[cube(comptime)]
+    pitch: usize,
+}
+
+/// The bytes of a [`Tray`] of `count` fragments.
+pub fn tray_bytes(planes: usize, count: usize, side: usize) -> usize {
+    planes * side * (count * side + 4) * 4
+}
+
+#[cube]
+impl<S: Numeric> Tray<S> {
+    /// Room for `count` fragments in each of `planes` planes.
+    pub fn new(#[comptime] planes: usize, #[comptime] count: usize, #[comptime] side: usize) -> Tray<S> {
+        let len = comptime!(tray_bytes(planes, count, side) / 4);
+        Tray::<S> {
+            values: Shared::<[S]>::new_aligned_slice(len, 128usize),
+            side,
+            pitch: comptime!(len / planes / side),
+        }
+    }
+
+    /// Makes `sums` fragment number `index`.
+    pub fn put(&mut self, index: usize, sums: &Matrix<S>) {
+        let (start, end) = (self.offset(0usize, index * self.side), self.values.len());
+        cmma::store(&mut self.values[start..end], sums, comptime!(self.pitch as u32), MatrixLayout::RowMajor);
+    }
+
+    /// Reads fragment number `index` into `sums`.
+    pub fn take(&self, index: usize, sums: &mut Matrix<S>) {
+        let (start, end) = (self.offset(0usize, index * self.side), self.values.len());
+        cmma::load_with_layout(
+            sums,
+            &self.values[start..end],
+            comptime!(self.pitch as u32),
+            MatrixLayout::RowMajor,
+        );
+    }
+
+    /// The sums of `row` from `col` on.
+    pub fn get<N: Size>(&self, row: usize, col: usize) -> Vector<S, N> {
+        let mut sums = Vector::<S, N>::empty();
+        #[unroll]
+        for lane in 0..N::value() {
+            sums.insert(lane, self.values[self.offset(row, col) + lane]);
+        }
+        sums
+    }
+
+    /// Writes one sum.
+    pub fn set(&mut self, row: usize, col: usize, value: S) {
+        let offset = self.offset(row, col);
+        self.values[offset] = value;
+    }
+
+    fn offset(&self, row: usize, col: usize) -> usize {
+        (PLANE_POS as usize * self.side + row) * self.pitch + col
+    }
+}

@@ -1,0 +1,122 @@
+//! A row that a team passes over several times.
+//!
+//! On a GPU the team holds it in registers if it fits, so that memory is read once, 16 bytes a unit. A core
+//! reads it again from its cache.
+
+use cubecl::prelude::*;
+use kiln_launch::{DType, Device, DeviceKind, Grid, Plan, Variant, View};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    spread::{CUBE_UNITS, cube_grid},
+    team::{self, Team},
+};
+
+/// The vectors that a unit holds, as long as more units can share the row.
+const USUAL_HELD: usize = 4;
+/// The most values that a unit holds: the largest cube has 64 registers for each.
+const MOST_VALUES: usize = 32;
+
+/// How rows are shared out and kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Passes {
+    /// Who takes a row.
+    pub team: Team,
+    /// The number of vectors that each unit holds, if they hold the row.
+    pub held: Option<usize>,
+}
+
+impl Variant for Passes {
+    const NAMES: &[&str] = &["cores", "planes", "cubes", "long_cubes"];
+
+    fn name(&self) -> &'static str {
+        if (self.team, self.held) == (Team::Cube, None) { "long_cubes" } else { self.team.name() }
+    }
+}
+
+impl Passes {
+    /// The plans for `rows` rows of `len` elements of `dtype`, best guess first.
+    pub fn plans(rows: usize, len: usize, dtype: DType, device: &Device) -> Vec<Plan<Self>> {
+        let DeviceKind::Gpu(gpu) = device.kind else {
+            let unheld = |plan: Plan<Team>| plan.map(|team| Self { team, held: None });
+            return Team::plans(rows, len, device).into_iter().map(unheld).collect();
+        };
+        let lanes = device.lanes_of(dtype);
+        let vectors = len.div_ceil(lanes).max(1);
+        let plan = |team, held, grid| Plan { variant: Self { team, held }, grid, lanes, scratch: 0 };
+        let held_by = |units: usize| Some(vectors.div_ceil(units).next_power_of_two());
+        let planes = gpu.plane.filter(|&plane| plane <= CUBE_UNITS && vectors <= USUAL_HELD * plane);
+        let planes = planes
+            .map(|plane| plan(Team::Plane, held_by(plane), cube_grid(rows.div_ceil(CUBE_UNITS / plane))));
+        let largest = 1 << gpu.max_units.ilog2();
+        let units = vectors.div_ceil(USUAL_HELD).next_power_of_two().max(CUBE_UNITS).min(largest);
+        let grid = Grid { units, ..cube_grid(rows) };
+        let held = held_by(units).filter(|&held| held <= MOST_VALUES / lanes);
+        let cubes = held.map(|held| plan(Team::Cube, Some(held), grid));
+        planes.into_iter().chain(cubes).chain([plan(Team::Cube, None, grid)]).collect()
+    }
+}
+
+/// A unit's part of a row. Pass over it with `#[unroll(passes.held.is_some())] for index in 0..row.count()`.
+#[derive(CubeType)]
+pub struct Row<N: Size> {
+    held: Array<Vector<f32, N>>,
+    start: usize,
+    first: usize,
+    step: usize,
+    len: usize,
+    fill: f32,
+    #[cube(comptime)]
+    passes: Passes,
+}
+
+#[cube]
+impl<N: Size> Row<N> {
+    /// Row number `row` of `x`, with `fill` past its end.
+    pub fn new<E: Numeric>(x: &View<E>, row: usize, fill: f32, #[comptime] passes: Passes) -> Row<N> {
+        let (cols, start) = (team::columns::<N>(x.len, comptime!(passes.team)), x.start(row));
+        let mut held = Array::<Vector<f32, N>>::new(comptime!(passes.held.unwrap_or(1)));
+        #[unroll]
+        for index in 0..comptime!(passes.held.unwrap_or(0)) {
+            let col = cols.start + index * cols.step;
+            held[index] = Vector::new(fill);
+            if col < x.len {
+                held[index] = x.load_or::<f32, N>(start, col, fill);
+            }
+        }
+        Row::<N> { held, start, first: cols.start, step: cols.step, len: x.len, fill, passes }
+    }
+
+    /// The number of this unit's vectors.
+    pub fn count(&self) -> usize {
+        if comptime!(self.passes.held.is_some()) {
+            self.held.len().runtime()
+        } else {
+            (max(self.len, self.first) - self.first).div_ceil(self.step)
+        }
+    }
+
+    /// The column at which vector number `index` starts.
+    pub fn col(&self, index: usize) -> usize {
+        self.first + index * self.step
+    }
+
+    /// Whether that is inside the row.
+    pub fn has(&self, index: usize) -> bool {
+        if comptime!(self.passes.held.is_some()) { self.col(index) < self.len } else { true.runtime() }
+    }
+
+    /// Vector number `index`. `x` is what the row is of.
+    pub fn get<E: Numeric>(&self, x: &View<E>, index: usize) -> Vector<f32, N> {
+        if comptime!(self.passes.held.is_some()) {
+            self.held[index]
+        } else {
+            x.load_or::<f32, N>(self.start, self.col(index), self.fill)
+        }
+    }
+
+    /// Replaces vector number `index` of a row that is held.
+    pub fn set(&mut self, index: usize, value: Vector<f32, N>) {
+        self.held[index] = value;
+    }
+}
