@@ -1,10 +1,18 @@
-"""PyTorch's operators on the CPU, into a ready output wherever PyTorch takes one."""
+"""PyTorch's operators on the device that the command line names, into a ready output wherever PyTorch takes one."""
 
-import numpy as np
+import contextlib
+import sys
+import time
+
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from serve import serve
+
+DEVICE = sys.argv[1]
+finish = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+chosen_backend = contextlib.ExitStack()
 
 
 def into(function, *args):
@@ -15,7 +23,24 @@ def into(function, *args):
 def attention(q, k, v, causal):
     # `is_causal` lines up the first query with the first key, and one query sees every key.
     causal = causal and q.shape[2] > 1
-    return lambda: F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    def call():
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    def seconds(backend):
+        times = []
+        with sdpa_kernel(backend), contextlib.suppress(RuntimeError):
+            for _ in range(5):
+                start = time.perf_counter()
+                call()
+                finish()
+                times.append(time.perf_counter() - start)
+        return min(times, default=float("inf"))
+
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    chosen_backend.close()
+    chosen_backend.enter_context(sdpa_kernel(min(fused, key=seconds)))
+    return call
 
 
 def copy(x, dtype):
@@ -47,17 +72,13 @@ TASKS = {
 }
 
 
-def on_tensors(task):
-    def tensor(value):
-        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+def tensor(array, stored):
+    # The CPU's rows keep bf16 weights widened, as OpenBLAS must.
+    dtype = torch.bfloat16 if stored == "BF16" and DEVICE == "cuda" else None
+    return torch.from_numpy(array).to(DEVICE, dtype)
 
-    return lambda **args: task(**{name: tensor(value) for name, value in args.items()})
 
-
-capability = torch.backends.cpu.get_cpu_capability()
+hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else torch.backends.cpu.get_cpu_capability()
 with torch.inference_mode():
-    serve(
-        f"{torch.__version__} for {capability}, eager, {torch.get_num_threads()} threads",
-        {op: on_tensors(task) for op, task in TASKS.items()},
-        lambda result: result.double().numpy(),
-    )
+    description = f"{torch.__version__} for {hardware}, eager, {torch.get_num_threads()} threads"
+    serve(description, TASKS, lambda result: result.double().cpu().numpy(), tensor, finish)

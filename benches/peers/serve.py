@@ -20,7 +20,7 @@ TOLERANCE = 0.02
 
 
 def read_tensors(path):
-    """The tensors of a safetensors file as numpy arrays, with bf16 widened to f32."""
+    """The tensors of a safetensors file as numpy arrays with bf16 widened to f32, each with its stored type."""
     types = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8"}
     with open(path, "rb") as file:
         stored = deserialize(file.read())
@@ -29,7 +29,7 @@ def read_tensors(path):
         array = np.frombuffer(tensor["data"], types[tensor["dtype"]]).reshape(tensor["shape"])
         if tensor["dtype"] == "BF16":
             array = (array.astype("<u4") << 16).view("<f4")
-        arrays[name] = aligned(array)
+        arrays[name] = aligned(array), tensor["dtype"]
     return arrays
 
 
@@ -52,10 +52,11 @@ def settle():
     sys.exit("the peer's threads never stop spinning; unset OMP_WAIT_POLICY and KMP_BLOCKTIME")
 
 
-def prepare(task, request, to_numpy):
+def prepare(task, request, to_numpy, from_numpy):
     """The call that does the task, once it has given kiln's result; or None if the peer cannot."""
     tensors = read_tensors(request["file"])
-    expected = tensors.pop("expected").astype(np.float64)
+    expected = tensors.pop("expected")[0].astype(np.float64)
+    tensors = {name: from_numpy(*tensor) for name, tensor in tensors.items()}
     try:
         call = task(**tensors, **request["attrs"])
     except NotImplementedError as reason:
@@ -68,8 +69,11 @@ def prepare(task, request, to_numpy):
     return call
 
 
-def serve(description, tasks, to_numpy=np.asarray):
-    """`tasks` maps an op to a function that takes its arguments and gives the call to time."""
+def serve(description, tasks, to_numpy=np.asarray, from_numpy=lambda array, _: array, finish=lambda: None):
+    """`tasks` maps an op to a function that takes its arguments and gives the call to time.
+
+    `finish` waits for the calls that are still running.
+    """
     # Libraries print, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -80,9 +84,11 @@ def serve(description, tasks, to_numpy=np.asarray):
             start = time.perf_counter()
             for _ in range(request["calls"]):
                 call()
+            finish()
             answer = time.perf_counter() - start
         elif "op" in request:
-            call = prepare(tasks[request["op"]], request, to_numpy) if request["op"] in tasks else None
+            task = tasks.get(request["op"])
+            call = task and prepare(task, request, to_numpy, from_numpy)
             answer = call is not None
         else:
             answer = description

@@ -1,9 +1,9 @@
 //! The rows of the operators.
 
 use anyhow::{Context, Error, Result};
-use kiln::Session;
-use kiln_check::Allowance;
-use kiln_launch::{Case, Operator};
+use kiln::{DType, Session, Tensor};
+use kiln_check::{Allowance, blank_call};
+use kiln_launch::{Call, Case, Operator};
 
 use crate::{
     peers::{Peers, Task},
@@ -11,26 +11,74 @@ use crate::{
     timing,
 };
 
+/// The most FLOPs for which the host computes a reference: about a minute's worth.
+const MOST_HOST_FLOPS: usize = 1 << 35;
+
+/// The variant that stands in for the reference past that. Only products and attention are so large.
+const BASELINE: &str = "tiles";
+
 /// The label of one of an operator's benchmarks.
 pub fn label(operator: &Operator, case: &Case) -> Label {
     Label { op: operator.name, problem: case.to_string(), dtype: case.inputs[0].dtype }
 }
 
-/// Checks the best guess for `case` against the operator's reference, and then times it.
-pub fn measure(session: &Session, operator: &Operator, case: &Case, peers: &Peers) -> Result<Row> {
+/// The first guess for `case` among the proven variants. With `unproven` it is the first of all, if that
+/// is an unproven one.
+pub fn first_guess(
+    session: &Session,
+    operator: &Operator,
+    case: &Case,
+    unproven: bool,
+) -> Result<Option<&'static str>> {
+    let variants = blank_call(operator, session.context(), case)?.variants(session.device());
+    let looked_at = variants.into_iter().take(if unproven { 1 } else { usize::MAX });
+    Ok({ looked_at }.find(|variant| operator.unproven.contains(variant) == unproven))
+}
+
+/// Checks `variant` on `case`, and then times it.
+pub fn measure(
+    session: &Session,
+    operator: &Operator,
+    case: &Case,
+    variant: &'static str,
+    peers: &Peers,
+) -> Result<Row> {
     let context = session.context();
     let inputs = kiln_check::dense_inputs(context, case, 0)?;
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
-    let variant = *call.variants(session.device()).first().context("it has no plan")?;
-    let out = call.run(context, None, None)?;
-    let allowance = Allowance { floor: operator.error_floor, slack: call.slack(session.device(), variant)? };
-    let verdict = kiln_check::compare(&out.to_f64()?, &call.reference()?, out.dtype(), allowance);
-    verdict.map_err(Error::msg).context("the result is wrong")?;
+    let out = call.run(context, None, Some(variant))?;
+    verify(session, operator, &*call, variant, &out).context("the result is wrong")?;
 
     let task = Task { op: operator.name, attrs: case.attrs.clone().into(), inputs, expected: out.clone() };
-    let ours = timing::local(|| Ok(call.run(context, Some(&out), None).map(drop)?), || Ok(session.sync()?));
+    let run = || Ok(call.run(context, Some(&out), Some(variant)).map(drop)?);
+    let ours = timing::local(run, || Ok(session.sync()?));
     let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, peers.enter(&task)?)?;
     // A launch that failed would have been quick.
     out.to_bytes()?;
     Ok(row)
+}
+
+fn verify(
+    session: &Session,
+    operator: &Operator,
+    call: &dyn Call,
+    variant: &str,
+    out: &Tensor,
+) -> Result<()> {
+    let mut allowance =
+        Allowance { floor: operator.error_floor, slack: call.slack(session.device(), variant)? };
+    let want = if call.cost().flops <= MOST_HOST_FLOPS {
+        call.reference()?
+    } else {
+        // The baseline's result is rounded too.
+        let want = call.run(session.context(), None, Some(BASELINE))?.to_f64()?;
+        let rounding = match out.dtype() {
+            DType::BF16 => 2f64.powi(-8),
+            DType::F16 => 2f64.powi(-11),
+            _ => 2f64.powi(-24),
+        };
+        allowance.slack += rounding * want.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        want
+    };
+    kiln_check::compare(&out.to_f64()?, &want, out.dtype(), allowance).map_err(Error::msg)
 }

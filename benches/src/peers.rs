@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use kiln::{Device, Tensor};
+use kiln::{Session, Tensor};
 use kiln_launch::DeviceKind;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -58,18 +58,23 @@ struct Peer {
 }
 
 impl Peers {
-    /// Starts every peer, with as many threads as `device` has cores.
-    pub fn start(device: &Device) -> Result<Self> {
+    /// Starts every peer, or `only` one, with as many threads as the session's device has cores.
+    pub fn start(session: &Session, only: Option<&str>) -> Result<Self> {
+        let chosen: Vec<_> =
+            PEERS.into_iter().filter(|(name, _)| only.is_none_or(|only| only == *name)).collect();
+        ensure!(!chosen.is_empty(), "choose a peer from {}", PEERS.map(|(name, _)| name).join(", "));
+        let device = if session.backend() == "cuda" { "cuda" } else { "cpu" };
         let missing = "the peers are not set up; run `cargo xtask bench --peers`, or name their Python in KILN_PEERS_PYTHON";
         let python = env::var_os("KILN_PEERS_PYTHON").context(missing)?;
-        let threads = match device.kind {
+        let threads = match session.device().kind {
             DeviceKind::Cpu(cpu) => cpu.cores,
             DeviceKind::Gpu(_) => std::thread::available_parallelism()?.get(),
         };
         let folder = TempDir::new()?;
         fs::write(folder.path().join("serve.py"), SERVE)?;
-        let start = |(name, script)| Peer::start(name, script, python.as_ref(), folder.path(), threads);
-        Ok(Self { peers: PEERS.into_iter().map(start).collect::<Result<_>>()?, folder: Some(folder) })
+        let start =
+            |(name, script)| Peer::start(name, script, python.as_ref(), folder.path(), threads, device);
+        Ok(Self { peers: chosen.into_iter().map(start).collect::<Result<_>>()?, folder: Some(folder) })
     }
 
     /// A line about each peer: its version and how it was built.
@@ -94,19 +99,28 @@ impl Peers {
 }
 
 impl Peer {
-    fn start(name: &'static str, script: &str, python: &Path, folder: &Path, threads: usize) -> Result<Self> {
+    fn start(
+        name: &'static str,
+        script: &str,
+        python: &Path,
+        folder: &Path,
+        threads: usize,
+        device: &str,
+    ) -> Result<Self> {
         let path = folder.join(format!("peer_{}.py", name.replace('.', "_")));
         fs::write(&path, script)?;
         let mut command = Command::new(python);
-        command.arg(path).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.arg(path).arg(device).stdin(Stdio::piped()).stdout(Stdio::piped());
         command.envs(
             ["OMP", "OPENBLAS", "MKL"].map(|library| (format!("{library}_NUM_THREADS"), threads.to_string())),
         );
         // Like kiln, the peers reuse their memory, and have it in huge pages.
         command.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 40).to_string());
         command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
-        // It may point at lavapipe's libraries.
-        command.env_remove("LD_LIBRARY_PATH");
+        // It may point at lavapipe's libraries, but on a GPU machine it may be how the driver is found.
+        if device == "cpu" {
+            command.env_remove("LD_LIBRARY_PATH");
+        }
         let mut process = command.spawn().with_context(|| format!("cannot run {}", python.display()))?;
         let (requests, answers) =
             process.stdin.take().zip(process.stdout.take()).context("a peer has no pipes")?;

@@ -28,6 +28,15 @@ pub struct Options {
     /// Also time OpenBLAS, PyTorch and llama.cpp, in turns with kiln
     #[arg(long)]
     peers: bool,
+    /// Also time this one peer; `pytorch` runs on the GPU if the backend is cuda
+    #[arg(long, value_name = "NAME", conflicts_with = "peers")]
+    peer: Option<String>,
+    /// Only the rows of operators
+    #[arg(long)]
+    operators: bool,
+    /// Only the rows of operators whose first guess would be an unproven variant, on that variant
+    #[arg(long)]
+    unproven: bool,
     /// Also write the rows to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -45,6 +54,8 @@ pub fn run(options: &Options) -> Result<()> {
         .iter()
         .flat_map(|op| (op.benchmarks)(session.device()).into_iter().map(move |case| (op, case)));
     let cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
+    let others = !(options.operators || options.unproven);
+    let wanted = |label| others && wanted(label);
     let phases: Vec<_> = Phase::ALL.into_iter().filter(|phase| wanted(phase.label(&options.model))).collect();
     let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
     ensure!(cases.len() + overheads.len() + phases.len() > 0, "no row matches `{}`", options.filter);
@@ -55,7 +66,10 @@ pub fn run(options: &Options) -> Result<()> {
             .with_context(|| format!("cannot write {}", path.display())),
         None => Ok(()),
     };
-    let peers = if options.peers { Peers::start(session.device())? } else { Peers::default() };
+    let peers = match options.peers || options.peer.is_some() {
+        true => Peers::start(&session, options.peer.as_deref())?,
+        false => Peers::default(),
+    };
     let mut rows = Vec::new();
     save(&rows)?;
     let roofline = Roofline::measure(&session)?;
@@ -66,7 +80,12 @@ pub fn run(options: &Options) -> Result<()> {
         save(&rows)
     };
     for (op, case) in &cases {
-        record(operators::measure(&session, op, case, &peers).with_context(|| operators::label(op, case))?)?;
+        if let Some(variant) = operators::first_guess(&session, op, case, options.unproven)? {
+            record(
+                operators::measure(&session, op, case, variant, &peers)
+                    .with_context(|| operators::label(op, case))?,
+            )?;
+        }
     }
     for kind in overheads {
         record(kind.measure(&session).with_context(|| kind.label())?)?;

@@ -90,3 +90,27 @@ fn the_benchmark_writes_the_rows_that_its_filter_names() {
     assert!(row["backend"].is_string() && row["variant"].is_string() && row["seconds"].is_f64());
     refused(bench(&["--filter", "levitate"]), "no row matches");
 }
+
+#[test]
+#[cfg(unix)]
+fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
+    if Command::new("python3").arg("--version").output().is_err() {
+        assert!(std::env::var_os("CI").is_none(), "python3 is missing");
+        return kiln_check::say("\nNOT RUN, the pack's script: python3 is missing");
+    }
+    let folder = TempDir::new().unwrap();
+    let script = folder.path().join("run.py");
+    fs::write(&script, include_str!("../../xtask/pack/run.py")).unwrap();
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_kiln-probe"), folder.path().join("kiln-probe")).unwrap();
+    let self_test = |limit| {
+        let mut command = Command::new("python3");
+        command.arg(&script).args(["self-test", "--backend", "cpu", "--filter", "swiglu", "--limit", limit]);
+        let succeeded = command.arg("--out").arg(folder.path()).output().unwrap().status.success();
+        let report: Value =
+            serde_json::from_slice(&fs::read(folder.path().join("self-test.json")).unwrap()).unwrap();
+        let results = report["results"].as_array().unwrap().iter();
+        (succeeded, results.map(|result| json!([result["variant"], result["status"]])).collect::<Value>())
+    };
+    assert_eq!(self_test("400"), (true, json!([["cores", "passed"], ["units", "no plan"]])));
+    assert_eq!(self_test("0.001"), (false, json!([["cores", "timed out"], ["units", "timed out"]])));
+}

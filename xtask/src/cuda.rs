@@ -18,10 +18,16 @@ const PACKAGES: &[&str] = &[
     "cuda-nvdisasm",
 ];
 
-/// The toolkit in `CUDA_PATH`, or else one that is installed if it is missing.
+/// The variable that names the toolkit for offline compiles. `CUDA_PATH` is left to the CUDA backend.
+pub const VARIABLE: &str = "KILN_CUDA_TOOLKIT";
+
+/// The toolkit in [`VARIABLE`], or else one that is installed if it is missing.
 pub fn ensure() -> Result<PathBuf> {
-    if let Some(chosen) = variable("CUDA_PATH") {
+    if let Some(chosen) = variable(VARIABLE) {
         return Ok(chosen);
+    }
+    if !cfg!(target_os = "linux") {
+        return Err("the offline CUDA compile needs Linux".into());
     }
     let prefix = tool_folder("cuda")?;
     if !["bin/ptxas", "bin/cuobjdump", "bin/nvdisasm", "lib/libnvrtc.so.13"]

@@ -5,6 +5,7 @@ mod conda;
 mod cuda;
 mod lavapipe;
 mod llvm;
+mod pack;
 mod peers;
 mod scaffold;
 mod system;
@@ -26,6 +27,7 @@ Usage: cargo xtask TASK [OPTIONS]
   new-op     Start a crate for an operator NAME, in examples/ or with --in FOLDER
   lint       Check formatting, clippy, and each backend feature alone
   lint-cuda  Compile every CUDA plan with no GPU, and check the machine code
+  pack       Make an archive that tests and times kiln on a GPU machine; --out FILE
   setup      Install what the other tasks need; they do so themselves too
              --peers: also the benchmark's peers
              --undo-llvm: remove the link from CubeCL to the system's LLVM
@@ -42,7 +44,8 @@ fn main() -> ExitCode {
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
         Some("lint") => llvm::ensure().and_then(|()| cargo::lint()).map(|()| ExitCode::SUCCESS),
-        Some("lint-cuda") => program("kiln-probe", &[&[task.clone()], &options[..]].concat()),
+        Some("lint-cuda") => program("kiln-probe", &[std::slice::from_ref(&task), &options].concat()),
+        Some("pack") => pack::pack(&options).map(|()| ExitCode::SUCCESS),
         Some("new-op") => scaffold::new_op(&options).map(|()| ExitCode::SUCCESS),
         Some("setup") => setup(&options).map(|()| ExitCode::SUCCESS),
         Some("" | "help" | "--help" | "-h") => {
@@ -82,11 +85,11 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     if on_wgpu {
         command.envs(lavapipe::ensure()?);
     }
-    if name == "kiln-bench" && has("--peers") {
+    if name == "kiln-bench" && (has("--peers") || has("--peer")) {
         command.env(peers::PYTHON_VARIABLE, peers::ensure()?);
     }
     if has("lint-cuda") {
-        command.env("CUDA_PATH", cuda::ensure()?);
+        command.env(cuda::VARIABLE, cuda::ensure()?);
     }
     // The program explains its own failures, but it cannot explain a signal.
     let status = command.args(options).status()?;
@@ -101,6 +104,11 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
         Ok(variables) => cargo::run_tests_with(&mut command, &variables),
         Err(error) if std::env::var_os("CI").is_some() => return Err(error),
         Err(error) => eprintln!("warning: without a GPU, the GPU variants will NOT RUN: {error}"),
+    }
+    match cuda::ensure() {
+        Ok(toolkit) => _ = command.env(cuda::VARIABLE, toolkit),
+        Err(error) if std::env::var_os("CI").is_some() => return Err(error),
+        Err(error) => eprintln!("warning: the offline CUDA compile may NOT RUN: {error}"),
     }
     run(command.args(options))?;
     Ok(ExitCode::SUCCESS)

@@ -91,7 +91,11 @@ impl Listed for Cast {
         case.attr("dtype", draw.pick(DType::FLOATS).to_string())
     }
 
-    fn benchmarks(_: &Device) -> Vec<Case> {
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() {
+            // The bandwidth that softmax and the norms are held against.
+            return vec![Case::new().random("x", DType::F32, [16384, 4096]).attr("dtype", "f32")];
+        }
         vec![Case::new().random("x", DType::F32, [4096, 2048]).attr("dtype", "bf16")]
     }
 }

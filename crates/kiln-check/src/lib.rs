@@ -19,8 +19,8 @@ use proptest::{
 };
 
 pub use compare::{Allowance, compare};
-pub use place::dense_inputs;
 use place::{Placed, Placement};
+pub use place::{blank_call, dense_inputs};
 pub use report::Report;
 pub use suite::{assert_conforms, present, say};
 

@@ -160,7 +160,8 @@ fn rms_norm_kernel<E: Numeric, W: Numeric, N: Size>(
     #[comptime] passes: Passes,
     #[define(E, W)] _elems: [ElemType; 2],
 ) {
-    let (team, held) = comptime!((passes.team, passes.held.is_some()));
+    let team = comptime!(passes.team);
+    let held = comptime!(passes.held.is_some());
     let rows = team::rows(count, team);
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (row, to) = (Row::<N>::new::<E>(x, number, 0.0f32, passes), out.start(number));

@@ -137,7 +137,8 @@ fn softmax_kernel<E: Numeric, N: Size>(
     #[comptime] passes: Passes,
     #[define(E)] elem: ElemType,
 ) {
-    let (team, held) = comptime!((passes.team, passes.held.is_some()));
+    let team = comptime!(passes.team);
+    let held = comptime!(passes.held.is_some());
     let park = comptime!(team == Team::Core && elem == ElemType::Float(FloatKind::F32));
     let rows = team::rows(count, team);
     for number in range_stepped(rows.start, rows.end, rows.step) {

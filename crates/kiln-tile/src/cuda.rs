@@ -9,15 +9,11 @@ use cubecl::{
         interfaces::side_effects::{MemoryEffect, MemoryEffectsOp},
         prelude::{Context, Op, Operation, TypeHandle, Value, op_interface_impl, pliron_op},
     },
-    prelude::{barrier::Barrier, *},
-    seq,
+    prelude::*,
 };
 use pliron::{builtin::attributes::StringAttr, opts::dce::SideEffects};
 
-/// The longest that a unit waits at a barrier before it ends the kernel with an error, in nanoseconds.
-const PATIENCE: u64 = 10_000_000_000;
-
-/// C++ text, in which `$0` to `$9` stand for the operands. It may touch any memory.
+/// C++ text, in which `$0` and so on stand for the operands. It may touch any memory.
 #[pliron_op(name = "kiln.cuda", format, attributes = (kiln_cuda_text: StringAttr), verifier = "succ")]
 struct CudaOp;
 
@@ -44,7 +40,8 @@ impl cubecl_cpp::shared::OpToCPP<cubecl_cpp::target::Cuda> for CudaOp {
         let mut text =
             self.get_attr_kiln_cuda_text(ctx).map_or_else(String::new, |text| text.as_str().into());
         let operation = self.get_operation().deref(ctx);
-        for (index, operand) in operation.operands().enumerate() {
+        // From the last, since `$1` begins `$10`.
+        for (index, operand) in operation.operands().enumerate().collect::<Vec<_>>().into_iter().rev() {
             text = text.replace(&format!("${index}"), &operand.name(ctx).to_string());
         }
         match operation.results().next() {
@@ -135,33 +132,8 @@ pub(crate) fn shared_address<T: CubePrimitive>(values: &[T]) -> u32 {
     ))
 }
 
-/// The same of one of CubeCL's barriers.
-#[cube]
-#[allow(unused_variables, reason = "only the expansion uses it")]
-pub(crate) fn barrier_address(barrier: &Barrier) -> u32 {
-    intrinsic!(|scope| {
-        let text = "(unsigned)__cvta_generic_to_shared(cuda::device::barrier_native_handle(*$0))";
-        expression(scope, text, vec![barrier.value(scope)])
-    })
-}
-
 /// A pointer to the first of `values`.
 pub(crate) fn pointer<T: CubePrimitive>(scope: &Scope, values: &NativeExpand<[T]>) -> Value {
     // SAFETY: the pointer is into the scope's own arena.
     unsafe { *values.__expand_as_ptr_method(scope) }.value(scope)
-}
-
-/// Waits until the barrier at `address` has finished a phase of this parity. It never hangs: after ten
-/// seconds the kernel traps, which CUDA reports as an error.
-#[cube]
-pub(crate) fn wait_for(address: u32, parity: u32) {
-    let text = comptime! {
-        let attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;";
-        format!(
-            ".reg .pred p; .reg .u64 start, now; {attempt} mov.u64 start, %%globaltimer; AGAIN: {attempt} \
-             mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.s64 p, now, {PATIENCE}; \
-             @p bra AGAIN; trap; DONE:"
-        )
-    };
-    ptx(text, seq![address, parity]);
 }

@@ -5,6 +5,7 @@
 
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
+    intrinsic,
     prelude::*,
 };
 use kiln_launch::{Fragment, tensor_map::Swizzle};
@@ -82,7 +83,21 @@ pub fn multiply_add<M: Numeric, S: Numeric>(sums: &Matrix<S>, left: &Matrix<M>, 
     cmma::execute(left, right, sums, sums);
 }
 
-/// For each plane, a row of fragments of sums in shared memory. Sync the plane between writing and reading.
+/// Shows each unit of a plane the writes of the others.
+///
+/// Lavapipe runs a plane in lockstep and needs no barrier. It must not get one either: it counts a plane's
+/// barrier as the cube's, and drops the work of planes that meet more of them than the rest.
+#[cube]
+pub fn sync() {
+    intrinsic!(|scope| {
+        let properties = scope.state().device_properties.clone();
+        if !properties.is_some_and(|device| device.identity.name.starts_with("llvmpipe")) {
+            sync_plane::expand(scope);
+        }
+    })
+}
+
+/// For each plane, a row of fragments of sums in shared memory. Call [`sync`] between writing and reading.
 #[derive(CubeType)]
 pub struct Tray<S: Numeric> {
     values: Shared<[S]>,

@@ -123,7 +123,7 @@ pub fn cube_units() -> comptime_type!(usize) {
 pub fn sync(#[comptime] team: Team) {
     match team {
         Team::Core => {}
-        Team::Plane => sync_plane(),
+        Team::Plane => crate::mma::sync(),
         Team::Cube => sync_cube(),
     }
 }

@@ -49,7 +49,10 @@ impl Backend {
             _ if !self.is_linked() => {
                 return Err(self.error(format!("it is not linked; turn on kiln's cargo feature `{self}`")));
             }
-            Self::Cuda => Device::cuda(0),
+            Self::Cuda => match &crate::cuda::missing()[..] {
+                [] => Device::cuda(0),
+                parts => return Err(self.error(format!("this machine lacks {}", parts.join(", ")))),
+            },
             Self::Wgpu => adapter(DiscreteGpu(0))
                 .or_else(|_| adapter(IntegratedGpu(0)))
                 .or_else(|_| adapter(VirtualGpu(0))),

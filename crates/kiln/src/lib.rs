@@ -13,6 +13,7 @@
 //! The cargo features `cpu` (the default), `cuda` and `wgpu` choose which backends are linked.
 
 mod backend;
+mod cuda;
 mod lavapipe;
 pub mod ops;
 mod session;

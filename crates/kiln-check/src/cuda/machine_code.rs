@@ -5,6 +5,9 @@ use super::Arch;
 /// The instructions of tensor cores.
 const TENSOR_CORES: [&str; 3] = ["HMMA", "IMMA", "HGMMA"];
 
+/// The registers of each unit from which a producer's 40 and two consumers' 232 add up.
+const POOLED_REGISTERS: usize = 168;
+
 /// A kernel, compiled.
 #[derive(Clone, Debug, Default)]
 pub struct MachineCode {
@@ -55,14 +58,45 @@ impl MachineCode {
 
     /// The number of instructions called `name`. Modifiers such as `.128` may follow, in any order.
     pub fn count(&self, name: &str) -> usize {
-        let opcodes = self.listing.lines().filter_map(|line| {
-            line.split_once("*/")?.1.split_whitespace().find(|word| !word.starts_with('@'))
-        });
+        let opcodes = self.instructions().map(|(opcode, _)| opcode);
         let matches = |opcode: &&str| {
-            let (mut has, mut wanted) = (opcode.trim_end_matches(';').split('.'), name.split('.'));
+            let (mut has, mut wanted) = (opcode.split('.'), name.split('.'));
             has.next() == wanted.next() && wanted.all(|modifier| has.clone().any(|other| other == modifier))
         };
         opcodes.filter(matches).count()
+    }
+
+    /// Each opcode, and its operands.
+    fn instructions(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.listing.lines().filter_map(|line| {
+            let text = line.split_once("*/")?.1.split_once(';')?.0.trim();
+            let text = if text.starts_with('@') { text.split_once(' ')?.1.trim() } else { text };
+            Some(text.split_once(' ').unwrap_or((text, "")))
+        })
+    }
+
+    /// The first instruction, in the listing's order, that touches the sums of a `wgmma` before the wait
+    /// for all of them. ptxas 13.0 has been seen to move a conversion there.
+    fn early_use(&self) -> Option<String> {
+        let registers = |operands: &str| -> Vec<usize> {
+            let words = operands.split(|c: char| !c.is_ascii_alphanumeric());
+            words.filter_map(|word| word.strip_prefix('R')?.parse().ok()).collect()
+        };
+        let mut busy = Vec::new();
+        for (opcode, operands) in self.instructions() {
+            if let Some(shape) = opcode.strip_prefix("HGMMA.64x") {
+                let columns: usize = shape.split('x').next()?.parse().ok()?;
+                busy.extend(registers(operands).first().map(|&first| first..first + columns / 2));
+            } else if opcode.starts_with("WARPGROUP.DEPBAR") && operands.trim().ends_with("0x0") {
+                busy.clear();
+            } else if registers(operands)
+                .iter()
+                .any(|register| busy.iter().any(|sums| sums.contains(register)))
+            {
+                return Some(format!("{opcode} {}", operands.trim()));
+            }
+        }
+        None
     }
 }
 
@@ -77,6 +111,15 @@ pub(super) fn faults(kernels: &[MachineCode], claims: &[&str], arch: Arch) -> Ve
             faults.push(format!(
                 "{name} needs {shared_bytes} bytes of shared memory, of {}",
                 arch.shared_bytes()
+            ));
+        }
+        if let Some(instruction) = kernel.early_use() {
+            faults.push(format!("{name} uses the sums of an unfinished wgmma in `{instruction}`"));
+        }
+        if kernel.count("USETMAXREG") > 0 && kernel.registers != POOLED_REGISTERS {
+            faults.push(format!(
+                "{name} has {} registers, so its consumers would wait for more for good",
+                kernel.registers
             ));
         }
         if kernel.serialized {
@@ -115,6 +158,19 @@ mod tests {
         for other in ["HGMMA.F32", "HMMA.BF16", "FFMA"] {
             assert_eq!(judge(kernel("", 0, other, 0)), "it claims HGMMA.BF16, but has none");
         }
+        assert!(
+            judge(MachineCode { registers: 160, ..kernel("", 0, "USETMAXREG", 0) }).contains("160 registers")
+        );
+        let after = |lines: [&str; 2]| {
+            let listing = ["HGMMA.64x128x16.F32.BF16 R24, gdesc[UR16], R24, gsb0", lines[0], lines[1]];
+            judge(MachineCode {
+                listing: listing.map(|line| format!("/*0*/ {line} ;\n")).concat(),
+                ..good.clone()
+            })
+        };
+        assert!(after(["WARPGROUP.DEPBAR.LE gsb0, 0x1", "F2FP R4, R87, R2"]).contains("`F2FP R4, R87, R2`"));
+        assert_eq!(after(["WARPGROUP.DEPBAR.LE gsb0, 0x0", "F2FP R4, R87, R2"]), "");
+        assert_eq!(after(["IADD3 R88, R23, UR30", "NOP"]), "");
         assert!(faults(&[kernel("", 8, "FFMA", 0)], &[], Arch::Sm80).is_empty());
     }
 }

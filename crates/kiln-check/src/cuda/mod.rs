@@ -8,7 +8,7 @@ mod target;
 mod toolkit;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::Mutex,
 };
 
@@ -18,6 +18,8 @@ use kiln_launch::{Case, Context, DType, Device, Operator, Tap, catch_panic};
 pub use machine_code::MachineCode;
 pub use target::Arch;
 pub use toolkit::Toolkit;
+
+use crate::blank_call;
 
 /// Which of an operator's cases are compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,17 +115,6 @@ pub fn lint(
         finding
     };
     pending.into_iter().map(judge).collect()
-}
-
-fn blank_call(
-    operator: &Operator,
-    context: &Context,
-    case: &Case,
-) -> kiln_launch::Result<Box<dyn kiln_launch::Call>> {
-    let blank =
-        |input: &kiln_launch::Input| Ok((input.name.to_string(), context.empty(&input.shape, input.dtype)?));
-    let inputs: kiln_launch::Result<BTreeMap<_, _>> = case.inputs.iter().map(blank).collect();
-    operator.call(inputs?, case.attrs.clone())
 }
 
 /// The types of a case's tensors, and the names of its options.

@@ -24,13 +24,14 @@ pub struct Toolkit {
 }
 
 impl Toolkit {
-    /// The one in `CUDA_PATH`, or else in `/usr/local/cuda`.
+    /// The one in `KILN_CUDA_TOOLKIT`, or else in `CUDA_PATH` or `/usr/local/cuda`.
     pub fn find() -> Result<Self, String> {
-        let root = PathBuf::from(env::var_os("CUDA_PATH").unwrap_or_else(|| "/usr/local/cuda".into()));
+        let chosen = ["KILN_CUDA_TOOLKIT", "CUDA_PATH"].into_iter().find_map(env::var_os);
+        let root = PathBuf::from(chosen.unwrap_or_else(|| "/usr/local/cuda".into()));
         let first = |what: &str, places: &[&str]| {
             let found = places.iter().map(|place| root.join(place)).find(|place| place.join(what).exists());
             found.ok_or_else(|| {
-                format!("{} has no {what}; set CUDA_PATH to a CUDA 13 toolkit", root.display())
+                format!("{} has no {what}; set KILN_CUDA_TOOLKIT to a CUDA 13 toolkit", root.display())
             })
         };
         let include =

@@ -137,8 +137,8 @@ fn hopper_kernel<E: Numeric, B: Numeric>(
             ring.release(step - 1);
 
             let (unit, top) = (UNIT_POS as usize % GROUP, corner.top + ring.consumer * SIDE);
-            let (rows, cols, unrolled) =
-                (out.rows(), out.cols(), comptime!(staging.wgmma == Wgmma::Hardware));
+            let (rows, cols) = (out.rows(), out.cols());
+            let unrolled = comptime!(staging.wgmma == Wgmma::Hardware);
             #[unroll(unrolled)]
             for chunk in 0..wide {
                 let own = comptime!(staging.own_start) + 2 * ring.consumer + stored % 2;

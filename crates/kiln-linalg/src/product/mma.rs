@@ -157,7 +157,7 @@ fn mma_kernel<E: Numeric, M: Numeric, S: Numeric, O: Numeric, B: Numeric, N: Siz
                     tray.put(at % OWN_ACROSS, &sums[at]);
                 }
             }
-            sync_plane();
+            mma::sync();
             let step = PLANE_DIM as usize * N::value();
             for at in range_stepped(UNIT_POS_PLANE as usize * N::value(), comptime!(side * width), step) {
                 let (row, col) = (top + down * side + at / width, task.col + own_col + at % width);
@@ -173,7 +173,7 @@ fn mma_kernel<E: Numeric, M: Numeric, S: Numeric, O: Numeric, B: Numeric, N: Siz
                     }
                 }
             }
-            sync_plane();
+            mma::sync();
         }
         sync_cube();
     }

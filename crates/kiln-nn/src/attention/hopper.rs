@@ -191,7 +191,7 @@ fn hopper_kernel<E: Numeric>(
     ring.close();
 }
 
-/// The state of the softmax in the two rows that a unit has sums of. Peaks are powers of two.
+/// The state of the softmax in the two rows that a unit has sums of.
 #[derive(CubeType)]
 struct Rows {
     seen: Array<usize>,
@@ -225,7 +225,8 @@ impl Rows {
         }
     }
 
-    /// Turns scores into weights, and fades what has been summed so far to the new peaks.
+    /// Turns scores into weights, and fades what has been summed so far to the new peaks. `scale` is for
+    /// powers of two. Folding it into one multiply-add with the peak would overflow for large scores.
     fn weigh<E: Numeric>(
         &mut self,
         scores: &Array<f32>,
@@ -242,15 +243,15 @@ impl Rows {
             for at in 0..comptime!(keys / 2) {
                 highest = max(highest, scores[at / 2 * 4 + 2 * row + at % 2]);
             }
-            let peak = max(self.peaks[row], across(highest, SHARERS, Fold::Max) * scale);
-            let fade = two_to_the(self.peaks[row] - peak, wgmma);
+            let peak = max(self.peaks[row], across(highest, SHARERS, Fold::Max));
+            let fade = two_to_the((self.peaks[row] - peak) * scale, wgmma);
             let mut total = self.totals[row] * fade;
             #[unroll]
             for at in 0..comptime!(keys / 4) {
                 let mut two = Vector::<f32, Const<2>>::empty();
                 #[unroll]
                 for lane in 0..2usize {
-                    let weight = two_to_the(fma(scores[4 * at + 2 * row + lane], scale, -peak), wgmma);
+                    let weight = two_to_the((scores[4 * at + 2 * row + lane] - peak) * scale, wgmma);
                     total += weight;
                     two.insert(lane, weight);
                 }

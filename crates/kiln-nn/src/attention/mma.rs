@@ -174,7 +174,7 @@ fn mma_kernel<E: Numeric, N: Size>(
             for at in 0..key_fragments {
                 tray.put(at, &scores[at]);
             }
-            sync_plane();
+            mma::sync();
 
             let mut own = Array::<f32>::new(own_keys);
             let mut highest = peak;
@@ -200,7 +200,7 @@ fn mma_kernel<E: Numeric, N: Size>(
                 total += weight;
                 weights.set::<f32>(plane_top + row, share * own_keys + at, weight);
             }
-            sync_plane();
+            mma::sync();
 
             for key in range_stepped(0, min(count, seen - first), comptime!(fragment.depth)) {
                 let left = mma::left::<E, E>(&weights, plane_top, key, fragment);
@@ -234,14 +234,14 @@ fn mma_kernel<E: Numeric, N: Size>(
 /// Puts fragment number `index` of `sums` on the tray. Fragments have no run-time index.
 #[cube]
 fn show(tray: &mut Tray<f32>, sums: &Sequence<Matrix<f32>>, index: usize) {
-    sync_plane();
+    mma::sync();
     #[unroll]
     for at in 0..sums.len() {
         if index == at {
             tray.put(0usize, &sums[at]);
         }
     }
-    sync_plane();
+    mma::sync();
 }
 
 /// Multiplies each row of `sums` by the `fade` of its units, each of which takes `cols` columns from `col` on.
@@ -261,7 +261,7 @@ fn rescale(
             let sum = tray.get::<Const<1>>(row, col + at).extract(0usize);
             tray.set(row, col + at, sum * fade);
         }
-        sync_plane();
+        mma::sync();
         #[unroll]
         for at in 0..sums.len() {
             if index == at {

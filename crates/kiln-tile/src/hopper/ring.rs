@@ -5,21 +5,22 @@
 //! cube of the cluster. Beside the ring a kernel has boxes of its own, behind one more barrier.
 
 use cubecl::{intrinsic, prelude::*, seq};
-use kiln_launch::{
-    Grid, TileMap, Wgmma, convert,
-    tensor_map::{Form, Route, RouteExpand},
-};
+use kiln_launch::{Grid, TileMap, Wgmma, convert, tensor_map::Form};
 use serde::{Deserialize, Serialize};
 
 use super::{
     GROUP, SIDE,
     layout::{BOX_BYTES, sum_col, sum_row},
+    wgmma::half_name,
 };
 use crate::{
-    cuda::{asm, instruction, ptx, shared_address, statement, wait_for, words},
+    cuda::{asm, instruction, ptx, shared_address, statement, words},
     spread::Span,
     team::Team,
-    tile::{copy_in, copy_out, corner, described, position, starts_inside, swizzled, tma_store},
+    tile::{
+        copy_in, copy_out, expect, init_barrier, position, show_to_tma, starts_inside, tma_load, tma_store,
+        wait_for,
+    },
 };
 
 const BOX: usize = SIDE * SIDE;
@@ -84,11 +85,7 @@ impl<E: Numeric> Ring<E> {
             if (UNIT_POS as usize) < count {
                 let warps = comptime!((staging.cluster * staging.consumers * GROUP / WARP) as u32);
                 let arrivals = select(UNIT_POS % 2 == 0, 1u32, warps);
-                ptx(
-                    comptime!("mbarrier.init.shared::cta.b64 [%0], %1;".to_string()),
-                    seq![barriers + 8 * UNIT_POS, arrivals],
-                );
-                instruction("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;");
+                init_barrier(barriers + 8 * UNIT_POS, arrivals);
             }
             sync_cluster();
         }
@@ -136,7 +133,7 @@ impl<E: Numeric> Ring<E> {
             sync_cube();
         } else {
             wait_for(self.full(step) + 8, self.parity(step) ^ 1);
-            expect(self.full(step), comptime!(self.staging.stage_boxes));
+            expect(self.full(step), comptime!(self.staging.stage_boxes * BOX_BYTES as usize));
         }
     }
 
@@ -160,7 +157,7 @@ impl<E: Numeric> Ring<E> {
     pub fn load_own(&mut self, #[comptime] index: usize, map: &TileMap<E>, at: Sequence<i32>) {
         let barrier = self.own_barrier();
         if comptime!(index == 0 && self.staging.wgmma == Wgmma::Hardware) {
-            expect(barrier, comptime!(self.staging.own_boxes));
+            expect(barrier, comptime!(self.staging.own_boxes * BOX_BYTES as usize));
         }
         self.fill(comptime!(self.staging.own_start + index).runtime(), barrier, map, at, 1usize);
     }
@@ -200,17 +197,16 @@ impl<E: Numeric> Ring<E> {
     /// Writes the sums `index` and `index + 1` of this unit into box number `to`, which has `form`.
     pub fn put(&mut self, to: usize, index: usize, pair: Vector<f32, Const<2>>, #[comptime] form: Form) {
         let unit = UNIT_POS as usize % GROUP;
-        let (row, col, pair) =
-            (sum_row(unit, index), sum_col(unit, index), convert::<f32, E, Const<2>>(pair));
-        #[unroll]
-        for lane in 0..2usize {
-            // The second is a product, so that the compiler joins the two writes.
-            let at = if comptime!(form.transposed) {
-                to * BOX + position(row, col + lane, form)
-            } else {
-                (to * BOX / 2 + swizzled((row * SIDE + col) / 2, comptime!(form.swizzle), 4usize)) * 2 + lane
-            };
-            self.boxes[at] = pair.extract(lane);
+        let (row, col) = (sum_row(unit, index), sum_col(unit, index));
+        if comptime!(self.staging.wgmma == Wgmma::Hardware && !form.transposed) {
+            let address = self.base + 2 * (to * BOX + position(row, col, form)) as u32;
+            store_pair::<E>(address, pair.extract(0usize), pair.extract(1usize));
+        } else {
+            let pair = convert::<f32, E, Const<2>>(pair);
+            #[unroll]
+            for lane in 0..2usize {
+                self.boxes[to * BOX + position(row, col + lane, form)] = pair.extract(lane);
+            }
         }
     }
 
@@ -218,13 +214,13 @@ impl<E: Numeric> Ring<E> {
     pub fn store(&self, from: usize, map: &mut TileMap<E>, at: Sequence<i32>) {
         let (unit, values) = (UNIT_POS as usize % GROUP, &self.boxes[from * BOX..from * BOX + BOX]);
         if comptime!(map.form.hardware) {
-            sync_async_proxy_shared();
+            show_to_tma();
             self.sync_consumer();
             if unit == 0 {
                 if starts_inside(&at) {
-                    tma_store::<E>(map, &at, values);
+                    tma_store::<E>(&*map, &at, self.base + from as u32 * BOX_BYTES);
                 }
-                tma_group_commit();
+                instruction("cp.async.bulk.commit_group;");
             }
         } else {
             self.sync_consumer();
@@ -262,14 +258,7 @@ impl<E: Numeric> Ring<E> {
         if self.is_model() {
             copy_in::<E>(map, &at, &mut self.boxes[to * BOX..to * BOX + BOX], Team::Cube);
         } else {
-            let at = described::<E>(map, &corner(&at, comptime!(map.form)));
-            #[comptime]
-            match &map.route {
-                Route::Tiled(from) => {
-                    tma_load::<E>(from, at, self.base + to as u32 * BOX_BYTES, barrier, cubes)
-                }
-                _ => panic!("a ring is filled by TMA"),
-            }
+            tma_load::<E>(map, &at, self.base + to as u32 * BOX_BYTES, barrier, cubes);
         }
     }
 
@@ -292,37 +281,15 @@ fn sync_cluster() {
     instruction("barrier.cluster.arrive; barrier.cluster.wait;");
 }
 
-/// Arrives at `barrier`, and makes it wait for the bytes of `boxes` too.
-#[cube]
-fn expect(barrier: u32, #[comptime] boxes: usize) {
-    let bytes = comptime!(boxes as u32 * BOX_BYTES);
-    ptx(comptime!(format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {bytes};")), seq![barrier]);
-}
-
-/// Loads a box to the address `to` in the first `cubes` cubes of the cluster, or if that is 1 in this one.
+/// Rounds two values to `E`, and writes them to `address` as one word.
 #[cube]
 #[allow(unused_variables, reason = "only the expansion uses them")]
-fn tma_load<E: Numeric>(
-    map: &TensorMap<E, Tiled>,
-    at: Sequence<i32>,
-    to: u32,
-    barrier: u32,
-    #[comptime] cubes: usize,
-) {
+fn store_pair<E: Numeric>(address: u32, first: f32, second: f32) {
     intrinsic!(|scope| {
-        let rank = at.len();
-        let coordinate: Vec<_> = (3..3 + rank).rev().map(|index| format!("%{index}")).collect();
-        let (multicast, mask) = if cubes > 1 { (".multicast::cluster", ", mask") } else { ("", "") };
-        let text = format!(
-            ".reg .b16 mask; mov.b16 mask, {}; \
-             cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} \
-             [%1], [%0, {{{}}}], [%2]{mask};",
-            (1 << cubes) - 1,
-            coordinate.join(", ")
-        );
-        let read = [vec![r#""l"(&$0)"#.to_string()], words(1..3 + rank)].concat();
-        let mut operands = vec![map.value(scope), to.read_value(scope), barrier.read_value(scope)];
-        operands.extend(at.iter_cloned().map(|at| at.read_value(scope)));
+        let half = half_name(E::elem_type(scope));
+        let text = format!(".reg .b32 pair; cvt.rn.{half}x2.f32 pair, %2, %1; st.shared.b32 [%0], pair;");
+        let read = [words(0..1), [1, 2].map(|index| format!(r#""f"(${index})"#)).into()].concat();
+        let operands = vec![address.read_value(scope), first.read_value(scope), second.read_value(scope)];
         statement(scope, asm(&text, &[], &read), operands)
     })
 }

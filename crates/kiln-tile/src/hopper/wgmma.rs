@@ -19,6 +19,10 @@ use crate::{
     math::opaque,
 };
 
+/// A loop that ends at once, but that the compiler must keep. Within one basic block ptxas 13.0 may move a
+/// conversion of the sums above the wait for them, and so read them unfinished.
+const END_OF_BLOCK: &str = ".reg .pred zero; .reg .u32 time; AGAIN: mov.u32 time, %%clock; setp.eq.u32 zero, time, 0; @zero bra AGAIN;";
+
 /// Boxes of a ring that lie side by side across a product.
 #[derive(CubeType)]
 pub struct Operand {
@@ -113,7 +117,8 @@ pub fn multiply_registers<E: Numeric>(
 pub fn finish(sums: &mut Array<f32>, #[comptime] pending: usize, #[comptime] wgmma: Wgmma) {
     let len = sums.len();
     if comptime!(wgmma == Wgmma::Hardware) {
-        holding(sums, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending};")));
+        let after = comptime!(if pending == 0 { END_OF_BLOCK } else { "" });
+        holding(sums, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending}; {after}")));
     }
 }
 
@@ -145,9 +150,14 @@ fn registers(len: usize) -> Vec<String> {
     (0..len).map(|index| format!(r#""+f"(((float*)$0)[{index}])"#)).collect()
 }
 
+/// A half type's name in PTX.
+pub(super) fn half_name(elem: ElemType) -> &'static str {
+    if elem == ElemType::Float(FloatKind::F16) { "f16" } else { "bf16" }
+}
+
 /// The instruction up to its left operand, for `len` sums of a product of `elem`.
 fn opening(len: usize, elem: ElemType) -> String {
-    let input = if elem == ElemType::Float(FloatKind::F16) { "f16" } else { "bf16" };
+    let input = half_name(elem);
     let sums: Vec<_> = (0..len).map(|index| format!("%{index}")).collect();
     format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{input}.{input} {{{}}}", 2 * len, sums.join(", "))
 }

@@ -17,10 +17,7 @@ mod copy;
 mod place;
 mod tma;
 
-use cubecl::{
-    intrinsic,
-    prelude::{barrier::Barrier, *},
-};
+use cubecl::{intrinsic, prelude::*};
 use kiln_launch::{
     convert,
     tensor_map::{Form, TileMap},
@@ -28,7 +25,7 @@ use kiln_launch::{
 pub(crate) use {copy::*, place::*, tma::*};
 
 use crate::{
-    cuda::{barrier_address, instruction, wait_for},
+    cuda::{instruction, shared_address},
     team::{self, Team},
 };
 
@@ -38,8 +35,8 @@ pub struct Tile<E: Numeric> {
     values: Box<[E]>,
     /// Where the copy keeps this unit's part of the box that is on its way.
     staged: Box<[E]>,
-    /// Where TMA reports that the box has arrived.
-    barrier: ComptimeOption<Shared<Barrier>>,
+    /// The address at which TMA reports that the box has arrived.
+    barrier: u32,
     /// The number of boxes that have landed.
     landed: RuntimeCell<u32>,
     #[cube(comptime)]
@@ -75,13 +72,14 @@ impl<E: Numeric> Tile<E> {
         }
         let len = comptime!(buffers * form.stride());
         let values = memory::<E>(len, comptime!(form.swizzle.period()), team);
-        let barrier = if comptime!(form.hardware) {
-            let barrier = Barrier::shared(1u32, UNIT_POS == 0);
-            sync_async_proxy_shared();
-            ComptimeOption::new_Some(barrier)
-        } else {
-            ComptimeOption::new_None()
-        };
+        let mut barrier = 0u32;
+        if comptime!(form.hardware) {
+            barrier = shared_address::<u64>(&Shared::<[u64]>::new_slice(1usize));
+            if UNIT_POS == 0 {
+                init_barrier(barrier, 1u32);
+            }
+            sync_cube();
+        }
         let staged = staging::<E>(form, team);
         Tile::<E> { values, staged, barrier, landed: RuntimeCell::<u32>::new(0u32), form, team, buffers }
     }
@@ -101,11 +99,10 @@ impl<E: Numeric> Tile<E> {
         comptime!(assert!(self.form == map.form, "a tile takes the boxes of the map that it was made for"));
         let start = self.start(self.landed.read() + 1);
         let end = start + comptime!(self.form.stride());
-        #[comptime]
-        if let ComptimeOption::Some(barrier) = &self.barrier {
+        if comptime!(self.form.hardware) {
             if UNIT_POS == 0 {
-                barrier.arrive_and_expect_tx(1u32, comptime!(self.form.bytes() as u32));
-                tma_load::<E>(map, &at, barrier, &mut self.values[start..end]);
+                expect(self.barrier, comptime!(self.form.bytes()));
+                tma_load::<E>(map, &at, shared_address::<E>(&self.values[start..end]), self.barrier, 1usize);
             }
         } else if comptime!(self.team == Team::Core) {
             copy_in::<E>(map, &at, &mut self.values[start..end], self.team);
@@ -118,9 +115,8 @@ impl<E: Numeric> Tile<E> {
     pub fn land(&mut self) {
         let before = self.landed.read();
         self.landed.store(before + 1);
-        #[comptime]
-        if let ComptimeOption::Some(barrier) = &self.barrier {
-            wait_for(barrier_address(barrier), before & 1);
+        if comptime!(self.form.hardware) {
+            wait_for(self.barrier, before & 1);
         } else if comptime!(self.team == Team::Cube) {
             let start = self.start(before + 1);
             unstage::<E>(
@@ -142,7 +138,7 @@ impl<E: Numeric> Tile<E> {
         if starts_inside(&at) {
             if comptime!(self.form.hardware) {
                 if UNIT_POS == 0 {
-                    tma_store::<E>(map, &at, self.contents());
+                    tma_store::<E>(&*map, &at, shared_address::<E>(self.contents()));
                     instruction("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;");
                 }
             } else {
@@ -156,7 +152,7 @@ impl<E: Numeric> Tile<E> {
     /// Syncs the team, and shows its writes to TMA too.
     pub fn release(&self) {
         if comptime!(self.form.hardware) {
-            sync_async_proxy_shared();
+            show_to_tma();
         }
         team::sync(self.team);
     }

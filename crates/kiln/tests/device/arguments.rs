@@ -85,6 +85,8 @@ fn sizes_past_a_limit_are_refused_without_allocating() {
             s.matmul(&spread(&[1 << 17, 1 << 17]), &spread(&[128, 1 << 17, 1])),
             &["matmul", "`a`", "[128]"],
         );
+        let deep = s.empty([1 << 17], DType::I8).unwrap();
+        refused(s.matmul(&deep, &deep), &["131072", "i8"]);
         let wide = ones(s, &[1, 1, 1, 257]);
         too_large(s.run(&Attention::new(&wide, &wide, &wide)));
     }

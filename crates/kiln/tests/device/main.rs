@@ -7,6 +7,7 @@ mod failures;
 mod grids;
 mod handles;
 mod lending;
+mod offline;
 mod operators;
 mod recordings;
 mod sessions;

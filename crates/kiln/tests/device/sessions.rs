@@ -13,6 +13,16 @@ fn auto_never_opens_a_software_adapter() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
+fn cuda_opens_or_says_what_the_machine_lacks() {
+    if let Err(error) = Session::named("cuda") {
+        let message = error.to_string();
+        assert!(["driver", "NVRTC", "headers"].iter().any(|part| message.contains(part)), "{message}");
+        assert!(Session::auto().ok().is_none_or(|session| session.backend() != "cuda"));
+    }
+}
+
+#[test]
 fn an_unknown_backend_lists_the_choices() {
     let message = Session::named("tpu").unwrap_err().to_string();
     assert!(message.contains("`tpu`") && message.contains("cuda, wgpu, cpu"), "{message}");

@@ -54,8 +54,11 @@ fn loaded(x: &Tensor, map: TensorMapBuilder, len: usize, at: &[i32], memory_orde
     x.context().run(&op, None, None)?.to_f64()
 }
 
-/// Shapes, strides, offsets and boxes. The first few suit TMA, and the rest each break a rule.
-const VIEWS: &[(&[usize], &[usize], usize, &[usize])] = &[
+/// A shape, its strides, an offset and a box.
+type Boxed = (&'static [usize], &'static [usize], usize, &'static [usize]);
+
+/// The first few suit TMA, and the rest each break a rule.
+pub const VIEWS: &[Boxed] = &[
     (&[50], &[1], 8, &[32]),
     (&[9, 24], &[32, 1], 0, &[4, 16]),
     (&[3, 5, 7, 13], &[560, 16, 80, 1], 16, &[1, 1, 4, 8]),

@@ -1,0 +1,105 @@
+//! What an H100 would be given, checked with no GPU.
+
+use kiln::{
+    DType, Op, Tensor,
+    cubecl::{
+        prelude::{Im2colArgs, TensorMapFormat, TensorMapSwizzle, TiledArgs},
+        server::{KernelResource, TensorMapBinding},
+    },
+    ops::{Attention, Matmul},
+};
+use kiln_check::cuda::{Arch, Toolkit, compile, offline};
+use kiln_launch::{
+    Context, Tap, Tapped, TensorMapBuilder,
+    tensor_map::{Slide, Swizzle},
+};
+
+use crate::{
+    say,
+    tensor_maps::{Job, Probe, VIEWS, counted},
+};
+
+fn load(x: &Tensor, map: TensorMapBuilder, rank: usize) -> Probe {
+    Probe { x: x.clone(), job: Job::Load { map, memory_order: false }, shape: vec![1], at: vec![0; rank] }
+}
+
+fn launched((context, tap): &(Context, Tap), op: &impl Op) -> Tapped {
+    context.run(op, None, None).unwrap();
+    context.event().wait().unwrap();
+    tap.take().pop().unwrap()
+}
+
+fn descriptor(launch: Tapped) -> Option<TensorMapBinding> {
+    launch.arguments.resources.into_iter().find_map(|resource| match resource {
+        KernelResource::TensorMap(map) => Some(map),
+        KernelResource::Buffer(_) => None,
+    })
+}
+
+#[test]
+fn the_driver_gets_a_descriptor_that_keeps_its_rules() {
+    let h100 = offline(Arch::Sm90a);
+    let tiled = |index: usize| {
+        let (shape, strides, offset, sides) = VIEWS[index];
+        let x = counted(&h100.0, DType::F32, shape, strides, offset);
+        let map =
+            TensorMapBuilder::tiled(&x, sides).swizzle(if index == 2 { Swizzle::B32 } else { Swizzle::None });
+        descriptor(launched(&h100, &load(&x, map, shape.len())))
+    };
+    let facts = |TensorMapBinding { binding, map }| {
+        let TensorMapFormat::Tiled(TiledArgs { tile_size }) = &map.format else { panic!("{map:?}") };
+        let lists = [map.metadata.shape().to_vec(), map.metadata.strides().to_vec(), tile_size.to_vec()];
+        (binding.offset_start, lists, map.swizzle)
+    };
+    // The middle dimensions trade places, so that strides fall.
+    let sorted = [vec![3, 7, 5, 13], vec![560, 80, 16, 1], vec![1, 4, 1, 8]];
+    assert_eq!(tiled(2).map(facts), Some((Some(64), sorted, TensorMapSwizzle::B32)));
+    // A broadcast dimension has one element, and those of one element a stride that spans the rest.
+    let single = [vec![1, 1, 6, 16], vec![96, 96, 16, 1], vec![1, 2, 3, 8]];
+    assert_eq!(tiled(3).map(facts), Some((Some(0), single, TensorMapSwizzle::None)));
+    assert!((5..VIEWS.len()).all(|index| tiled(index).is_none()));
+
+    let x = h100.0.empty(&[2, 9, 9, 8], DType::F16).unwrap();
+    let window = [Slide { padding: 1, ..Slide::new(3) }, Slide { stride: 2, dilation: 3, ..Slide::new(2) }];
+    let map =
+        descriptor(launched(&h100, &load(&x, TensorMapBuilder::im2col(&x, window, [32, 8]), 3))).unwrap().map;
+    assert_eq!(map.format, TensorMapFormat::Im2col(Im2colArgs::new(vec![-1, 0], vec![-1, -3], 8, 32)));
+    assert_eq!(map.elem_stride.to_vec(), [1, 1, 2, 1]);
+}
+
+#[test]
+fn every_kind_of_box_compiles_to_tma() {
+    let toolkit = match Toolkit::find() {
+        Ok(toolkit) => toolkit,
+        Err(error) => {
+            assert!(std::env::var_os("CI").is_none(), "{error}");
+            return say(&format!("\nNOT RUN, the offline CUDA compile: {error}"));
+        }
+    };
+    let h100 = offline(Arch::Sm90a);
+    let has = |op: Probe, instruction: String| {
+        let code = compile(&*launched(&h100, &op).kernel, Arch::Sm90a, &toolkit).unwrap();
+        assert_eq!(code.count(&instruction), 1, "{instruction} in {}", code.listing);
+    };
+    for rank in 1..=5 {
+        let (shape, sides) = (vec![8; rank], [vec![2; rank - 1], vec![8]].concat());
+        let x = h100.0.empty(&shape, DType::BF16).unwrap();
+        has(load(&x, TensorMapBuilder::tiled(&x, sides.clone()), rank), format!("UTMALDG.{rank}D"));
+        if rank >= 3 {
+            let map = TensorMapBuilder::im2col(&x, vec![Slide::new(3); rank - 2], [16, 8]);
+            has(load(&x, map, 3), format!("UTMALDG.{rank}D.IM2COL"));
+        }
+        has(Probe { x, job: Job::Store { sides }, shape, at: vec![0; rank] }, format!("UTMASTG.{rank}D"));
+    }
+}
+
+#[test]
+fn an_unproven_variant_runs_only_by_name() {
+    let (context, _tap) = offline(Arch::Sm90a);
+    let x = context.empty(&[1, 8, 2048, 128], DType::BF16).unwrap();
+    let (product, attention) = (Matmul::new(&x, &x.transpose(2, 3).unwrap()), Attention::new(&x, &x, &x));
+    assert_eq!(context.prepare(&product, None).unwrap().variant(), "mma");
+    assert_eq!(context.prepare(&attention, None).unwrap().variant(), "mma");
+    assert_eq!(context.prepare(&product, Some("hopper")).unwrap().plan().grid.cubes, 132);
+    assert_eq!(context.prepare(&attention, Some("hopper")).unwrap().plan().grid.units, 384);
+}
