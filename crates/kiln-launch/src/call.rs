@@ -12,7 +12,7 @@ use crate::{Args, Case, Context, Cost, DType, Device, Draw, Listed, Op, Output, 
 pub struct Operator {
     /// [`Op::NAME`].
     pub name: &'static str,
-    /// [`Variant::NAMES`].
+    /// [`Listed::VARIANTS`].
     pub variants: &'static [&'static str],
     /// [`Variant::UNPROVEN`].
     pub unproven: &'static [&'static str],
@@ -36,7 +36,7 @@ impl Operator {
     pub const fn of<O: Listed>() -> Self {
         Self {
             name: O::NAME,
-            variants: O::Variant::NAMES,
+            variants: O::VARIANTS,
             unproven: O::Variant::UNPROVEN,
             claims: O::Variant::CLAIMS,
             error_floor: O::ERROR_FLOOR,

@@ -69,6 +69,9 @@ pub trait Op: Sized + 'static {
 /// What puts an operator in a list of [`Operator`](crate::Operator)s, from which it is tested,
 /// benchmarked and replayed.
 pub trait Listed: Op {
+    /// The names of the variants that it ever has plans for.
+    const VARIANTS: &[&str] = Self::Variant::NAMES;
+
     /// The call that named tensors and attributes describe.
     fn from_args(args: &mut Args) -> Result<Self>;
 

@@ -93,7 +93,7 @@ impl Queue {
 
     /// [`Runner::capture`], after what is queued.
     pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Result<Option<Captured>> {
-        self.submit("replay", |runner| runner.capture(jobs, twins))
+        self.submit("replay", |runner| Ok(runner.capture(jobs, twins)))
     }
 
     /// [`Runner::replay`], after what is queued.

@@ -126,11 +126,11 @@ impl Runner {
     }
 
     /// Runs `jobs`, and makes a graph of `twins`, which are the same again, if the device can.
-    pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Result<Option<Captured>> {
+    pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Option<Captured> {
         let prepared = self.client().graph_prepare().is_ok();
         let failures = jobs.into_iter().map(|job| self.run(job)).filter(|ran| !ran).count();
         if !prepared {
-            return Ok(None);
+            return None;
         }
         // CUDA cannot capture a launch on a buffer that another stream allocated.
         let own = |job: &Job| {
@@ -138,6 +138,7 @@ impl Runner {
             job.effect.buffers().chain(flags).all(|storage| self.lanes.allocated(storage))
         };
         let started = failures == 0 && twins.iter().all(own) && self.client().start_capture().is_ok();
+        let all: Vec<_> = twins.iter().filter(|_| started).map(|job| job.effect.again()).collect();
         let mut flags = Kept::default();
         let record = |Job { effect, watches, kernels }| {
             let slots = watches
@@ -148,10 +149,14 @@ impl Runner {
         let effects: Option<Vec<_>> = started.then(|| twins.into_iter().map(record).collect()).flatten();
         // This also ends a capture that was only prepared.
         match self.client().stop_capture() {
-            Ok(graph) => Ok(effects.map(|effects| Captured { graph, effects, flags })),
-            // CubeCL then fails all that the twins would have written, so there is no going on as a list.
-            Err(error) if started => Err(failed("replay", error)),
-            Err(_) => Ok(None),
+            Ok(graph) => Some(Captured { graph, effects: effects?, flags }),
+            Err(error) => {
+                // CubeCL now counts all that the twins would have written as failed.
+                for effect in &all {
+                    self.record(effect, 0, |_| Err(error.to_string()));
+                }
+                None
+            }
         }
     }
 

@@ -170,6 +170,8 @@ impl Op for Linear {
 }
 
 impl Listed for Linear {
+    const VARIANTS: &[&str] = Kernel::FOR_FLOATS;
+
     fn from_args(args: &mut Args) -> Result<Self> {
         let (x, weight) = (args.tensor("x")?, args.tensor("weight")?);
         let packed = args.optional_attr("packed")?.unwrap_or(false);
@@ -213,6 +215,13 @@ impl Listed for Linear {
         cases.push(
             layer(dtype, dtype, &[136, 520], 40).random("bias", DType::F32, [40]).attr("activation", "relu"),
         );
+        if dtype == DType::F32 {
+            // TF32 holds these exactly.
+            let whole = Case::new().filled("x", dtype, [20, 12], Fill::Below(2048));
+            cases.push(
+                whole.filled("weight", dtype, [24, 12], Fill::Below(2048)).attr("precision", "reduced"),
+            );
+        }
         let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
         cases.extend(ACTIVATIONS.map(|activation| {
             Case::new()

@@ -171,8 +171,7 @@ fn rms_norm_kernel<E: Numeric, W: Numeric, N: Size>(
             let values = row.get::<E>(x, index);
             squares = fma(values, values, squares);
         }
-        let scale =
-            Vector::new(inverse_root_mean(team::reduce::<f32, N>(squares, Fold::Sum, team), x.len, eps));
+        let scale = Vector::new(inverse_root_mean(row.reduce(squares, Fold::Sum), x.len, eps));
         #[unroll(held)]
         for index in 0..row.count() {
             if row.has(index) {

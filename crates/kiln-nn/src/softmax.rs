@@ -148,7 +148,7 @@ fn softmax_kernel<E: Numeric, N: Size>(
         for index in 0..row.count() {
             peaks = max(peaks, row.get::<E>(x, index));
         }
-        let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
+        let peak = Vector::new(row.reduce(peaks, Fold::Max));
         let mut sums = Vector::<f32, N>::new(0.0f32);
         #[unroll(held)]
         for index in 0..row.count() {
@@ -160,7 +160,7 @@ fn softmax_kernel<E: Numeric, N: Size>(
                 out.store::<f32, N>(to, row.col(index), weights);
             }
         }
-        let scale = Vector::new(1.0f32 / team::reduce::<f32, N>(sums, Fold::Sum, team));
+        let scale = Vector::new(1.0f32 / row.reduce(sums, Fold::Sum));
         #[unroll(held)]
         for index in 0..row.count() {
             let weights = if comptime!(held) {

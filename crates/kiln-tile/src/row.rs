@@ -8,8 +8,9 @@ use kiln_launch::{DType, Device, DeviceKind, Grid, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    math::{Fold, combine},
     spread::{CUBE_UNITS, cube_grid},
-    team::{self, Team},
+    team::{self, Team, cube_units},
 };
 
 /// The vectors that a unit holds, as long as more units can share the row.
@@ -24,6 +25,8 @@ pub struct Passes {
     pub team: Team,
     /// The number of vectors that each unit holds, if they hold the row.
     pub held: Option<usize>,
+    /// The size of a plane, if a cube may reduce plane by plane.
+    plane: Option<usize>,
 }
 
 impl Variant for Passes {
@@ -38,14 +41,15 @@ impl Passes {
     /// The plans for `rows` rows of `len` elements of `dtype`, best guess first.
     pub fn plans(rows: usize, len: usize, dtype: DType, device: &Device) -> Vec<Plan<Self>> {
         let DeviceKind::Gpu(gpu) = device.kind else {
-            let unheld = |plan: Plan<Team>| plan.map(|team| Self { team, held: None });
+            let unheld = |plan: Plan<Team>| plan.map(|team| Self { team, held: None, plane: None });
             return Team::plans(rows, len, device).into_iter().map(unheld).collect();
         };
         let lanes = device.lanes_of(dtype);
         let vectors = len.div_ceil(lanes).max(1);
-        let plan = |team, held, grid| Plan { variant: Self { team, held }, grid, lanes, scratch: 0 };
+        let plane = gpu.plane.filter(|&plane| plane <= CUBE_UNITS);
+        let plan = |team, held, grid| Plan { variant: Self { team, held, plane }, grid, lanes, scratch: 0 };
         let held_by = |units: usize| Some(vectors.div_ceil(units).next_power_of_two());
-        let planes = gpu.plane.filter(|&plane| plane <= CUBE_UNITS && vectors <= USUAL_HELD * plane);
+        let planes = plane.filter(|&plane| vectors <= USUAL_HELD * plane);
         let planes = planes
             .map(|plane| plan(Team::Plane, held_by(plane), cube_grid(rows.div_ceil(CUBE_UNITS / plane))));
         let largest = 1 << gpu.max_units.ilog2();
@@ -112,6 +116,32 @@ impl<N: Size> Row<N> {
             self.held[index]
         } else {
             x.load_or::<f32, N>(self.start, self.col(index), self.fill)
+        }
+    }
+
+    /// Combines every lane of every member's `value` as [`team::reduce`] does, with fewer barriers.
+    pub fn reduce(&self, value: Vector<f32, N>, #[comptime] fold: Fold) -> f32 {
+        let passes = comptime!(self.passes);
+        if comptime!(passes.team == Team::Cube && passes.plane.is_some()) {
+            let (units, plane) = (cube_units(), comptime!(passes.plane.unwrap_or(1)));
+            let mut slots = Shared::<[f32]>::new_slice(comptime!(units / plane));
+            let own = team::reduce::<f32, N>(value, fold, Team::Plane);
+            if UNIT_POS_PLANE == 0 {
+                slots[PLANE_POS as usize] = own;
+            }
+            sync_cube();
+            let mut all = Vector::<f32, Const<1>>::new(if comptime!(fold == Fold::Sum) {
+                0.0f32.runtime()
+            } else {
+                own
+            });
+            for at in range_stepped(UNIT_POS_PLANE as usize, comptime!(units / plane), plane) {
+                all = combine::<f32, Const<1>>(all, Vector::new(slots[at]), fold);
+            }
+            sync_cube();
+            team::reduce::<f32, Const<1>>(all, fold, Team::Plane)
+        } else {
+            team::reduce::<f32, N>(value, fold, comptime!(passes.team))
         }
     }
 

@@ -101,7 +101,7 @@ impl MachineCode {
 }
 
 /// All that is wrong with the kernels of a variant that claims the instructions `claims`.
-pub(super) fn faults(kernels: &[MachineCode], claims: &[&str], arch: Arch) -> Vec<String> {
+pub fn faults(kernels: &[MachineCode], claims: &[&str], arch: Arch) -> Vec<String> {
     let mut faults = Vec::new();
     for kernel @ MachineCode { name, spilled_bytes, shared_bytes, .. } in kernels {
         if *spilled_bytes > 0 && TENSOR_CORES.iter().any(|instruction| kernel.count(instruction) > 0) {

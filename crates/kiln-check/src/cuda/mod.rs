@@ -15,7 +15,7 @@ use std::{
 use cubecl::{Compiler, CubeKernel, prelude::KernelId};
 use cubecl_cpp::{shared::CppCompiler, target::Cuda};
 use kiln_launch::{Case, Context, DType, Device, Operator, Tap, catch_panic};
-pub use machine_code::MachineCode;
+pub use machine_code::{MachineCode, faults};
 pub use target::Arch;
 pub use toolkit::Toolkit;
 
@@ -109,8 +109,7 @@ pub fn lint(
         }
         if finding.faults.is_empty() {
             let claims = operator.claims.iter().find(|(variant, _)| *variant == finding.variant);
-            finding.faults =
-                machine_code::faults(&finding.kernels, claims.map_or(&[], |claims| claims.1), arch);
+            finding.faults = faults(&finding.kernels, claims.map_or(&[], |claims| claims.1), arch);
         }
         finding
     };

@@ -47,9 +47,9 @@ impl Variant for Kernel {
         "mma_split",
         "mma_tma",
         "mma_tf32",
-        "mma_i8",
         "hopper",
         "hopper_model",
+        "mma_i8",
         "exact_cores",
         "exact_cubes",
     ];
@@ -86,6 +86,11 @@ impl Variant for Kernel {
             Self::Exact(_) => "exact_cubes",
         }
     }
+}
+
+impl Kernel {
+    /// The names of all but the last three, which take integers.
+    pub(crate) const FOR_FLOATS: &[&str] = Self::NAMES.split_at(Self::NAMES.len() - 3).0;
 }
 
 type Plans = Vec<Plan<Kernel>>;

@@ -6,9 +6,9 @@ use kiln::{
         prelude::{Im2colArgs, TensorMapFormat, TensorMapSwizzle, TiledArgs},
         server::{KernelResource, TensorMapBinding},
     },
-    ops::{Attention, Matmul},
+    ops::{Activation, Attention, Linear, Matmul},
 };
-use kiln_check::cuda::{Arch, Toolkit, compile, offline};
+use kiln_check::cuda::{Arch, Toolkit, compile, faults, offline};
 use kiln_launch::{
     Context, Tap, Tapped, TensorMapBuilder,
     tensor_map::{Slide, Swizzle},
@@ -67,15 +67,43 @@ fn the_driver_gets_a_descriptor_that_keeps_its_rules() {
     assert_eq!(map.elem_stride.to_vec(), [1, 1, 2, 1]);
 }
 
+fn toolkit() -> Option<Toolkit> {
+    let missing = |error: &String| {
+        assert!(std::env::var_os("CI").is_none(), "{error}");
+        say(&format!("\nNOT RUN, the offline CUDA compile: {error}"));
+    };
+    Toolkit::find().inspect_err(missing).ok()
+}
+
+/// The operators' own cases are too small for the wide tile, and row-major.
+#[test]
+fn the_wide_hopper_tile_compiles_cleanly_for_every_layout_and_epilogue() {
+    let Some(toolkit) = toolkit() else { return };
+    let (context, tap) = offline(Arch::Sm90a);
+    let blank = |shape: &[usize]| context.empty(shape, DType::BF16).unwrap();
+    let (x, row) = (blank(&[4096, 4096]), blank(&[4096]));
+    let sides = [x.clone(), x.transpose(0, 1).unwrap()];
+    for (a, b) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        context.run(&Matmul::new(&sides[a], &sides[b]), None, Some("hopper")).unwrap();
+    }
+    let fused = Linear::new(&x, &x).bias(&row).activation(Activation::Gelu).residual(&x);
+    let gated = Linear::new(&x, &blank(&[2, 4096, 4096])).gated().activation(Activation::Silu);
+    for op in [fused, gated] {
+        context.run(&op, None, Some("hopper")).unwrap();
+    }
+    context.event().wait().unwrap();
+    let kernels = tap.take();
+    assert_eq!(kernels.len(), 6);
+    for (index, launch) in kernels.iter().enumerate() {
+        let code = compile(&*launch.kernel, Arch::Sm90a, &toolkit).unwrap();
+        let claims = ["HGMMA.64x256x16", "UTMALDG.MULTICAST", "UTMASTG"];
+        assert_eq!(faults(&[code], &claims, Arch::Sm90a), [""; 0], "kernel {index}");
+    }
+}
+
 #[test]
 fn every_kind_of_box_compiles_to_tma() {
-    let toolkit = match Toolkit::find() {
-        Ok(toolkit) => toolkit,
-        Err(error) => {
-            assert!(std::env::var_os("CI").is_none(), "{error}");
-            return say(&format!("\nNOT RUN, the offline CUDA compile: {error}"));
-        }
-    };
+    let Some(toolkit) = toolkit() else { return };
     let h100 = offline(Arch::Sm90a);
     let has = |op: Probe, instruction: String| {
         let code = compile(&*launched(&h100, &op).kernel, Arch::Sm90a, &toolkit).unwrap();
