@@ -12,7 +12,7 @@ const PACKAGES: &[&str] = &[
     "cuda-nvrtc",
     "cuda-cudart-dev",
     "cuda-cccl",
-    "cuda-crt",
+    "cuda-crt-dev_linux-64",
     "cuda-nvcc-tools",
     "cuda-cuobjdump",
     "cuda-nvdisasm",
@@ -26,8 +26,11 @@ pub fn ensure() -> Result<PathBuf> {
     if let Some(chosen) = variable(VARIABLE) {
         return Ok(chosen);
     }
-    if !cfg!(target_os = "linux") {
-        return Err("the offline CUDA compile needs Linux".into());
+    if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+        return Err(format!(
+            "set-up has NVIDIA's compilers for x86-64 Linux only; name a toolkit in {VARIABLE}"
+        )
+        .into());
     }
     let prefix = tool_folder("cuda")?;
     if !["bin/ptxas", "bin/cuobjdump", "bin/nvdisasm", "lib/libnvrtc.so.13"]

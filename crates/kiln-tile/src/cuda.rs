@@ -42,7 +42,7 @@ impl cubecl_cpp::shared::OpToCPP<cubecl_cpp::target::Cuda> for CudaOp {
         let operation = self.get_operation().deref(ctx);
         // From the last, since `$1` begins `$10`.
         for (index, operand) in operation.operands().enumerate().collect::<Vec<_>>().into_iter().rev() {
-            text = text.replace(&format!("${index}"), &operand.name(ctx).to_string());
+            text = text.replace(&format!("${index}"), operand.name(ctx).as_ref());
         }
         match operation.results().next() {
             Some(result) => format!("{} = {text};\n", result.fmt_left(ctx)),

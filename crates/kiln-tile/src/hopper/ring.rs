@@ -84,7 +84,7 @@ impl<E: Numeric> Ring<E> {
             consumer = plane_broadcast(UNIT_POS / GROUP as u32, 0u32) as usize;
             if (UNIT_POS as usize) < count {
                 let warps = comptime!((staging.cluster * staging.consumers * GROUP / WARP) as u32);
-                let arrivals = select(UNIT_POS % 2 == 0, 1u32, warps);
+                let arrivals = select(UNIT_POS.is_multiple_of(2), 1u32, warps);
                 init_barrier(barriers + 8 * UNIT_POS, arrivals);
             }
             sync_cluster();
@@ -107,7 +107,7 @@ impl<E: Numeric> Ring<E> {
         if comptime!(self.staging.wgmma == Wgmma::Hardware) {
             instruction("setmaxnreg.dec.sync.aligned.u32 40;");
         }
-        UNIT_POS as usize % GROUP == 0
+        UNIT_POS.is_multiple_of(GROUP as u32)
     }
 
     /// Takes those registers.
@@ -283,7 +283,7 @@ fn sync_cluster() {
 
 /// Rounds two values to `E`, and writes them to `address` as one word.
 #[cube]
-#[allow(unused_variables, reason = "only the expansion uses them")]
+#[allow(unused_variables, clippy::extra_unused_type_parameters, reason = "only the expansion uses them")]
 fn store_pair<E: Numeric>(address: u32, first: f32, second: f32) {
     intrinsic!(|scope| {
         let half = half_name(E::elem_type(scope));

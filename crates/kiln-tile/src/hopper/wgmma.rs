@@ -170,7 +170,7 @@ fn holding(sums: &mut Array<f32>, #[comptime] len: usize, #[comptime] text: Stri
 }
 
 #[cube]
-#[allow(unused_variables, reason = "only the expansion uses them")]
+#[allow(unused_variables, clippy::extra_unused_type_parameters, reason = "only the expansion uses them")]
 fn from_shared<E: Numeric>(
     sums: &mut Array<f32>,
     #[comptime] len: usize,

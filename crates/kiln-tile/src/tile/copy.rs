@@ -1,6 +1,12 @@
 //! Boxes by an ordinary copy. A box is cut into vectors of up to 16 bytes, and neighbouring units take
 //! neighbouring vectors.
 
+#![allow(
+    clippy::needless_range_loop,
+    clippy::collapsible_if,
+    reason = "`#[cube]` takes neither iterators nor let chains"
+)]
+
 use cubecl::{intrinsic, prelude::*};
 use kiln_launch::tensor_map::{Form, Route, RouteExpand, Strided, TileMap};
 
@@ -152,9 +158,8 @@ pub fn unstage<E: Numeric>(staged: &[E], to: &mut [E], #[comptime] form: Form) {
     #[unroll]
     for round in 0..comptime!(count.div_ceil(units)) {
         let vector = round * units + UNIT_POS as usize;
-        if comptime!((round + 1) * units <= count) {
-            put::<E, N>(to, vector, staged[round], form);
-        } else if vector < count {
+        let whole = comptime!((round + 1) * units <= count);
+        if vector < count || whole {
             put::<E, N>(to, vector, staged[round], form);
         }
     }
