@@ -1,6 +1,8 @@
 //! kiln's benchmark, the replay of case files, and the checks of its kernels for a GPU.
 
 pub mod case_file;
+pub mod charts;
+pub mod devices;
 pub mod lint_cuda;
 pub mod model;
 pub mod operators;
@@ -8,10 +10,11 @@ pub mod overhead;
 pub mod peers;
 pub mod replay;
 pub mod report;
-pub mod roofline;
 pub mod run;
 pub mod self_test;
 pub mod timing;
+pub mod tune;
+pub mod tuning;
 
 use std::process::ExitCode;
 

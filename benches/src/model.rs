@@ -1,7 +1,9 @@
 //! The rows of a language model.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
-use kiln::{DType, Session, Tensor};
+use kiln::{DType, Session, Tensor, tune::Timing};
 use kiln_launch::Cost;
 use kiln_llama::{Config, Model, Sampler, Sequence, Source, Text};
 use serde_json::json;
@@ -18,6 +20,10 @@ const PASSAGE: &str = "A kiln is an oven for clay. The potter stacks it in the m
 /// The most by which the logits of two ways through the model may differ, relative to their length.
 const TOLERANCE: f64 = 1e-4;
 
+/// The most rounds of the counters' row, and the most time for them.
+const COUNTED_ROUNDS: usize = 150;
+const COUNTED_BUDGET: Duration = Duration::from_secs(60);
+
 /// A way to use the model. Each starts from an empty cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -25,17 +31,20 @@ pub enum Phase {
     Prefill,
     /// A token at a time, each followed by the choice of the next.
     Decode,
+    /// Decoding with the counters on, beside itself without them.
+    Counters,
 }
 
 impl Phase {
     /// Every phase.
-    pub const ALL: [Self; 2] = [Self::Prefill, Self::Decode];
+    pub const ALL: [Self; 3] = [Self::Prefill, Self::Decode, Self::Counters];
 
     /// The label of its row.
     pub fn label(self, model: &str) -> Label {
         let op = match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Counters => "counters",
         };
         Label { op, problem: format!("{model} tokens={}", self.tokens()), dtype: DType::F32 }
     }
@@ -44,6 +53,7 @@ impl Phase {
         match self {
             Self::Prefill => 512,
             Self::Decode => 64,
+            Self::Counters => 8,
         }
     }
 
@@ -51,7 +61,7 @@ impl Phase {
     fn step(self) -> usize {
         match self {
             Self::Prefill => self.tokens(),
-            Self::Decode => 1,
+            Self::Decode | Self::Counters => 1,
         }
     }
 }
@@ -98,11 +108,42 @@ impl Subject {
         );
 
         let label = phase.label(&self.name);
+        if phase == Phase::Counters {
+            return self.counted(label, &mut || run(phase.step()).map(drop));
+        }
         let attrs = json!({ "model": self.source.folder(), "tokens": tokens, "step": phase.step() });
         let entrants = peers.enter(&Task { op: label.op, attrs, inputs: Default::default(), expected })?;
         let ours = timing::local(|| run(phase.step()).map(drop), || Ok(self.session.sync()?));
         let mut row = Row::measure(label, &self.session, "default", self.cost(phase), ours, entrants)?;
         row.tokens = Some(tokens.len());
+        Ok(row)
+    }
+
+    /// Times `run` in many close rounds, since the machine's own noise is far above the cost of counting.
+    fn counted(&self, label: Label, run: &mut dyn FnMut() -> Result<()>) -> Result<Row> {
+        let mut time = |timing: Option<Timing>| -> Result<f64> {
+            let counters = timing.map(|timing| self.session.counters(timing)).transpose()?;
+            let start = Instant::now();
+            run()?;
+            let seconds = start.elapsed().as_secs_f64();
+            let report = counters.map(|counters| counters.report()).transpose()?;
+            ensure!(report.is_none_or(|report| !report.operators.is_empty()), "nothing was counted");
+            Ok(seconds)
+        };
+        let ways = [Some(Timing::Sampled), None, Some(Timing::Every)];
+        let (mut samples, start) = ([const { Vec::new() }; 3], Instant::now());
+        for round in (0..COUNTED_ROUNDS).take_while(|&round| round < 3 || start.elapsed() < COUNTED_BUDGET) {
+            for way in (0..3).map(|turn| (round + turn) % 3) {
+                samples[way].push(time(ways[way])?);
+            }
+        }
+        let ours = timing::Timing::of(samples[0].clone());
+        let beside = |way: usize| {
+            let ratios = samples[way].iter().zip(&samples[0]).map(|(theirs, ours)| theirs / ours);
+            ours.median * timing::Timing::of(ratios.collect()).median
+        };
+        let mut row = Row::new(label, &self.session, "default", Cost::default(), ours);
+        row.peers.extend([("off", beside(1)), ("timing-every-call", beside(2))]);
         Ok(row)
     }
 

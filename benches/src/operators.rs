@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Error, Result};
 use kiln::{DType, Session, Tensor};
-use kiln_check::{Allowance, blank_call};
+use kiln_check::Allowance;
 use kiln_launch::{Call, Case, Operator};
 
 use crate::{
@@ -30,7 +30,7 @@ pub fn first_guess(
     case: &Case,
     unproven: bool,
 ) -> Result<Option<&'static str>> {
-    let variants = blank_call(operator, session.context(), case)?.variants(session.device());
+    let variants = operator.blank(session.context(), case)?.variants(session.device());
     let looked_at = variants.into_iter().take(if unproven { 1 } else { usize::MAX });
     Ok({ looked_at }.find(|variant| operator.unproven.contains(variant) == unproven))
 }

@@ -3,14 +3,13 @@
 use std::{collections::BTreeMap, fmt};
 
 use anyhow::Result;
-use kiln::{DType, Session};
+use kiln::{DType, Session, tune::Figures};
 use kiln_launch::Cost;
 use serde::Serialize;
 
 use crate::{
     peers::{Entrant, Peers},
-    roofline::Roofline,
-    timing::{Contestant, race},
+    timing::{Contestant, Timing, race},
 };
 
 /// What a row measures.
@@ -30,30 +29,54 @@ impl fmt::Display for Label {
     }
 }
 
+impl Label {
+    /// Whether it holds every word of `filter`.
+    pub fn matches(&self, filter: &str) -> bool {
+        filter.split_whitespace().all(|word| self.to_string().contains(word))
+    }
+}
+
 /// One measurement.
 #[derive(Clone, Debug, Serialize)]
 pub struct Row {
+    /// What was timed.
     #[serde(flatten)]
-    label: Label,
+    pub label: Label,
     backend: &'static str,
     variant: &'static str,
-    seconds: f64,
+    /// The median time.
+    pub seconds: f64,
     spread: f64,
-    flops: usize,
-    bytes: usize,
+    /// The least operations that it takes.
+    pub flops: usize,
+    /// The least bytes that it moves.
+    pub bytes: usize,
     /// The number of tokens, in a model's rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<usize>,
-    peers: BTreeMap<&'static str, f64>,
+    /// Each peer's median time.
+    pub peers: BTreeMap<&'static str, f64>,
 }
 
 impl Row {
+    /// A row with no peers yet.
+    pub fn new(
+        label: Label,
+        session: &Session,
+        variant: &'static str,
+        Cost { flops, bytes }: Cost,
+        timing: Timing,
+    ) -> Self {
+        let (backend, Timing { median: seconds, spread }) = (session.backend(), timing);
+        Self { label, backend, variant, seconds, spread, flops, bytes, tokens: None, peers: BTreeMap::new() }
+    }
+
     /// Times `ours` in turns with `peers`.
     pub fn measure<'a>(
         label: Label,
         session: &Session,
         variant: &'static str,
-        Cost { flops, bytes }: Cost,
+        cost: Cost,
         ours: Contestant<'a>,
         peers: Vec<Entrant<'a>>,
     ) -> Result<Self> {
@@ -61,45 +84,35 @@ impl Row {
         contestants.insert(0, ours);
         let timings = race(&mut contestants)?;
         let peers = names.into_iter().zip(timings[1..].iter().map(|timing| timing.median)).collect();
-        let (seconds, spread) = (timings[0].median, timings[0].spread);
-        Ok(Self {
-            label,
-            backend: session.backend(),
-            variant,
-            seconds,
-            spread,
-            flops,
-            bytes,
-            tokens: None,
-            peers,
-        })
+        Ok(Self { peers, ..Self::new(label, session, variant, cost, timings[0]) })
     }
 
     /// Its line of the table. The rate is that of whichever limit of `roofline` is the nearer.
-    pub fn line(&self, roofline: Roofline) -> String {
+    pub fn line(&self, roofline: Figures) -> String {
         let (flops, bytes) = (self.flops as f64 / self.seconds, self.bytes as f64 / self.seconds);
         let (compute, memory) = (flops / roofline.flops, bytes / roofline.bytes);
-        let rate = match compute > memory {
-            true => format!("{:.1} GFLOP/s", flops / 1e9),
-            false => format!("{:.1} GB/s   ", bytes / 1e9),
+        let share = format!("{:.0}%", compute.max(memory) * 100.0);
+        let (rate, share) = match compute > memory {
+            true => (format!("{:.1} GFLOP/s", flops / 1e9), share),
+            false if self.bytes == 0 => Default::default(),
+            false => (format!("{:.1} GB/s   ", bytes / 1e9), share),
+        };
+        let time = match self.seconds < 1e-4 {
+            true => format!("{:.3} µs", self.seconds * 1e6),
+            false => format!("{:.3} ms", self.seconds * 1e3),
         };
         let tokens = self.tokens.map(|tokens| format!("{:.1} tok/s", tokens as f64 / self.seconds));
         let ratios =
             self.peers.iter().map(|(name, seconds)| format!("{:.2}x {name}", seconds / self.seconds));
-        let cells = [
-            self.variant.to_string(),
-            format!("{:.3} ms", self.seconds * 1e3),
-            format!("{:.1}%", self.spread * 100.0),
-            rate,
-            format!("{:.0}%", compute.max(memory) * 100.0),
-            tokens.into_iter().chain(ratios).collect::<Vec<_>>().join(", "),
-        ];
+        let rest = tokens.into_iter().chain(ratios).collect::<Vec<_>>().join(", ");
+        let cells =
+            [self.variant.to_string(), time, format!("{:.1}%", self.spread * 100.0), rate, share, rest];
         columns(&self.label.to_string(), cells.each_ref().map(String::as_str))
     }
 }
 
 /// What stands above the rows.
-pub fn heading(session: &Session, roofline: Roofline, peers: &Peers) -> String {
+pub fn heading(session: &Session, roofline: Figures, peers: &Peers) -> String {
     let (flops, bytes) = (roofline.flops / 1e9, roofline.bytes / 1e9);
     let mut lines = vec![format!(
         "{} on {}: roofline {flops:.0} GFLOP/s, {bytes:.1} GB/s",

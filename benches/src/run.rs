@@ -1,19 +1,26 @@
 //! The benchmark's options, and its run.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use kiln::{Session, ops};
+use kiln::{
+    Session, ops,
+    tune::{Figures, Policy},
+};
 
 use crate::{
+    charts,
     model::{self, Phase},
     operators,
     overhead::Overhead,
     peers::Peers,
     report::{self, Label, Row},
-    roofline::Roofline,
+    tuning,
 };
+
+/// The time that each limit of the roofline is measured for.
+const ROOFLINE: Duration = Duration::from_millis(1500);
 
 /// Checks and times kiln's operators and a language model.
 #[derive(Parser)]
@@ -40,6 +47,9 @@ pub struct Options {
     /// Also write the rows to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// The folder for the charts; by default `charts`, beside this program
+    #[arg(long, value_name = "FOLDER")]
+    charts: Option<PathBuf>,
     /// The model of the rows `prefill` and `decode`: a folder, or a name on the Hugging Face hub
     #[arg(long, default_value = kiln_llama::DEFAULT_MODEL)]
     model: String,
@@ -47,9 +57,10 @@ pub struct Options {
 
 /// Measures the rows that `options` choose, and prints them.
 pub fn run(options: &Options) -> Result<()> {
-    let wanted =
-        |label: Label| options.filter.split_whitespace().all(|word| label.to_string().contains(word));
+    let wanted = |label: Label| label.matches(&options.filter);
     let session = Session::named(&options.backend)?;
+    // The figures must not depend on what the user's cache holds.
+    session.tuner().set_policy(Policy::Heuristic);
     let cases = ops::ALL
         .iter()
         .flat_map(|op| (op.benchmarks)(session.device()).into_iter().map(move |case| (op, case)));
@@ -58,7 +69,12 @@ pub fn run(options: &Options) -> Result<()> {
     let wanted = |label| others && wanted(label);
     let phases: Vec<_> = Phase::ALL.into_iter().filter(|phase| wanted(phase.label(&options.model))).collect();
     let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
-    ensure!(cases.len() + overheads.len() + phases.len() > 0, "no row matches `{}`", options.filter);
+    let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
+    ensure!(
+        cases.len() + overheads.len() + tasks.len() + phases.len() > 0,
+        "no row matches `{}`",
+        options.filter
+    );
 
     // The file is written after every row, so that a late failure loses nothing.
     let save = |rows: &[Row]| match &options.json {
@@ -72,7 +88,12 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let mut rows = Vec::new();
     save(&rows)?;
-    let roofline = Roofline::measure(&session)?;
+    let folder = options
+        .charts
+        .clone()
+        .map_or_else(|| std::env::current_exe().map(|path| path.with_file_name("charts")), Ok)?;
+    fs::create_dir_all(&folder).with_context(|| format!("cannot write {}", folder.display()))?;
+    let roofline = Figures::measure(session.context(), ROOFLINE)?;
     println!("{}", report::heading(&session, roofline, &peers));
     let mut record = |row: Row| {
         println!("{}", row.line(roofline));
@@ -90,11 +111,17 @@ pub fn run(options: &Options) -> Result<()> {
     for kind in overheads {
         record(kind.measure(&session).with_context(|| kind.label())?)?;
     }
+    for task in tasks {
+        task.measure(&session).with_context(|| task.label())?.into_iter().try_for_each(&mut record)?;
+    }
     if !phases.is_empty() {
         let subject = model::Subject::load(&session, &options.model)?;
         for phase in phases {
             record(subject.measure(phase, &peers).with_context(|| phase.label(&options.model))?)?;
         }
+    }
+    for path in charts::write(&folder, &session.device().name, roofline, &rows)? {
+        println!("chart: {}", path.display());
     }
     Ok(())
 }

@@ -9,6 +9,8 @@ use anyhow::Result;
 
 /// The least length of a sample, in seconds.
 const SAMPLE: f64 = 0.1;
+/// The same, for a row that is made of many races.
+pub const BRIEF: f64 = 0.005;
 
 /// Rounds go on up to this number...
 const MOST_ROUNDS: usize = 15;
@@ -30,19 +32,18 @@ pub struct Timing {
     pub median: f64,
     /// The distance between their quartiles, as a share of the median.
     pub spread: f64,
-    /// The fastest sample, in seconds.
-    pub best: f64,
 }
 
 impl Timing {
-    fn of(mut samples: Vec<f64>) -> Self {
+    /// That of these samples.
+    pub fn of(mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
         let quantile = |share: f64| {
             let at = share * (samples.len() - 1) as f64;
             samples[at as usize] * (1.0 - at.fract()) + samples[at.ceil() as usize] * at.fract()
         };
         let median = quantile(0.5);
-        Self { median, spread: (quantile(0.75) - quantile(0.25)) / median, best: samples[0] }
+        Self { median, spread: (quantile(0.75) - quantile(0.25)) / median }
     }
 }
 
@@ -63,7 +64,13 @@ pub fn local<'a>(
 
 /// Warms each contestant up, and then samples them in turns.
 pub fn race(contestants: &mut [Contestant]) -> Result<Vec<Timing>> {
-    let calls = contestants.iter_mut().map(calibrate).collect::<Result<Vec<_>>>()?;
+    race_by(contestants, SAMPLE)
+}
+
+/// Like [`race`], with samples of at least `sample` seconds.
+pub fn race_by(contestants: &mut [Contestant], sample: f64) -> Result<Vec<Timing>> {
+    let calls =
+        contestants.iter_mut().map(|contestant| calibrate(contestant, sample)).collect::<Result<Vec<_>>>()?;
     let mut samples = vec![Vec::new(); contestants.len()];
     let start = Instant::now();
     for round in 0..MOST_ROUNDS {
@@ -78,15 +85,15 @@ pub fn race(contestants: &mut [Contestant]) -> Result<Vec<Timing>> {
 }
 
 /// The number of calls that fill a sample.
-fn calibrate(contestant: &mut Contestant) -> Result<usize> {
+fn calibrate(contestant: &mut Contestant, sample: f64) -> Result<usize> {
     contestant(1)?;
     let mut calls = 1;
     loop {
         let seconds = contestant(calls)?;
-        if seconds >= SAMPLE {
+        if seconds >= sample {
             return Ok(calls);
         }
-        calls = (calls as f64 * (1.2 * SAMPLE / seconds).min(100.0)).ceil() as usize;
+        calls = (calls as f64 * (1.2 * sample / seconds).min(100.0)).ceil() as usize;
     }
 }
 
@@ -99,7 +106,7 @@ mod tests {
     #[test]
     fn an_outlier_moves_neither_median_nor_spread() {
         let timing = Timing::of(vec![5.0, 1000.0, 4.0, 3.0, 1.0]);
-        assert_eq!(timing, Timing { median: 4.0, spread: 0.5, best: 1.0 });
+        assert_eq!(timing, Timing { median: 4.0, spread: 0.5 });
     }
 
     #[test]

@@ -81,14 +81,71 @@ fn every_case_gets_its_result_or_its_error() {
 fn the_benchmark_writes_the_rows_that_its_filter_names() {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("rows.json");
-    let output = bench(&["--filter", "matmul a=256x256", "--json", file.to_str().unwrap()]);
+    let output = bench(&[
+        "--filter",
+        "matmul a=256x256",
+        "--json",
+        file.to_str().unwrap(),
+        "--charts",
+        folder.path().to_str().unwrap(),
+    ]);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let rows: Vec<Value> = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     let [row] = &rows[..] else { panic!("{rows:?}") };
     let fields = ["op", "problem", "dtype", "flops", "peers"].map(|field| &row[field]);
     assert_eq!(json!(fields), json!(["matmul", "a=256x256 b=256x256", "f32", 1 << 25, {}]));
     assert!(row["backend"].is_string() && row["variant"].is_string() && row["seconds"].is_f64());
+    let chart = fs::read_to_string(folder.path().join("roofline.svg")).unwrap();
+    assert!(chart.starts_with("<svg") && chart.contains("matmul f32 a=256x256 b=256x256: "), "{chart}");
     refused(bench(&["--filter", "levitate"]), "no row matches");
+}
+
+/// `kiln-probe`, with its cache in `cache`.
+fn probe(cache: &Path, options: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_kiln-probe"));
+    command.args(options).env("KILN_CACHE_DIR", cache);
+    command
+}
+
+#[track_caller]
+fn printed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+#[test]
+fn the_list_of_devices_has_figures_and_a_reason_and_obeys_the_environment() {
+    let cache = TempDir::new().unwrap();
+    let devices = || probe(cache.path(), &["devices", "--json"]);
+    let survey: Value = serde_json::from_str(&printed(&mut devices())).unwrap();
+    let found = survey["devices"].as_array().unwrap();
+    assert!(survey["choice"].is_u64() && survey["reason"].is_string(), "{survey}");
+    for device in found {
+        assert!(device["figures"]["flops"].as_f64().unwrap() > 0.0, "{survey}");
+        let named: Value = serde_json::from_str(&printed(
+            devices().env("KILN_BACKEND", device["backend"].as_str().unwrap()),
+        ))
+        .unwrap();
+        assert_eq!(
+            named["devices"][named["choice"].as_u64().unwrap() as usize]["backend"],
+            device["backend"]
+        );
+        // The second run takes the figures from the cache.
+        assert!(named["devices"].as_array().unwrap().contains(device), "{named} {survey}");
+    }
+    refused(devices().env("KILN_BACKEND", "tpu").output().unwrap(), "`tpu`: KILN_BACKEND names it");
+    refused(probe(cache.path(), &["variants"]).env("KILN_TUNE", "fast").output().unwrap(), "choose from hot");
+}
+
+#[test]
+fn tuning_ahead_fills_the_cache_once() {
+    let cache = TempDir::new().unwrap();
+    let options = ["tune", "--backend", "cpu", "--filter", "matmul a=2x576"];
+    assert!(printed(&mut probe(cache.path(), &options)).contains("Tuned 2 problems"));
+    assert!(printed(&mut probe(cache.path(), &options)).contains("Tuned 0 problems"));
+    refused(probe(&cache.path().join("tuning.json/below"), &options).output().unwrap(), "cannot write");
+    refused(probe(cache.path(), &["tune", "--budget", "NaN"]).output().unwrap(), "--budget");
 }
 
 #[test]

@@ -89,6 +89,7 @@ def bench(options, variants):
     halfway = (time.monotonic() + options.deadline) / 2
     for extra, deadline in ((["--unproven"], halfway), ([], options.deadline)):
         command = [PROBE, "bench", "--backend", options.backend, "--filter", options.filter, "--json", rows]
+        command += ["--charts", options.out / ("unproven-charts" if extra else "charts")]
         outcome, out = execute([*command, "--operators", "--peer", "pytorch", *extra], deadline)
         print(out, end="", flush=True)
         outcome["rows"] = json.loads(rows.read_text() or "[]") if rows.exists() else []

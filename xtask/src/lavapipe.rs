@@ -46,6 +46,10 @@ pub fn ensure() -> Result<Variables> {
     ])
 }
 
+pub fn is_installed() -> bool {
+    tool_folder("lavapipe").is_ok_and(|prefix| driver(&prefix).is_some())
+}
+
 fn driver(prefix: &Path) -> Option<PathBuf> {
     let has_loader = prefix.join("lib/libvulkan.so.1").exists();
     named_in(&prefix.join("share/vulkan/icd.d"), "lvp_icd").filter(|_| has_loader)

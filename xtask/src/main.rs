@@ -23,6 +23,8 @@ Usage: cargo xtask TASK [OPTIONS]
   generate   Run a language model on kiln's kernels
   test       Run all tests; options go to `cargo test`
   bench      Time the operators and the model, with --peers beside other libraries
+  devices    Show each device, its measured figures, and the one that is chosen
+  tune       Fill the tuning cache ahead of time
   replay     Run case files through kiln
   new-op     Start a crate for an operator NAME, in examples/ or with --in FOLDER
   lint       Check formatting, clippy, and each backend feature alone
@@ -32,7 +34,7 @@ Usage: cargo xtask TASK [OPTIONS]
              --peers: also the benchmark's peers
              --undo-llvm: remove the link from CubeCL to the system's LLVM
 
-generate, bench, replay and lint-cuda explain their options with --help.";
+generate, bench, devices, tune, replay and lint-cuda explain their options with --help.";
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1);
@@ -44,7 +46,9 @@ fn main() -> ExitCode {
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
         Some("lint") => llvm::ensure().and_then(|()| cargo::lint()).map(|()| ExitCode::SUCCESS),
-        Some("lint-cuda") => program("kiln-probe", &[std::slice::from_ref(&task), &options].concat()),
+        Some("lint-cuda" | "devices" | "tune") => {
+            program("kiln-probe", &[std::slice::from_ref(&task), &options].concat())
+        }
         Some("pack") => pack::pack(&options).map(|()| ExitCode::SUCCESS),
         Some("new-op") => scaffold::new_op(&options).map(|()| ExitCode::SUCCESS),
         Some("setup") => setup(&options).map(|()| ExitCode::SUCCESS),
@@ -82,7 +86,10 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     let mut command = Command::new(cargo::build(name)?);
     let has = |option: &str| options.iter().any(|word| word == option);
     let on_wgpu = options.windows(2).any(|pair| pair == ["--backend", "wgpu"]) || has("--backend=wgpu");
-    if on_wgpu {
+    if on_wgpu
+        || std::env::var_os("KILN_BACKEND").is_some_and(|backend| backend == "wgpu")
+        || has("devices") && lavapipe::is_installed()
+    {
         command.envs(lavapipe::ensure()?);
     }
     if name == "kiln-bench" && (has("--peers") || has("--peer")) {
@@ -100,6 +107,10 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
 fn test(options: &[OsString]) -> Result<ExitCode> {
     llvm::ensure()?;
     let mut command = cargo::workspace("test");
+    // Tests neither read the user's tuning cache nor change it.
+    let cache = std::env::current_exe()?.with_file_name("test-tuning");
+    let _ = std::fs::remove_dir_all(&cache);
+    command.env("KILN_CACHE_DIR", cache).env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
     match lavapipe::ensure() {
         Ok(variables) => cargo::run_tests_with(&mut command, &variables),
         Err(error) if std::env::var_os("CI").is_some() => return Err(error),

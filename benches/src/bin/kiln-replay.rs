@@ -29,6 +29,8 @@ fn main() -> ExitCode {
 
 fn run(options: &Options) -> anyhow::Result<()> {
     let session = Session::named(&options.backend)?;
+    // A case must give the same result whatever the cache holds.
+    session.tuner().set_policy(kiln::tune::Policy::Heuristic);
     let outcomes = replay(&session, options.variant.as_deref(), &options.cases, &options.results)?;
     let [ran, refused, unsupported] =
         Outcome::ALL.map(|kind| outcomes.iter().filter(|&&one| one == kind).count());

@@ -96,6 +96,10 @@ impl Op for ArgMax {
         Cost { flops: axis.input.numel(), bytes: axis.input.bytes() + output.bytes() }
     }
 
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("dim", problem.axis.dim)]
+    }
+
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let x = self.x.to_f64()?;
         let beats = |a: f64, b: f64| a > b || a.is_nan() && !b.is_nan();

@@ -3,14 +3,13 @@
 //! Inputs lie in buffers of NaN, so a read outside a view shows in the result. Outputs lie in
 //! buffers of a poison value, so a missed or a stray write shows too.
 
-mod compare;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod place;
 mod report;
 mod suite;
 
-pub use kiln_launch::Operator;
+pub use kiln_launch::{Allowance, Operator, compare};
 use kiln_launch::{Call, Case, Context, DType, Draw};
 use proptest::{
     collection::vec,
@@ -18,9 +17,8 @@ use proptest::{
     test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner},
 };
 
-pub use compare::{Allowance, compare};
+pub use place::dense_inputs;
 use place::{Placed, Placement};
-pub use place::{blank_call, dense_inputs};
 pub use report::Report;
 pub use suite::{assert_conforms, present, say};
 
@@ -91,6 +89,9 @@ fn check_case(
     let mut variants = call.variants(context.device());
     if variants.iter().all(|variant| operator.unproven.contains(variant)) {
         return Err("it has no proven plan".into());
+    }
+    if (1..variants.len()).any(|at| variants[..at].contains(&variants[at])) {
+        return Err(format!("two of its plans have one name: {variants:?}").into());
     }
     variants.retain(|name| effort.variant.map_or(!operator.unproven.contains(name), |only| only == *name));
     if variants.is_empty() || call.cost().flops.saturating_add(call.cost().bytes) > effort.most_work {

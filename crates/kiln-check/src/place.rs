@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kiln_launch::{Call, Case, Context, DType, Draw, Fill, Input, Layout, Operator, Output, Result, Tensor};
+use kiln_launch::{Case, Context, DType, Draw, Fill, Input, Layout, Output, Result, Tensor};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 /// What surrounds an output, and fills it at first. Every type holds it exactly, and unlike NaN it
@@ -139,10 +139,4 @@ pub(crate) fn inputs(
 /// The tensors of `case`, row-major, with values drawn from `seed`.
 pub fn dense_inputs(context: &Context, case: &Case, seed: u64) -> Result<BTreeMap<String, Tensor>> {
     tensors(case, seed, |input, values| context.tensor_from_f64(values, &input.shape, input.dtype))
-}
-
-/// The call of `case` on tensors with unspecified contents, to ask for its plans.
-pub fn blank_call(operator: &Operator, context: &Context, case: &Case) -> Result<Box<dyn Call>> {
-    let blank = |input: &Input| Ok((input.name.to_string(), context.empty(&input.shape, input.dtype)?));
-    operator.call(case.inputs.iter().map(blank).collect::<Result<_>>()?, case.attrs.clone())
 }

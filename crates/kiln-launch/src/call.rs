@@ -1,10 +1,13 @@
 //! Operators with their types erased, so that one list can hold them all.
 
-use std::collections::BTreeMap;
+use std::{cell::Cell, collections::BTreeMap};
 
 use serde_json::{Map, Value};
 
-use crate::{Args, Case, Context, Cost, DType, Device, Draw, Listed, Op, Output, Result, Tensor, Variant};
+use crate::{
+    Args, Case, Context, Cost, DType, Device, Draw, Input, Listed, Op, Output, Result, Tensor, Variant,
+    choice::Want,
+};
 
 /// An entry in a list of operators: all that tests, benchmarks and replay need of an [`Op`].
 #[derive(Clone, Copy)]
@@ -62,6 +65,13 @@ impl Operator {
         args.finish()?;
         Ok(call)
     }
+
+    /// The call of `case` on tensors with unspecified contents, to ask for its cost and its plans.
+    pub fn blank(&self, context: &Context, case: &Case) -> Result<Box<dyn Call>> {
+        let blank =
+            |input: &Input| Ok((input.name.to_string(), context.unallocated(&input.shape, input.dtype)?));
+        self.call(case.inputs.iter().map(blank).collect::<Result<_>>()?, case.attrs.clone())
+    }
 }
 
 /// A checked call of some operator.
@@ -78,6 +88,8 @@ pub trait Call {
     fn slack(&self, device: &Device, variant: &str) -> Result<f64>;
     /// [`Context::run`].
     fn run(&self, context: &Context, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor>;
+    /// The variant that [`run`](Self::run) would take if it were given none. Choosing it may tune.
+    fn choice(&self, context: &Context) -> Result<&'static str>;
     /// [`Op::reference`].
     fn reference(&self) -> Result<Vec<f64>>;
 }
@@ -106,11 +118,24 @@ impl<O: Op> Call for Checked<O> {
 
     fn slack(&self, device: &Device, variant: &str) -> Result<f64> {
         let plan = O::plans(&self.problem, device).into_iter().find(|plan| plan.variant.name() == variant);
-        plan.map_or(Ok(0.0), |plan| self.op.slack(&self.problem, &plan.variant))
+        let failure = Cell::new(None);
+        let largest = |name: &str| {
+            let inputs = self.op.inputs().into_iter().filter(|(input, _)| *input == name);
+            let values =
+                inputs.flat_map(|(_, input)| input.to_f64().map_err(|error| failure.set(Some(error))));
+            values.flatten().fold(0.0, |largest, value| value.abs().max(largest))
+        };
+        let slack = plan.map_or(0.0, |plan| O::slack(&self.problem, &plan.variant, &largest));
+        failure.take().map_or(Ok(slack), Err)
     }
 
     fn run(&self, context: &Context, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
         context.run(&self.op, out, variant)
+    }
+
+    fn choice(&self, context: &Context) -> Result<&'static str> {
+        let (problem, out) = context.check(&self.op, None)?;
+        Ok(context.plan(&self.op, &problem, &out, Want::Best { calls: 1 })?.note.variant)
     }
 
     fn reference(&self) -> Result<Vec<f64>> {

@@ -7,7 +7,7 @@ use num_traits::AsPrimitive;
 
 use crate::{
     Check, DType, Device, Element, Error, Grid, KernelHandle, Launch, Layout, Op, Output, Plan, Result,
-    Tensor, Variant, dtype::with_element, queue::Queue, runner::Job, storage::Storage, stream::Stream,
+    Tensor, choice::Planned, dtype::with_element, job::Job, queue::Queue, storage::Storage, stream::Stream,
 };
 
 /// A stream of work on a device, to create tensors and run operators on. Clones are the same stream.
@@ -63,16 +63,16 @@ impl Context {
     }
 
     /// Queues `op`, and gives its result: `out` if there is one, else a new tensor. `variant` names
-    /// the variant to use in place of the best guess.
+    /// the variant to use in place of the chooser's, or of the best guess.
     pub fn run<O: Op>(&self, op: &O, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
         let (problem, out) = self.check(op, out)?;
-        let plan = self.plan::<O>(&problem, variant)?;
-        self.launch(op, &problem, &plan, &out)?;
+        let planned = self.plan(op, &problem, &out, variant.into())?;
+        self.launch(op, &problem, &planned, &out)?;
         Ok(out)
     }
 
     /// Plans `op` and compiles its kernels, by running it once into a temporary. `variant` names the
-    /// variant to use in place of the best guess.
+    /// variant to use in place of the chooser's, or of the best guess.
     pub fn prepare<O: Op>(&self, op: &O, variant: Option<&str>) -> Result<KernelHandle<O>> {
         KernelHandle::prepare(self, op, variant)
     }
@@ -89,7 +89,7 @@ impl Context {
         let mut launch = Launch::new(name, self, &plan, &[], None)?;
         kernels(&mut launch)?;
         let job = launch.finish()?;
-        self.queue().push(job, 0)
+        self.queue().push(job)
     }
 
     /// Waits until all of this stream's work has run. A failed operator is reported when its result is read,
@@ -112,37 +112,21 @@ impl Context {
         Ok((problem, out.clone()))
     }
 
-    pub(crate) fn plan<O: Op>(
-        &self,
-        problem: &O::Problem,
-        variant: Option<&str>,
-    ) -> Result<Plan<O::Variant>> {
-        let mut plans = O::plans(problem, self.device());
-        let names = plans.iter().map(|plan| plan.variant.name());
-        let wanted = |name| variant.map_or(!O::Variant::UNPROVEN.contains(&name), |variant| variant == name);
-        match names.clone().position(wanted) {
-            Some(index) => Ok(plans.swap_remove(index)),
-            None => Err(Error::UnsupportedVariant {
-                op: O::NAME,
-                variant: variant.unwrap_or("any").to_string(),
-                available: names.collect::<Vec<_>>().join(", "),
-            }),
-        }
-    }
-
     /// The job of a checked call. An empty result takes no kernel.
     pub(crate) fn job<O: Op>(
         &self,
         op: &O,
         problem: &O::Problem,
-        plan: &Plan<O::Variant>,
+        Planned { plan, note }: &Planned<O::Variant>,
         out: &Tensor,
     ) -> Result<Job> {
         let mut launch = Launch::new(O::NAME, self, plan, &op.inputs(), Some(out))?;
         if out.numel() > 0 {
             op.launch(&mut launch, problem, &plan.variant, out)?;
         }
-        launch.finish()
+        let mut job = launch.finish()?;
+        job.effect.note = *note;
+        Ok(job)
     }
 
     /// Queues a checked call.
@@ -150,21 +134,21 @@ impl Context {
         &self,
         op: &O,
         problem: &O::Problem,
-        plan: &Plan<O::Variant>,
+        planned: &Planned<O::Variant>,
         out: &Tensor,
     ) -> Result<()> {
         if out.numel() == 0 {
             return Ok(());
         }
-        let job = self.job(op, problem, plan, out)?;
-        self.queue().push(job, O::cost(problem).bytes)
+        let job = self.job(op, problem, planned, out)?;
+        self.queue().push(job)
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
         self.0.queue()
     }
 
-    fn unallocated(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    pub(crate) fn unallocated(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         self.device().storage_type(dtype)?;
         let layout = Layout::contiguous(shape)?;
         let bytes = layout.numel() * dtype.size();

@@ -51,6 +51,12 @@ impl DType {
         with_element!(self, T => size_of::<T>())
     }
 
+    /// `values`, rounded to this type, as native-endian bytes.
+    pub fn encode(self, values: impl IntoIterator<Item = f64>) -> Vec<u8> {
+        let values = values.into_iter();
+        with_element!(self, T => bytemuck::cast_slice(&values.map(|value| value.as_()).collect::<Vec<T>>()).to_vec())
+    }
+
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         Self::FLOATS.contains(&self)

@@ -7,8 +7,9 @@ use std::{
 
 use crate::{
     Check, Context, DType, Error, Layout, Op, Plan, Result, Tensor, Variant,
+    choice::Planned,
+    job::{Effect, Job, Kernels},
     packed::Packed,
-    runner::{Effect, Job, Kernels},
 };
 
 /// The most arrangements of tensors for which a handle keeps packed arguments.
@@ -20,7 +21,7 @@ pub struct KernelHandle<O: Op>(Arc<Prepared<O>>);
 struct Prepared<O: Op> {
     context: Context,
     problem: O::Problem,
-    plan: Plan<O::Variant>,
+    planned: Planned<O::Variant>,
     known: [OnceLock<Arrangement>; ARRANGEMENTS],
 }
 
@@ -55,7 +56,7 @@ impl<O: Op> Prepared<O> {
     /// The packed launches of a checked call, if it can have any.
     fn packed(&self, op: &O, inputs: &[(&'static str, &Tensor)], out: &Tensor) -> Option<Arc<[Packed]>> {
         let arrange = || {
-            let job = self.context.job(op, &self.problem, &self.plan, out).ok();
+            let job = self.context.job(op, &self.problem, &self.planned, out).ok();
             // A lent value's buffers are not among the call's tensors.
             let plain = |job: &Job| (job.effect.inputs.len(), job.effect.outputs.len()) == (inputs.len(), 1);
             let packed = job.filter(plain).and_then(|job| job.pack(&self.context.client()));
@@ -73,10 +74,10 @@ impl<O: Op> Prepared<O> {
 impl<O: Op> KernelHandle<O> {
     pub(crate) fn prepare(context: &Context, op: &O, variant: Option<&str>) -> Result<Self> {
         let (problem, out) = context.check(op, None)?;
-        let plan = context.plan::<O>(&problem, variant)?;
+        let planned = context.plan(op, &problem, &out, variant.into())?;
         // CubeCL compiles a kernel only by launching it. The inputs' contents may mean nothing yet, so
         // a bad index in them is nobody's concern.
-        let job = context.job(op, &problem, &plan, &out)?;
+        let job = context.job(op, &problem, &planned, &out)?;
         Check(O::NAME).argument(job.effect.outputs.len() == 1, || {
             "it cannot be prepared, because running it would change a lent value".into()
         })?;
@@ -85,7 +86,7 @@ impl<O: Op> KernelHandle<O> {
             _ => Ok(Self(Arc::new(Prepared {
                 context: context.clone(),
                 problem,
-                plan,
+                planned,
                 known: Default::default(),
             }))),
         }
@@ -93,12 +94,12 @@ impl<O: Op> KernelHandle<O> {
 
     /// The name of the variant that it runs.
     pub fn variant(&self) -> &'static str {
-        self.0.plan.variant.name()
+        self.plan().variant.name()
     }
 
     /// Its block sizes, grid, vector width and scratch memory.
     pub fn plan(&self) -> &Plan<O::Variant> {
-        &self.0.plan
+        &self.0.planned.plan
     }
 
     /// Queues `op`, which must pose the problem that was prepared, and gives its result.
@@ -112,7 +113,7 @@ impl<O: Op> KernelHandle<O> {
     }
 
     fn launch(&self, op: &O, out: Option<&Tensor>) -> Result<Tensor> {
-        let Prepared { context, problem, plan, .. } = &*self.0;
+        let Prepared { context, problem, planned, .. } = &*self.0;
         let (posed, out) = context.check(op, out)?;
         Check(O::NAME).argument(posed == *problem, || {
             format!("the handle was prepared for {problem:?}, not for {posed:?}")
@@ -120,11 +121,12 @@ impl<O: Op> KernelHandle<O> {
         let inputs = op.inputs();
         match (O::FULLY_DESCRIBED && out.numel() > 0).then(|| self.0.packed(op, &inputs, &out)).flatten() {
             Some(packed) => {
-                let effect = Effect::new(O::NAME, &inputs, Some(&out), plan.scratch);
+                let effect = Effect::new(O::NAME, &inputs, Some(&out), planned.plan.scratch);
+                let effect = Effect { note: planned.note, ..effect };
                 let job = Job { effect, watches: Vec::new(), kernels: Kernels::Packed(packed) };
-                context.queue().push(job, O::cost(problem).bytes)?
+                context.queue().push(job)?
             }
-            None => context.launch(op, problem, plan, &out)?,
+            None => context.launch(op, problem, planned, &out)?,
         }
         Ok(out)
     }
@@ -138,6 +140,6 @@ impl<O: Op> Clone for KernelHandle<O> {
 
 impl<O: Op> fmt::Debug for KernelHandle<O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "KernelHandle({}, {:?})", O::NAME, self.0.plan)
+        write!(f, "KernelHandle({}, {:?})", O::NAME, self.plan())
     }
 }

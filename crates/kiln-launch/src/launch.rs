@@ -11,7 +11,7 @@ use cubecl::{
 use crate::{
     Addressing, Check, Context, DType, Device, Error, Grid, Layout, MAX_NARROW, Plan, Result, Tensor,
     faults::{IndexFaultArg, MAX_WATCHES, Meaning, Watch},
-    runner::{Effect, Job, Kernel, Kernels},
+    job::{Effect, Job, Kernel, Kernels},
     scratch::ScratchArg,
     storage::Storage,
     view::ViewArg,

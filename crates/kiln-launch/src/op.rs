@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Args, Case, DType, Device, Draw, Launch, Result, Tensor};
+use crate::{Args, Case, DType, Device, Draw, Fill, Launch, Result, Tensor};
 
 /// An operator, together with the arguments of one call.
 pub trait Op: Sized + 'static {
@@ -24,6 +24,9 @@ pub trait Op: Sized + 'static {
     /// layouts launch the same kernels with the same scalars. A handle then packs their arguments once.
     const FULLY_DESCRIBED: bool = false;
 
+    /// Raise it when the kernels change, and what was tuned for them before is not used.
+    const REVISION: u32 = 0;
+
     /// A checked description of a call: its shapes, types and options. A plan for one problem must
     /// suit every problem that equals it.
     type Problem: Debug + PartialEq;
@@ -40,7 +43,7 @@ pub trait Op: Sized + 'static {
     /// The shape and type of the result.
     fn output(problem: &Self::Problem) -> Output;
 
-    /// The plans that can run `problem` on `device`, best guess first.
+    /// The plans that can run `problem` on `device`, best guess first. No two have the same name.
     fn plans(problem: &Self::Problem, device: &Device) -> Vec<Plan<Self::Variant>>;
 
     /// Queues the kernels of one plan. `out` is not empty, matches [`output`](Self::output), and
@@ -56,10 +59,28 @@ pub trait Op: Sized + 'static {
     /// The work that any variant must do.
     fn cost(problem: &Self::Problem) -> Cost;
 
+    /// Whether [`cost`](Self::cost) is the real work. If that depends on what the tensors hold, it is only
+    /// the most, and times are not judged by it.
+    fn cost_is_exact(_problem: &Self::Problem) -> bool {
+        true
+    }
+
     /// A bound on the error of each element that `variant` adds by rounding values on the way, as its
-    /// operator's doc states.
-    fn slack(&self, _problem: &Self::Problem, _variant: &Self::Variant) -> Result<f64> {
-        Ok(0.0)
+    /// operator's doc states. `largest` gives the greatest magnitude in the input of a name.
+    fn slack(_problem: &Self::Problem, _variant: &Self::Variant, _largest: &dyn Fn(&str) -> f64) -> f64 {
+        0.0
+    }
+
+    /// The options that may change which variant is fastest. The tuner keeps problems apart by these, and
+    /// by the types, layouts and rough sizes of their tensors.
+    fn settings(_problem: &Self::Problem) -> Vec<(&'static str, usize)> {
+        Vec::new()
+    }
+
+    /// The values that the tuner gives `input`, if it cannot take just any. Otherwise floats lie between
+    /// -1 and 1, and integers between -100 and 100.
+    fn sample(&self, _problem: &Self::Problem, _input: &str) -> Option<Fill> {
+        None
     }
 
     /// The result in row-major order, computed on the host in `f64`.
@@ -120,7 +141,7 @@ impl Output {
 }
 
 /// The least work that a problem takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     /// Floating-point operations; a multiply-add counts as two.
     pub flops: usize,
@@ -133,8 +154,12 @@ pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
     /// Every name that [`name`](Self::name) can give.
     const NAMES: &[&str];
 
-    /// The names of those that use instructions which no test machine has run. They are chosen only by name.
+    /// The names of those that use instructions which no test machine has run. They run only on request.
     const UNPROVEN: &[&str] = &[];
+
+    /// The names of the plainest ones. The tuner checks all others against the first of these that has a
+    /// plan, or else against the best guess.
+    const BASELINES: &[&str] = &[];
 
     /// For some of the names, the instructions that their CUDA machine code must have, such as `HMMA`.
     const CLAIMS: &[(&str, &[&str])] = &[];

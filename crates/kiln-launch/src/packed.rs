@@ -19,20 +19,34 @@ use cubecl_common::device::ServiceId;
 
 use crate::{
     Tap, Tapped,
-    runner::{Effect, Kernel, catch_launch},
+    job::{Effect, Kernel},
+    runner::catch_launch,
     storage::Storage,
 };
 
 thread_local! {
-    /// While this thread packs a job: the handle that poses as each of its buffers.
+    /// While this thread packs or rehearses a job: the handle that poses as each of its buffers.
     static STAND_INS: RefCell<Vec<(*const Storage, Handle)>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The handle that a launch must use in place of `storage`'s own, if it is being packed.
+/// The handle that a launch must use in place of `storage`'s own, if it has a stand-in.
 pub(crate) fn stand_in(storage: &Storage) -> Option<Handle> {
     STAND_INS.with_borrow(|all| {
         all.iter().find(|(real, _)| std::ptr::eq(*real, storage)).map(|(_, handle)| handle.clone())
     })
+}
+
+/// Calls `launch` with these stand-ins in force.
+pub(crate) fn with_stand_ins(stand_ins: Vec<(*const Storage, Handle)>, launch: impl FnOnce()) {
+    struct Reset;
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            STAND_INS.take();
+        }
+    }
+    let _reset = Reset;
+    STAND_INS.set(stand_ins);
+    launch();
 }
 
 /// One launch.
@@ -59,9 +73,10 @@ pub(crate) fn pack(client: &Client, effect: &Effect, kernels: Vec<Kernel>) -> Op
     let tap = &taps[index].1;
 
     let pose = |storage: &Arc<Storage>| (Arc::as_ptr(storage), tap.client().empty(storage.padded_bytes()));
-    STAND_INS.set(effect.buffers().map(pose).collect());
-    let outcome = catch_launch(|| kernels.into_iter().for_each(|kernel| kernel(tap.client())));
-    let (stand_ins, launches) = (STAND_INS.take(), tap.take());
+    let stand_ins: Vec<_> = effect.buffers().map(pose).collect();
+    let launch = || kernels.into_iter().for_each(|kernel| kernel(tap.client()));
+    let outcome = catch_launch(|| with_stand_ins(stand_ins.clone(), launch));
+    let launches = tap.take();
     outcome.ok()?;
 
     let ids: Vec<_> = stand_ins.into_iter().map(|(_, handle)| handle.binding().memory.id()).collect();

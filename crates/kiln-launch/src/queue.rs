@@ -7,14 +7,16 @@
 //! - The calling thread does not choose the stream. CubeCL's streams are per thread, and unordered.
 //! - On the CPU, the caller and the device's thread do not spin on the cores that the kernels need.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use cubecl::client::Client;
 
 use crate::{
-    Element, Error, Result, catch_panic,
+    Error, Result, Timing, catch_panic,
+    job::Job,
     mark::Mark,
-    runner::{Captured, Job, Runner, failed},
+    meter::Meter,
+    runner::{Captured, Runner, failed},
     storage::Storage,
     stream::Track,
 };
@@ -76,8 +78,8 @@ impl Queue {
         self.add("wait", Step::Follow(lane), 0)
     }
 
-    /// Queues a job that touches `bytes` of memory.
-    pub fn push(&mut self, job: Job, bytes: usize) -> Result<()> {
+    pub fn push(&mut self, job: Job) -> Result<()> {
+        let bytes = job.effect.note.cost.bytes;
         self.add(job.effect.op, Step::Run(job), bytes)
     }
 
@@ -122,11 +124,22 @@ impl Queue {
 
     /// Runs `job`, and gives its failure in place of showing it to events.
     pub fn aside(&mut self, job: Job) -> Result<Option<Error>> {
-        self.submit(job.effect.op, |runner| {
-            let kept = std::mem::replace(&mut runner.summary, Storage::new(0));
-            runner.run(job);
-            Ok(std::mem::replace(&mut runner.summary, kept).health().failure.clone())
-        })
+        self.submit(job.effect.op, |runner| Ok(runner.aside(|runner| runner.run(job)).1))
+    }
+
+    /// [`Runner::rehearse`], after what is queued.
+    pub fn rehearse(&mut self, op: &'static str, jobs: Vec<Job>) -> Result<Duration> {
+        self.submit(op, |runner| runner.rehearse(op, jobs))
+    }
+
+    /// Calls `change` on the device's thread, after what is queued.
+    pub fn with_meter(&mut self, change: impl FnOnce(&mut Option<Meter>) -> Result<()> + Send) -> Result<()> {
+        self.submit("counters", |runner| change(&mut runner.meter))
+    }
+
+    /// Whether every job must be launched by itself, to be timed.
+    pub fn times_every_job(&self) -> bool {
+        self.runner.meter.as_ref().is_some_and(|meter| meter.timing == Timing::Every)
     }
 
     /// Hands over what is queued.
@@ -154,13 +167,15 @@ impl Queue {
 
     /// Waits for this stream's work.
     pub fn sync(&mut self) -> Result<()> {
-        self.submit("sync", |runner| {
-            cubecl::future::block_on(runner.client().sync()).map_err(|error| failed("sync", error))
-        })
+        self.submit("sync", |runner| runner.sync("sync"))
     }
 
     /// [`Runner::read`], after what is queued.
-    pub fn read<T: Element>(&mut self, storage: &Arc<Storage>, span: Range<usize>) -> Result<Vec<T>> {
+    pub fn read<T: bytemuck::Pod + Send>(
+        &mut self,
+        storage: &Arc<Storage>,
+        span: Range<usize>,
+    ) -> Result<Vec<T>> {
         self.submit("read", |runner| runner.read(storage, span))
     }
 
@@ -171,7 +186,9 @@ impl Queue {
         then: impl FnOnce(&mut Runner) -> Result<T> + Send,
     ) -> Result<T> {
         let client = self.runner.client().clone();
+        let span = tracing::debug_span!("batch", cause = op, steps = self.steps.len());
         let batch = || {
+            let _span = span.enter();
             self.bytes = 0;
             for step in std::mem::take(&mut self.steps) {
                 match step {

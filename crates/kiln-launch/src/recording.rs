@@ -1,27 +1,66 @@
 //! A list of calls that is checked and planned once, and run many times.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use crate::{
     Context, DeviceKind, Op, Result, Tensor,
-    runner::{Captured, Job, Kernels},
+    choice::{Planned, Want},
+    job::{Effect, Job, Kernels},
+    packed::Packed,
+    runner::Captured,
 };
+
+/// After each so many replays, the chooser is asked again.
+const REVIEW: usize = 64;
 
 /// Calls on fixed tensors, to be replayed as their contents change.
 ///
 /// From its second replay on, it is a device graph where CubeCL has one, and otherwise a prepared
-/// list. It keeps its tensors alive.
+/// list. It keeps its tensors alive. Every 64 replays it takes up what the tuner has found since.
 pub struct Recording {
     context: Context,
-    calls: Vec<Call>,
+    calls: Vec<Box<dyn Call>>,
+    replays: usize,
     stage: Stage,
 }
 
-type MakeJob = dyn Fn(&Context) -> Result<Job> + Send + Sync;
+/// One of its calls, with the types erased.
+trait Call: Send + Sync {
+    fn job(&self, context: &Context) -> Result<Job>;
 
-struct Call {
-    job: Box<MakeJob>,
-    bytes: usize,
+    /// Tells the chooser of the last replays, and says whether it has changed its mind.
+    fn review(&mut self, context: &Context) -> Result<bool>;
+}
+
+struct Recorded<O: Op> {
+    op: O,
+    problem: O::Problem,
+    out: Tensor,
+    planned: Planned<O::Variant>,
+    packed: Option<(Effect, Arc<[Packed]>)>,
+}
+
+impl<O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync> Call for Recorded<O> {
+    fn job(&self, context: &Context) -> Result<Job> {
+        match &self.packed {
+            Some((effect, packed)) => Ok(Job {
+                effect: effect.again(),
+                watches: Vec::new(),
+                kernels: Kernels::Packed(packed.clone()),
+            }),
+            None => context.job(&self.op, &self.problem, &self.planned, &self.out),
+        }
+    }
+
+    fn review(&mut self, context: &Context) -> Result<bool> {
+        let planned = context.plan(&self.op, &self.problem, &self.out, Want::Best { calls: REVIEW })?;
+        let changed = planned.note.variant != self.planned.note.variant;
+        if changed {
+            self.packed = context.job(&self.op, &self.problem, &planned, &self.out)?.pack(&context.client());
+            self.planned = planned;
+        }
+        Ok(changed)
+    }
 }
 
 enum Stage {
@@ -35,7 +74,7 @@ enum Stage {
 impl Context {
     /// An empty recording.
     pub fn recording(&self) -> Recording {
-        Recording { context: self.clone(), calls: Vec::new(), stage: Stage::New }
+        Recording { context: self.clone(), calls: Vec::new(), replays: 0, stage: Stage::New }
     }
 }
 
@@ -46,21 +85,10 @@ impl Recording {
         O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync,
     {
         let (problem, out) = self.context.check(&op, Some(out))?;
-        let plan = self.context.plan::<O>(&problem, None)?;
+        let planned = self.context.plan(&op, &problem, &out, Want::Best { calls: 1 })?;
         // Some calls are refused only when their job is built, and that must not wait for a replay.
-        let job = self.context.job(&op, &problem, &plan, &out)?;
-        let bytes = O::cost(&problem).bytes;
-        let job: Box<MakeJob> = match job.pack(&self.context.client()) {
-            Some((effect, packed)) => Box::new(move |_| {
-                Ok(Job {
-                    effect: effect.again(),
-                    watches: Vec::new(),
-                    kernels: Kernels::Packed(packed.clone()),
-                })
-            }),
-            None => Box::new(move |context| context.job(&op, &problem, &plan, &out)),
-        };
-        self.calls.push(Call { job, bytes });
+        let packed = self.context.job(&op, &problem, &planned, &out)?.pack(&self.context.client());
+        self.calls.push(Box::new(Recorded { op, problem, out, planned, packed }));
         self.stage = Stage::New;
         Ok(())
     }
@@ -68,17 +96,26 @@ impl Recording {
     /// Queues every call, in order.
     pub fn replay(&mut self) -> Result<()> {
         let context = &self.context;
-        let jobs = || self.calls.iter().map(|call| (call.job)(context)).collect::<Result<Vec<_>>>();
+        self.replays += 1;
+        if self.replays.is_multiple_of(REVIEW) {
+            for call in &mut self.calls {
+                if call.review(context)? {
+                    self.stage = Stage::New;
+                }
+            }
+        }
+        let jobs = || self.calls.iter().map(|call| call.job(context)).collect::<Result<Vec<_>>>();
+        let as_list = context.queue().times_every_job();
         match &self.stage {
-            Stage::Graph(captured) => context.queue().replay(captured)?,
-            Stage::ReplayedOnce => {
+            Stage::Graph(captured) if !as_list => context.queue().replay(captured)?,
+            Stage::ReplayedOnce if !as_list => {
                 let (jobs, twins) = (jobs()?, jobs()?);
                 self.stage = context.queue().capture(jobs, twins)?.map_or(Stage::List, Stage::Graph);
             }
-            Stage::New | Stage::List => {
+            _ => {
                 let jobs = jobs()?;
                 let mut queue = context.queue();
-                jobs.into_iter().zip(&self.calls).try_for_each(|(job, call)| queue.push(job, call.bytes))?;
+                jobs.into_iter().try_for_each(|job| queue.push(job))?;
                 if let (Stage::New, DeviceKind::Gpu(_)) = (&self.stage, context.device().kind) {
                     self.stage = Stage::ReplayedOnce;
                 }

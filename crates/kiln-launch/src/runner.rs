@@ -1,6 +1,11 @@
 //! Running jobs, on the device's thread, and keeping track of what failed.
 
-use std::{ops::Range, slice, sync::Arc};
+use std::{
+    ops::Range,
+    slice,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use cubecl::{
     client::{Client, Graph},
@@ -8,77 +13,14 @@ use cubecl::{
 };
 
 use crate::{
-    Error, Result, Tensor, catch_panic,
-    faults::{Faults, Kept, Slots, Watch},
+    Error, Result, catch_panic,
+    faults::{Faults, Kept, Slots},
+    job::{Effect, Job, Kernels},
     lanes::Lanes,
-    packed::{Packed, pack},
+    meter::{Launched, Meter},
     storage::{GRANULE, Health, Storage},
     stream::Track,
 };
-
-pub(crate) type Kernel = Box<dyn FnOnce(&Client) + Send>;
-
-/// What an operator call reads and writes.
-pub(crate) struct Effect {
-    pub op: &'static str,
-    pub inputs: Vec<Arc<Storage>>,
-    pub outputs: Vec<Arc<Storage>>,
-    /// Whether it writes every element of `outputs`, so that an earlier failure there is void.
-    pub overwrites: bool,
-    pub scratch: Option<Arc<Storage>>,
-}
-
-impl Effect {
-    /// That of a call with `scratch` values of scratch memory.
-    pub fn new(
-        op: &'static str,
-        inputs: &[(&'static str, &Tensor)],
-        out: Option<&Tensor>,
-        scratch: usize,
-    ) -> Self {
-        Self {
-            op,
-            inputs: inputs.iter().map(|(_, input)| input.storage.clone()).collect(),
-            outputs: out.iter().map(|out| out.storage.clone()).collect(),
-            overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
-            scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
-        }
-    }
-
-    /// The same again, with scratch memory of its own that is not yet allocated.
-    pub fn again(&self) -> Self {
-        let scratch = self.scratch.as_ref().map(|scratch| Storage::new(scratch.bytes));
-        Self { inputs: self.inputs.clone(), outputs: self.outputs.clone(), scratch, ..*self }
-    }
-
-    pub fn buffers(&self) -> impl Iterator<Item = &Arc<Storage>> {
-        self.inputs.iter().chain(&self.outputs).chain(&self.scratch)
-    }
-}
-
-/// One operator call.
-pub(crate) struct Job {
-    pub effect: Effect,
-    pub watches: Vec<Watch>,
-    pub kernels: Kernels,
-}
-
-pub(crate) enum Kernels {
-    Fresh(Vec<Kernel>),
-    Packed(Arc<[Packed]>),
-}
-
-impl Job {
-    /// Its launches, packed. A job that watches for faults has none, since its flags move from run to run.
-    pub fn pack(self, client: &Client) -> Option<(Effect, Arc<[Packed]>)> {
-        let packed = match self.kernels {
-            Kernels::Fresh(kernels) if self.watches.is_empty() => pack(client, &self.effect, kernels)?,
-            Kernels::Fresh(_) => return None,
-            Kernels::Packed(packed) => packed,
-        };
-        Some((self.effect, packed))
-    }
-}
 
 /// Jobs as a device graph. It keeps all their buffers alive.
 pub(crate) struct Captured {
@@ -94,12 +36,13 @@ pub(crate) struct Runner {
     track: Arc<Track>,
     /// An empty buffer that gathers the health of that stream's jobs since it was last taken.
     pub summary: Arc<Storage>,
+    pub meter: Option<Meter>,
 }
 
 impl Runner {
     pub fn new(client: &Client, track: Arc<Track>) -> Self {
         let summary = track.summary().clone();
-        Self { lanes: Lanes::new(client), faults: Faults::new(), track, summary }
+        Self { lanes: Lanes::new(client), faults: Faults::new(), track, summary, meter: None }
     }
 
     /// The client of the current stream.
@@ -122,7 +65,40 @@ impl Runner {
         self.make_room();
         self.lanes.order(&effect.inputs, &effect.outputs);
         let slots = watches.into_iter().fold(0, |slots, watch| slots | self.faults.watch(watch));
-        self.record(&effect, slots, |runner| runner.launch(&effect, slots, kernels))
+        let _span = tracing::trace_span!("launch", op = effect.op, variant = effect.note.variant).entered();
+        let mut meter = self.meter.take();
+        let ran = self.record(&effect, slots, |runner| {
+            let launch = || runner.launch(&effect, slots, kernels);
+            match &mut meter {
+                Some(meter) => meter.measure(runner.client(), &effect, runner.track.lane, launch),
+                None => launch().map(drop),
+            }
+        });
+        self.meter = meter;
+        ran
+    }
+
+    /// Calls `work`, and gives the failure of the jobs that it runs in place of showing it to events.
+    pub fn aside<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> (T, Option<Error>) {
+        let kept = std::mem::replace(&mut self.summary, Storage::new(0));
+        let outcome = work(self);
+        (outcome, std::mem::replace(&mut self.summary, kept).health().failure.clone())
+    }
+
+    /// Runs `jobs` unseen, with the device to themselves, and gives the time that they took.
+    pub fn rehearse(&mut self, op: &'static str, jobs: Vec<Job>) -> Result<Duration> {
+        self.lanes.join();
+        self.sync(op)?;
+        let (meter, start) = (self.meter.take(), Instant::now());
+        let (_, failure) = self.aside(|runner| jobs.into_iter().all(|job| runner.run(job)));
+        self.meter = meter;
+        self.sync(op)?;
+        failure.map_or(Ok(start.elapsed()), Err)
+    }
+
+    /// Waits for the current stream's work.
+    pub fn sync(&self, op: &'static str) -> Result<()> {
+        guarded(op, || cubecl::future::block_on(self.client().sync()).map_err(|error| failed(op, error)))
     }
 
     /// Runs `jobs`, and makes a graph of `twins`, which are the same again, if the device can.
@@ -144,7 +120,7 @@ impl Runner {
             let slots = watches
                 .into_iter()
                 .try_fold(0, |slots, watch| Some(slots | self.faults.keep(watch, &mut flags)?))?;
-            self.launch(&effect, slots, kernels).ok().map(|()| (effect, slots))
+            self.launch(&effect, slots, kernels).ok().map(|_| (effect, slots))
         };
         let effects: Option<Vec<_>> = started.then(|| twins.into_iter().map(record).collect()).flatten();
         // This also ends a capture that was only prepared.
@@ -169,7 +145,9 @@ impl Runner {
         // the other lanes that use them.
         let outcome = catch_panic(|| unsafe { graph.replay() }.map_err(|error| error.to_string())).flatten();
         for (effect, slots) in effects {
-            self.record(effect, *slots, |_| outcome.clone());
+            if let (true, Some(meter)) = (self.record(effect, *slots, |_| outcome.clone()), &self.meter) {
+                meter.replayed(effect, self.track.lane);
+            }
         }
     }
 
@@ -207,8 +185,8 @@ impl Runner {
         }
     }
 
-    fn launch(&self, effect: &Effect, slots: Slots, kernels: Kernels) -> Result<(), String> {
-        let client = self.client();
+    fn launch(&self, effect: &Effect, slots: Slots, kernels: Kernels) -> Result<Launched, String> {
+        let (client, mut launched) = (self.client(), Launched::default());
         let launch = || {
             if slots != 0 {
                 self.faults.prepare(client);
@@ -224,16 +202,20 @@ impl Runner {
             };
             match kernels {
                 Kernels::Fresh(kernels) => kernels.into_iter().try_for_each(|kernel| {
-                    kernel(client);
-                    check()
+                    launched.count(|| {
+                        kernel(client);
+                        check()
+                    })
                 }),
                 Kernels::Packed(packed) => packed.iter().try_for_each(|one| {
-                    one.launch(client, effect);
-                    check()
+                    launched.count(|| {
+                        one.launch(client, effect);
+                        check()
+                    })
                 }),
             }
         };
-        catch_launch(launch).flatten()
+        catch_launch(launch).flatten().map(|()| launched)
     }
 
     /// Calls `launch` unless an input has failed, and records the outcome on the outputs.

@@ -61,6 +61,7 @@ impl LaunchArg for Scratch {
     }
 
     fn expand(arg: &BufferCompilationArg, builder: &mut KernelBuilder) -> ScratchExpand {
+        crate::meter::note_compile();
         let len = <usize as LaunchArg>::expand(&(), builder);
         ScratchExpand { values: <Box<[f32]> as LaunchArg>::expand(arg, builder), len }
     }

@@ -13,6 +13,7 @@ pub(crate) fn register_size(size: usize, launcher: &mut KernelLauncher) {
 }
 
 pub(crate) fn expand_size(builder: &mut KernelBuilder) -> NativeExpand<usize> {
+    crate::meter::note_compile();
     if usize::__expand_size(&builder.scope) == size_of::<u32>() {
         let size = <u32 as LaunchArg>::expand(&(), builder);
         usize::__expand_cast_from::<u32>(&builder.scope, size)

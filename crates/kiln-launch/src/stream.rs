@@ -1,14 +1,15 @@
 //! Streams: contexts that share a device and its tensors, and whose work may overlap.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
+    Arc, Mutex, MutexGuard, OnceLock, PoisonError,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use cubecl::client::Client;
 
 use crate::{
-    Context, Device, DeviceKind, Event, Result, event::Events, lanes::LANES, queue::Queue, storage::Storage,
+    Check, Chooser, Context, Device, DeviceKind, Event, Result, event::Events, lanes::LANES, queue::Queue,
+    storage::Storage,
 };
 
 pub(crate) struct Stream {
@@ -21,6 +22,7 @@ pub(crate) struct Stream {
 struct Family {
     device: Device,
     queue: Mutex<Queue>,
+    chooser: OnceLock<Arc<dyn Chooser>>,
     further_streams: AtomicUsize,
 }
 
@@ -45,12 +47,21 @@ impl Stream {
     pub fn first(client: Client, device: Device) -> Self {
         let track = Track::new(0);
         let queue = Mutex::new(Queue::new(client, matches!(device.kind, DeviceKind::Cpu(_)), track.clone()));
-        let family = Arc::new(Family { device, queue, further_streams: AtomicUsize::new(0) });
+        let family = Arc::new(Family {
+            device,
+            queue,
+            chooser: OnceLock::new(),
+            further_streams: AtomicUsize::new(0),
+        });
         Self { family, track, events: Mutex::default() }
     }
 
     pub fn device(&self) -> &Device {
         &self.family.device
+    }
+
+    pub fn chooser(&self) -> Option<&dyn Chooser> {
+        self.family.chooser.get().map(Arc::as_ref)
     }
 
     pub fn is_sibling(&self, other: &Stream) -> bool {
@@ -66,6 +77,12 @@ impl Stream {
 }
 
 impl Context {
+    /// Lets `chooser` pick variants, on this stream and its siblings. It is an error if there is one already.
+    pub fn choose_with(&self, chooser: Arc<dyn Chooser>) -> Result<()> {
+        let first = self.0.family.chooser.set(chooser).is_ok();
+        Check("choose_with").argument(first, || "this context has a chooser already".into())
+    }
+
     /// A new stream on the same device. It takes the same tensors, and has its own events.
     ///
     /// Work on two streams may overlap, unless one writes a buffer that the other uses: then it runs

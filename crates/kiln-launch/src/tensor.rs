@@ -94,6 +94,11 @@ impl Tensor {
         Ok(self.view(layout))
     }
 
+    /// The view of all of the underlying memory, as one row.
+    pub fn buffer(&self) -> Result<Self> {
+        Ok(self.view(Layout::contiguous(&[self.storage.bytes / self.dtype.size()])?))
+    }
+
     /// Waits for the elements and gives them in row-major order. If the operator that wrote them
     /// failed, or any that it depends on, that failure is returned here.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
@@ -115,6 +120,10 @@ impl Tensor {
 
     /// Like [`to_vec`](Self::to_vec), for any element type, as native-endian bytes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        if self.layout.is_contiguous() {
+            let (span, size) = (self.layout.span(), self.dtype.size());
+            return self.context.queue().read(&self.storage, span.start * size..span.end * size);
+        }
         with_element!(self.dtype, T => Ok(bytemuck::cast_slice(&self.to_vec::<T>()?).to_vec()))
     }
 

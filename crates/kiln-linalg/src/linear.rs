@@ -160,6 +160,14 @@ impl Op for Linear {
         problem.cost()
     }
 
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("activation", problem.activation as usize)]
+    }
+
+    fn sample(&self, problem: &Problem, _: &str) -> Option<Fill> {
+        problem.sample()
+    }
+
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let mut operands = self.operands()?;
         if let Some(source) = &self.unpacked {

@@ -137,6 +137,10 @@ impl Op for Matmul {
         problem.cost()
     }
 
+    fn sample(&self, problem: &Problem, _: &str) -> Option<Fill> {
+        problem.sample()
+    }
+
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         self.operands()?.reference(problem)
     }

@@ -80,6 +80,10 @@ impl Op for Softmax {
         Cost { flops: 5 * problem.output.numel(), bytes: 2 * problem.output.bytes() }
     }
 
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("dim", problem.axis.dim)]
+    }
+
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let mut x = self.x.to_f64()?;
         for row in problem.axis.positions() {

@@ -31,6 +31,7 @@ pub struct Passes {
 
 impl Variant for Passes {
     const NAMES: &[&str] = &["cores", "planes", "cubes", "long_cubes"];
+    const BASELINES: &[&str] = &["cores", "long_cubes"];
 
     fn name(&self) -> &'static str {
         if (self.team, self.held) == (Team::Cube, None) { "long_cubes" } else { self.team.name() }

@@ -24,6 +24,7 @@ pub enum Team {
 
 impl Variant for Team {
     const NAMES: &[&str] = &["cores", "planes", "cubes"];
+    const BASELINES: &[&str] = &["cores", "cubes"];
 
     fn name(&self) -> &'static str {
         Self::NAMES[*self as usize]

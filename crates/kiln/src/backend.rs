@@ -1,11 +1,7 @@
-//! The backends that kiln can open by name, and how it finds their devices.
+//! The backends that kiln can open by name.
 
 use std::{fmt, str::FromStr};
 
-use cubecl::{
-    Device,
-    device::{DeviceUnavailable, WgpuDeviceKind},
-};
 use kiln_launch::{Error, Result};
 
 /// A CubeCL runtime that a cargo feature of the same name links.
@@ -21,7 +17,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Every backend, in the order that [`Session::auto`](crate::Session::auto) prefers them.
+    /// Every backend, in the order that [`Session::auto`](crate::Session::auto) prefers them in a tie.
     pub const ALL: &[Backend] = &[Backend::Cuda, Backend::Wgpu, Backend::Cpu];
 
     /// Its name, which is also that of its cargo feature.
@@ -42,40 +38,23 @@ impl Backend {
         }
     }
 
-    /// Its best device that is real hardware.
-    pub(crate) fn hardware(self) -> Result<Device> {
-        use WgpuDeviceKind::{DiscreteGpu, IntegratedGpu, VirtualGpu};
-        let found = match self {
-            _ if !self.is_linked() => {
-                return Err(self.error(format!("it is not linked; turn on kiln's cargo feature `{self}`")));
-            }
-            Self::Cuda => match &crate::cuda::missing()[..] {
-                [] => Device::cuda(0),
-                parts => return Err(self.error(format!("this machine lacks {}", parts.join(", ")))),
-            },
-            Self::Wgpu => adapter(DiscreteGpu(0))
-                .or_else(|_| adapter(IntegratedGpu(0)))
-                .or_else(|_| adapter(VirtualGpu(0))),
-            Self::Cpu => Device::cpu(),
-        };
-        found.map_err(|_| self.error("this machine has no device or no driver for it"))
-    }
-
-    /// Its best device, which for wgpu may be a software adapter.
-    pub(crate) fn device(self) -> Result<Device> {
-        self.hardware().or_else(|error| match self {
-            Self::Wgpu => adapter(WgpuDeviceKind::Cpu).map_err(|_| error),
-            _ => Err(error),
-        })
-    }
-
     pub(crate) fn error(self, reason: impl Into<String>) -> Error {
         Error::Backend { backend: self.to_string(), reason: reason.into() }
     }
+
+    pub(crate) fn check_linked(self) -> Result<()> {
+        let reason = || format!("this build lacks kiln's cargo feature `{self}`; {}", choices());
+        if self.is_linked() { Ok(()) } else { Err(self.error(reason())) }
+    }
 }
 
-fn adapter(kind: WgpuDeviceKind) -> Result<Device, DeviceUnavailable> {
-    if cfg!(target_vendor = "apple") { Device::metal_msl(kind) } else { Device::vulkan(kind) }
+fn choices() -> String {
+    let choice = |backend: &Backend| match backend.is_linked() {
+        true => backend.to_string(),
+        false => format!("{backend} (not linked)"),
+    };
+    let names: Vec<_> = Backend::ALL.iter().map(choice).collect();
+    format!("choose from {}; each is linked by kiln's cargo feature of its name", names.join(", "))
 }
 
 impl fmt::Display for Backend {
@@ -89,8 +68,7 @@ impl FromStr for Backend {
 
     fn from_str(name: &str) -> Result<Self> {
         Self::ALL.iter().copied().find(|backend| backend.name() == name).ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(|backend| backend.name()).collect();
-            let reason = format!("there is none of that name; choose from {}", names.join(", "));
+            let reason = format!("there is none of that name; {}", choices());
             Error::Backend { backend: name.to_string(), reason }
         })
     }

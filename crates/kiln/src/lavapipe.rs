@@ -11,11 +11,11 @@ const OLDEST_MESA: u32 = 26;
 
 /// If `device` is lavapipe, refuses an old one and gives a new one the plane operations that CubeCL
 /// withholds from every software adapter, and the model of Hopper's instructions.
-pub(crate) fn correct(device: &mut Device, client: &Client) -> Result<()> {
+pub(crate) fn correct(device: &mut Device, client: &Client, driver: &str) -> Result<()> {
     if let DeviceKind::Gpu(gpu) = &mut device.kind
         && device.name.starts_with("llvmpipe")
     {
-        check_driver(&driver(&device.name))?;
+        check_driver(driver)?;
         gpu.plane = Some(client.properties().hardware.plane_size_max as usize);
         gpu.wgmma = Some(Wgmma::Model);
     }
@@ -28,27 +28,9 @@ fn check_driver(driver: &str) -> Result<()> {
         return Ok(());
     }
     Err(Backend::Wgpu.error(format!(
-        "the only device is lavapipe from `{driver}`, and Mesa before {OLDEST_MESA} can give wrong \
+        "the device is lavapipe from `{driver}`, and Mesa before {OLDEST_MESA} can give wrong \
          results; install conda-forge's mesa-lavapipe, as `cargo xtask setup` does"
     )))
-}
-
-/// The driver's own description of the Vulkan adapter called `name`.
-#[cfg(feature = "wgpu")]
-fn driver(name: &str) -> String {
-    use cubecl::wgpu::wgpu::{Backends, Instance, InstanceDescriptor};
-
-    let backends = Backends::VULKAN;
-    let instance =
-        Instance::new(InstanceDescriptor { backends, ..InstanceDescriptor::new_without_display_handle() });
-    let adapters = cubecl::future::block_on(instance.enumerate_adapters(backends));
-    let found = adapters.iter().map(|adapter| adapter.get_info()).find(|info| info.name == name);
-    found.map_or_else(|| "an unknown driver".into(), |info| info.driver_info)
-}
-
-#[cfg(not(feature = "wgpu"))]
-fn driver(_name: &str) -> String {
-    "a driver that only kiln's `wgpu` feature can identify".into()
 }
 
 #[cfg(test)]

@@ -12,8 +12,11 @@
 //!
 //! The cargo features `cpu` (the default), `cuda` and `wgpu` choose which backends are linked.
 
+mod adapters;
+mod auto;
 mod backend;
 mod cuda;
+mod devices;
 mod lavapipe;
 pub mod ops;
 mod session;
@@ -22,6 +25,7 @@ pub use backend::Backend;
 pub use cubecl;
 pub use half::{bf16, f16};
 pub use kiln_launch::{
-    DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Recording, Result, Tensor,
+    Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Recording, Result, Tensor,
 };
+pub use kiln_tune as tune;
 pub use session::Session;

@@ -1,15 +1,15 @@
 //! The entry point: an open device.
 
-use std::{fmt, sync::Mutex};
+use std::{fmt, sync::Arc};
 
-use cubecl::client::Client;
 use cubecl_runtime::runtime::Runtime;
 use kiln_launch::{
-    Context, DType, Device, Element, Error, Event, KernelHandle, Op, Recording, Result, Tensor, catch_panic,
+    Context, DType, Device, Element, Event, KernelHandle, Op, Recording, Result, Tensor, Timing,
 };
+use kiln_tune::{Cache, Identity, PerformanceCounters, Policy, Tuner};
 
 use crate::{
-    Backend, lavapipe,
+    Backend, devices,
     ops::{Add, ArgMax, Cast, IndexSelect, Matmul, RmsNorm, Softmax, SwiGlu},
 };
 
@@ -22,26 +22,14 @@ use crate::{
 pub struct Session {
     context: Context,
     backend: &'static str,
+    tuner: Arc<Tuner>,
 }
 
 impl Session {
-    /// Opens the best device of the linked backends: an NVIDIA GPU, else another GPU, else the CPU.
-    /// It never opens a software adapter.
-    pub fn auto() -> Result<Self> {
-        let mut reasons = Vec::new();
-        for &backend in Backend::ALL {
-            match Self::connect(backend.name(), || Ok(backend.hardware()?.client())) {
-                Ok(session) => return Ok(session),
-                Err(Error::Backend { backend, reason }) => reasons.push(format!("{backend}: {reason}")),
-                Err(other) => return Err(other),
-            }
-        }
-        Err(Error::Backend { backend: "auto".into(), reason: reasons.join("; ") })
-    }
-
-    /// Opens the best device of `backend`. With no GPU, wgpu takes a software adapter.
+    /// Opens the first device of `backend`. With no GPU, wgpu takes a software adapter.
     pub fn open(backend: Backend) -> Result<Self> {
-        Self::connect(backend.name(), || Ok(backend.device()?.client()))
+        let (policy, first) = (Policy::from_env()?, devices::list(backend)?.swap_remove(0));
+        Self::new((first.open)()?, first.identity, policy, Cache::from_env())
     }
 
     /// Opens the backend called `name`, or for `auto` the best one.
@@ -51,20 +39,15 @@ impl Session {
 
     /// Opens a device of any CubeCL runtime.
     pub fn on<R: Runtime>(device: &R::Device) -> Result<Self> {
-        Self::connect(std::any::type_name::<R>(), || Ok(R::client(device)))
+        let policy = Policy::from_env()?;
+        let (context, identity) = devices::open(std::any::type_name::<R>(), || R::client(device))?;
+        Self::new(context, identity, policy, Cache::from_env())
     }
 
-    fn connect(label: &str, client: impl FnOnce() -> Result<Client>) -> Result<Self> {
-        // Vulkan loaders are not safe against two threads making instances at once.
-        static OPENING: Mutex<()> = Mutex::new(());
-        let _turn = OPENING.lock();
-        let client =
-            catch_panic(client).map_err(|reason| Error::Backend { backend: label.into(), reason })??;
-        let mut device = Device::of(&client);
-        lavapipe::correct(&mut device, &client)?;
-        // CubeCL's names go on to the compiler, as in `wgpu<spirv>`.
-        let backend = client.name().split('<').next().unwrap_or_default();
-        Ok(Self { context: Context::new(client, device), backend })
+    pub(crate) fn new(context: Context, identity: Identity, policy: Policy, cache: Cache) -> Result<Self> {
+        let tuner = Arc::new(Tuner::new(identity, policy, cache));
+        context.choose_with(tuner.clone())?;
+        Ok(Self { backend: devices::runtime(&context.client()), context, tuner })
     }
 
     /// The name of the runtime, such as `cpu`, `cuda` or `wgpu`.
@@ -80,6 +63,18 @@ impl Session {
     /// The launch context, for tools that choose variants themselves.
     pub fn context(&self) -> &Context {
         &self.context
+    }
+
+    /// What picks the variant of each call, on this stream and its siblings. It starts with the policy that
+    /// `KILN_TUNE` names, and the cache in `KILN_CACHE_DIR` or the user's cache folder.
+    pub fn tuner(&self) -> &Tuner {
+        &self.tuner
+    }
+
+    /// Counts the calls of this session and its streams, until the result is dropped. It first measures the
+    /// device's roofline, unless the cache has it.
+    pub fn counters(&self, timing: Timing) -> Result<PerformanceCounters> {
+        PerformanceCounters::start(&self.context, self.tuner.clone(), timing)
     }
 
     /// Uploads `values`, in row-major order.
@@ -128,7 +123,7 @@ impl Session {
     /// Work on two streams may overlap, unless one writes a buffer that the other uses: then it runs
     /// in the order of the calls.
     pub fn stream(&self) -> Self {
-        Self { context: self.context.stream(), backend: self.backend }
+        Self { context: self.context.stream(), ..self.clone() }
     }
 
     /// Puts this stream's later work after `event`. Its later events carry that one's failure.

@@ -1,14 +1,16 @@
 //! Generates text with a Llama-architecture model.
 
 use std::{
+    fs::File,
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
     time::Instant,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use kiln::{DType, Session};
+use kiln::{DType, Session, tune::Timing};
 use kiln_llama::{Config, DEFAULT_MODEL, Model, Sampler, Sequence, Source, Text};
 use serde::Serialize;
 
@@ -47,6 +49,9 @@ struct Options {
     /// Print one line of JSON at the end, in place of the stream of text
     #[arg(long)]
     json: bool,
+    /// Print where the time went, and write a trace for Perfetto to this file
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "kiln-trace.json")]
+    profile: Option<PathBuf>,
 }
 
 /// What a run gave. A figure for a phase that never ran is null.
@@ -84,6 +89,12 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     let (length, context) = (prompt.len(), config.context);
     ensure!(length > 0, "the prompt is empty");
     ensure!(length <= context, "the prompt has {length} tokens, beyond the model's context of {context}");
+    // An earlier trace is kept until there is a new one.
+    let trace = |path: &PathBuf, fresh| {
+        let file = File::options().create(true).write(true).truncate(fresh).open(path);
+        file.with_context(|| format!("cannot write {}", path.display()))
+    };
+    options.profile.as_ref().map(|path| trace(path, false)).transpose()?;
 
     let model = Model::load(&session, &source, config)?;
     if let unused @ [first, ..] = model.unused_tensors() {
@@ -94,6 +105,7 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     let mut sequence = Sequence::new(&model, length + limit.saturating_sub(1), options.dtype)?;
     let mut stream = text.stream(&prompt);
     session.sync()?;
+    let counters = options.profile.as_ref().map(|_| session.counters(Timing::Every)).transpose()?;
 
     let mut report = Report { backend: session.backend(), ..Report::default() };
     let (mut input, mut phase, mut stopped) = (prompt.clone(), Instant::now(), false);
@@ -133,6 +145,13 @@ fn run(options: &Options, start: Instant) -> Result<()> {
             "\n{count} tokens on {} ({device}): the first after {first:.1} s, then {rate:.1} a second",
             report.backend
         );
+    }
+    if let Some((counters, path)) = counters.zip(options.profile.as_ref()) {
+        eprintln!("\n{}", counters.report()?);
+        counters
+            .write_trace(trace(path, true)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        eprintln!("The trace is in {}; open it at https://ui.perfetto.dev", path.display());
     }
     Ok(())
 }

@@ -19,8 +19,6 @@ pub use machine_code::{MachineCode, faults};
 pub use target::Arch;
 pub use toolkit::Toolkit;
 
-use crate::blank_call;
-
 /// Which of an operator's cases are compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
@@ -73,7 +71,7 @@ pub fn lint(
             kernels: Vec::new(),
             faults,
         };
-        let call = match blank_call(operator, &context, case) {
+        let call = match operator.blank(&context, case) {
             Ok(call) if call.output().numel() == 0 => continue,
             Ok(call) => call,
             Err(error) => {

@@ -175,6 +175,7 @@ enum Choice {
 impl Outline {
     /// Declares the fields of a `T` in the kernel being built.
     pub fn expand<T: Lend>(&self, builder: &mut KernelBuilder) -> <T::Device as CubeType>::ExpandType {
+        crate::meter::note_compile();
         T::expand(&mut Expander { builder, choices: self.0.iter(), buffers: HashMap::new() })
     }
 }

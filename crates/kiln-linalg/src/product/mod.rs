@@ -17,7 +17,7 @@ mod stream;
 mod tiles;
 
 use cubecl::ir::ElemType;
-use kiln_launch::{Cost, DType, Launch, MmaInput, Output, Result, Tensor};
+use kiln_launch::{Cost, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
 use kiln_tile::team::Tiling;
 pub use plans::Kernel;
 pub(crate) use prologue::Norm;
@@ -93,7 +93,7 @@ pub struct Problem {
     mma_input: Option<MmaInput>,
     /// Whether the device has TMA, and it can load both operands.
     suits_tma: bool,
-    activation: Activation,
+    pub(crate) activation: Activation,
     eps: Option<f32>,
     input_bytes: usize,
 }
@@ -101,6 +101,11 @@ pub struct Problem {
 impl Problem {
     pub(crate) fn cost(&self) -> Cost {
         Cost { flops: self.work().saturating_mul(2), bytes: self.input_bytes + self.output.bytes() }
+    }
+
+    /// Values that TF32 holds exactly, if it may be used: its rounding must not hide a fault from the tuner.
+    pub(crate) fn sample(&self) -> Option<Fill> {
+        (self.mma_input == Some(MmaInput::TF32)).then_some(Fill::Below(3))
     }
 
     /// The number of multiply-adds.

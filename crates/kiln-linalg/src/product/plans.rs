@@ -54,6 +54,7 @@ impl Variant for Kernel {
         "exact_cubes",
     ];
     const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
+    const BASELINES: &[&str] = &["cores", "tiles", "exact_cores", "exact_cubes"];
     const CLAIMS: &[(&str, &[&str])] = &[
         ("tiles_tma", &["UTMALDG"]),
         ("mma", &["HMMA"]),

@@ -12,7 +12,7 @@ mod step_cubes;
 mod tiles;
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
     Tensor,
 };
 use kiln_tile::hopper::boxes;
@@ -184,16 +184,39 @@ impl Op for Attention {
         Cost { flops: problem.work().saturating_mul(2), bytes }
     }
 
-    fn slack(&self, problem: &Problem, kernel: &Kernel) -> Result<f64> {
+    fn cost_is_exact(problem: &Problem) -> bool {
+        !problem.ragged
+    }
+
+    fn slack(problem: &Problem, kernel: &Kernel, largest: &dyn Fn(&str) -> f64) -> f64 {
         let rounding = match (kernel, problem.output.dtype) {
             // A weight below f16's normal range is off by up to 2^-25 of the greatest.
             (Kernel::Mma(..) | Kernel::Hopper(_), DType::F16) => {
                 2f64.powi(-11) + problem.keys as f64 * 2f64.powi(-25)
             }
             (Kernel::Mma(..) | Kernel::Hopper(_), _) => 2f64.powi(-8),
-            _ => return Ok(0.0),
+            _ => return 0.0,
         };
-        Ok(rounding * self.v.to_f64()?.iter().fold(0.0, |largest, value| value.abs().max(largest)))
+        rounding * largest("v")
+    }
+
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("causal", problem.causal.into())]
+    }
+
+    fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
+        match input {
+            // A cache that fills up is half full on average.
+            "lengths" => {
+                Some(Fill::Values(vec![(problem.keys / 2 + 1).max(problem.queries).min(problem.keys) as f64]))
+            }
+            // Peaked weights keep the results from averaging out to less than the error allowed. Much
+            // larger scores would magnify their own rounding.
+            "q" => Some(Fill::Uniform(
+                8.0 / (f64::from(problem.scale.abs()) * (problem.dim as f64).sqrt()).max(1.0),
+            )),
+            _ => None,
+        }
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {

@@ -40,6 +40,7 @@ impl Variant for Kernel {
         "step_split",
     ];
     const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
+    const BASELINES: &[&str] = &["cores", "tiles"];
     const CLAIMS: &[(&str, &[&str])] = &[
         ("tiles_tma", &["UTMALDG"]),
         ("mma", &["HMMA"]),

@@ -2,6 +2,8 @@
 
 mod addresses;
 mod arguments;
+mod counters;
+mod doubling;
 mod events;
 mod failures;
 mod grids;
@@ -12,7 +14,9 @@ mod operators;
 mod recordings;
 mod sessions;
 mod streams;
+mod surveys;
 mod tensor_maps;
+mod tuning;
 
 use std::sync::{LazyLock, Mutex};
 

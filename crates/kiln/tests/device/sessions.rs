@@ -5,11 +5,9 @@ use kiln::{DType, Session, bf16};
 use crate::SESSIONS;
 
 #[test]
-fn auto_never_opens_a_software_adapter() {
-    match Session::auto() {
-        Ok(session) => assert!(!session.device().name.contains("llvmpipe"), "{session:?}"),
-        Err(error) => assert!(!kiln::Backend::Cpu.is_linked(), "{error}"),
-    }
+fn auto_prefers_any_hardware_to_a_software_adapter() {
+    let is_software = |session: &Session| session.device().name.contains("llvmpipe");
+    assert_eq!(is_software(&Session::auto().unwrap()), SESSIONS.iter().all(is_software));
 }
 
 #[test]
@@ -25,7 +23,10 @@ fn cuda_opens_or_says_what_the_machine_lacks() {
 #[test]
 fn an_unknown_backend_lists_the_choices() {
     let message = Session::named("tpu").unwrap_err().to_string();
-    assert!(message.contains("`tpu`") && message.contains("cuda, wgpu, cpu"), "{message}");
+    assert!(
+        ["`tpu`", "cuda", "wgpu", "cpu", "feature"].iter().all(|word| message.contains(word)),
+        "{message}"
+    );
 }
 
 #[test]

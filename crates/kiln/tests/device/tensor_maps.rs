@@ -266,6 +266,7 @@ pub struct Probe {
     pub at: Vec<i32>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Job {
     /// The result is the box.
     Load { map: TensorMapBuilder, memory_order: bool },

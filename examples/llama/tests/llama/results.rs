@@ -106,6 +106,28 @@ fn the_program_reports_the_greedy_tokens_and_streams_their_text() {
 }
 
 #[test]
+fn a_profile_names_the_operators_and_leaves_a_trace() {
+    let tiny = Tiny::new(json!({}));
+    let run = |trace: &str| {
+        let mut program = tiny.program(&["--raw", "--prompt", "t3 t1 t4", "--tokens", "6", "--profile"]);
+        program.arg(tiny.path(trace));
+        program
+    };
+    let table = String::from_utf8(run("trace.json").output().unwrap().stderr).unwrap();
+    assert!(
+        ["linear", "attention", "roofline", "compiles"].iter().all(|word| table.contains(word)),
+        "{table}"
+    );
+    let trace: serde_json::Value =
+        serde_json::from_slice(&fs::read(tiny.path("trace.json")).unwrap()).unwrap();
+    assert_eq!(
+        trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == "argmax").count(),
+        6
+    );
+    crate::refused(&mut run("absent/trace.json"), &["cannot write", "absent"]);
+}
+
+#[test]
 fn an_answer_ends_at_a_stop_token_or_when_the_context_is_full() {
     let tiny = Tiny::new(json!({ "max_position_embeddings": 6 }));
     let (options, tokens) = (["--raw", "--prompt", "t3 t1 t4"], tiny.greedy(&[3, 1, 4], 4));

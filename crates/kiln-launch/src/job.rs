@@ -1,0 +1,104 @@
+//! One operator call, as the queue holds it.
+
+use std::sync::Arc;
+
+use cubecl::client::Client;
+
+use crate::{
+    Tensor,
+    faults::Watch,
+    meter::Note,
+    packed::{Packed, pack, with_stand_ins},
+    storage::Storage,
+};
+
+pub(crate) type Kernel = Box<dyn FnOnce(&Client) + Send>;
+
+/// What an operator call reads and writes.
+pub(crate) struct Effect {
+    pub op: &'static str,
+    pub note: Note,
+    pub inputs: Vec<Arc<Storage>>,
+    pub outputs: Vec<Arc<Storage>>,
+    /// Whether it writes every element of `outputs`, so that an earlier failure there is void.
+    pub overwrites: bool,
+    pub scratch: Option<Arc<Storage>>,
+}
+
+impl Effect {
+    /// That of a call with `scratch` values of scratch memory.
+    pub fn new(
+        op: &'static str,
+        inputs: &[(&'static str, &Tensor)],
+        out: Option<&Tensor>,
+        scratch: usize,
+    ) -> Self {
+        Self {
+            op,
+            note: Note::default(),
+            inputs: inputs.iter().map(|(_, input)| input.storage.clone()).collect(),
+            outputs: out.iter().map(|out| out.storage.clone()).collect(),
+            overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
+            scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
+        }
+    }
+
+    /// The same again, with scratch memory of its own that is not yet allocated.
+    pub fn again(&self) -> Self {
+        let scratch = self.scratch.as_ref().map(|scratch| Storage::new(scratch.bytes));
+        Self { inputs: self.inputs.clone(), outputs: self.outputs.clone(), scratch, ..*self }
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = &Arc<Storage>> {
+        self.inputs.iter().chain(&self.outputs).chain(&self.scratch)
+    }
+}
+
+/// One operator call.
+pub(crate) struct Job {
+    pub effect: Effect,
+    pub watches: Vec<Watch>,
+    pub kernels: Kernels,
+}
+
+pub(crate) enum Kernels {
+    Fresh(Vec<Kernel>),
+    Packed(Arc<[Packed]>),
+}
+
+/// Buffers, each with the one that replaces it.
+pub(crate) type Swaps = Arc<[(Arc<Storage>, Arc<Storage>)]>;
+
+impl Job {
+    /// The same job on other buffers.
+    pub fn on(mut self, swaps: &Swaps) -> Self {
+        for storage in self.effect.inputs.iter_mut().chain(&mut self.effect.outputs) {
+            if let Some((_, other)) = swaps.iter().find(|(real, _)| Arc::ptr_eq(real, storage)) {
+                *storage = other.clone();
+            }
+        }
+        // Packed launches take their buffers from the effect.
+        if let Kernels::Fresh(kernels) = &mut self.kernels {
+            let redirect = |kernel: Kernel| -> Kernel {
+                let swaps = swaps.clone();
+                Box::new(move |client| {
+                    let stand_ins =
+                        swaps.iter().map(|(real, other)| (Arc::as_ptr(real), other.allocate(client).clone()));
+                    with_stand_ins(stand_ins.collect(), || kernel(client));
+                })
+            };
+            *kernels = kernels.drain(..).map(redirect).collect();
+        }
+        self
+    }
+
+    /// Its launches, packed. A job that watches for faults has none, since its flags move from run to run.
+    pub fn pack(self, client: &Client) -> Option<(Effect, Arc<[Packed]>)> {
+        let packed = match self.kernels {
+            Kernels::Fresh(kernels) if self.watches.is_empty() => pack(client, &self.effect, kernels)?,
+            Kernels::Fresh(_) => return None,
+            Kernels::Packed(packed) => packed,
+        };
+        Some((self.effect, packed))
+    }
+}

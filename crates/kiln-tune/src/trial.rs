@@ -1,0 +1,217 @@
+//! A call on scratch data, and the check of a variant against the baseline.
+
+use std::{ops::Range, time::Duration};
+
+use kiln_launch::{Allowance, Check, Contest, DType, Error, Fill, Result, StandIn, Tensor};
+
+use crate::{Figures, Verdict};
+
+/// The most bytes of scratch tensors. The host holds about twice as much while it checks them.
+const MAX_SCRATCH: usize = 1 << 30;
+
+/// What an output holds at first. Unlike NaN it is no operator's right answer.
+const POISON: f64 = -4096.0;
+
+/// Random values repeat after this many, so that a large buffer fills at the speed of a copy. It is prime, so
+/// that no stride falls in step with it.
+const PERIOD: usize = 65_521;
+
+/// The place of the output's buffer among a trial's.
+const OUT: usize = 0;
+
+/// The scratch data of a call, and the baseline's result on them.
+pub(crate) struct Trial<'a> {
+    contest: &'a Contest<'a>,
+    baseline: &'static str,
+    buffers: Vec<Buffer>,
+    stand_ins: Vec<StandIn>,
+    want: Vec<u8>,
+    /// Whether a bad variant has left the stand-ins unfit even for timing: a failure sticks to a buffer.
+    unfit: bool,
+}
+
+/// What a stand-in holds before a run.
+struct Buffer {
+    /// The inputs that lie in it.
+    inputs: Vec<&'static str>,
+    contents: Vec<u8>,
+    largest: f64,
+    /// Whether a run may have changed it.
+    spoiled: bool,
+}
+
+impl<'a> Trial<'a> {
+    /// Makes the data, and runs `baseline` on them.
+    pub fn new(contest: &'a Contest<'a>, baseline: &'static str) -> Result<Self> {
+        let reals = reals(contest)?;
+        let bytes = reals.iter().map(Tensor::bytes).sum();
+        Check(contest.op).limit(bytes, MAX_SCRATCH, || format!("scratch data of {bytes} bytes"))?;
+        let buffers: Vec<_> =
+            reals.iter().zip(1..).map(|(real, seed)| Buffer::new(contest, real, seed)).collect();
+        let stand_in =
+            |(real, buffer): (Tensor, &Buffer)| Ok(StandIn { scratch: buffer.upload(&real)?, real });
+        let stand_ins = reals.into_iter().zip(&buffers).map(stand_in).collect::<Result<_>>()?;
+        let mut trial = Self { contest, baseline, buffers, stand_ins, want: Vec::new(), unfit: false };
+        trial.want = trial.result(baseline)?.map_err(|reason| Error::Device { op: contest.op, reason })?;
+        Ok(trial)
+    }
+
+    /// Why `variant` must not be used, if there is a reason.
+    pub fn objection(&mut self, variant: &str) -> Option<Verdict> {
+        if variant == self.baseline {
+            return None;
+        }
+        // Memory that runs out here is not the variant's fault.
+        if self.refresh().is_err() {
+            return Some(Verdict::Untried);
+        }
+        let objection = match self.result(variant).map(|result| self.agrees(variant, &result?)) {
+            Ok(verdict) => verdict.err().map(|reason| Verdict::Wrong { reason }),
+            Err(error) => Some(Verdict::Failed { reason: error.to_string() }),
+        };
+        self.unfit = objection.is_some();
+        objection
+    }
+
+    /// The time of a number of calls.
+    pub fn time(&mut self, variant: &str, launches: usize) -> Result<Duration> {
+        if self.unfit {
+            self.refresh()?;
+        }
+        self.buffers[OUT].spoiled = true;
+        self.contest.rehearse(variant, &self.stand_ins, launches).inspect_err(|_| self.unfit = true)
+    }
+
+    /// Replaces the stand-ins that a run may have changed.
+    fn refresh(&mut self) -> Result<()> {
+        for (buffer, pair) in
+            self.buffers.iter_mut().zip(&mut self.stand_ins).filter(|(buffer, _)| buffer.spoiled)
+        {
+            (pair.scratch, buffer.spoiled) = (buffer.upload(&pair.real)?, false);
+        }
+        self.unfit = false;
+        Ok(())
+    }
+
+    fn agrees(&self, variant: &str, got: &[u8]) -> Result<(), String> {
+        let largest = |name: &str| {
+            self.buffers
+                .iter()
+                .find(|buffer| buffer.inputs.contains(&name))
+                .map_or(0.0, |buffer| buffer.largest)
+        };
+        let slack = self.contest.slack(variant, &largest) + self.contest.slack(self.baseline, &largest);
+        let allowance = Allowance { floor: self.contest.error_floor, slack };
+        allowance
+            .agree(got, &self.want, self.contest.out.dtype())
+            .map_err(|how| format!("beside `{}`, {how}", self.baseline))
+    }
+
+    /// The elements that `variant` gives on the stand-ins, which must be fresh, or else where it wrote that it must not.
+    fn result(&mut self, variant: &str) -> Result<Result<Vec<u8>, String>> {
+        self.buffers.iter_mut().for_each(|buffer| buffer.spoiled = true);
+        self.contest.rehearse(variant, &self.stand_ins, 1)?;
+        let mut result = Vec::new();
+        for (at, (buffer, pair)) in self.buffers.iter_mut().zip(&self.stand_ins).enumerate() {
+            let mut now = pair.scratch.to_bytes()?;
+            if at == OUT {
+                for_each_run(self.contest.out, |run| {
+                    result.extend_from_slice(&now[run.clone()]);
+                    now[run.clone()].copy_from_slice(&buffer.contents[run]);
+                });
+            }
+            if now != buffer.contents {
+                let place = if at == OUT {
+                    "outside its output".into()
+                } else {
+                    format!("to `{}`", buffer.inputs[0])
+                };
+                return Ok(Err(format!("`{variant}` writes {place}")));
+            }
+            buffer.spoiled = at == OUT;
+        }
+        Ok(Ok(result))
+    }
+}
+
+impl Buffer {
+    /// The contents of the stand-in for `real`: values for the inputs in it, and poison for the output.
+    fn new(contest: &Contest, real: &Tensor, seed: u64) -> Self {
+        let within = |tensor: &Tensor| tensor.buffer().is_ok_and(|buffer| buffer.is(real));
+        let inputs = contest.inputs.iter().filter(|(_, input)| within(input));
+        let mut parts: Vec<_> = inputs.clone().map(|&(name, input)| (input, contest.sample(name))).collect();
+        let largest = parts.iter().map(|(_, fill)| largest(fill.as_ref(), real.dtype())).fold(0.0, f64::max);
+        if within(contest.out) && !parts.iter().any(|(input, _)| input.is(contest.out)) {
+            parts.push((contest.out, Some(Fill::Values(vec![POISON]))));
+        }
+        let mut contents = pattern(parts[0].1.as_ref(), real, seed);
+        for (tensor, fill) in parts[1..].iter().filter(|(_, fill)| fill.is_some() || parts[0].1.is_some()) {
+            let values = pattern(fill.as_ref(), real, seed);
+            for_each_run(tensor, |run| contents[run.clone()].copy_from_slice(&values[run]));
+        }
+        Self { inputs: inputs.map(|&(name, _)| name).collect(), contents, largest, spoiled: false }
+    }
+
+    fn upload(&self, real: &Tensor) -> Result<Tensor> {
+        real.context().tensor_from_bytes(self.contents.clone(), real.shape(), real.dtype())
+    }
+}
+
+/// The buffers of a call, the output's first.
+fn reals(contest: &Contest) -> Result<Vec<Tensor>> {
+    let mut reals: Vec<Tensor> = Vec::new();
+    for tensor in [contest.out].into_iter().chain(contest.inputs.iter().map(|&(_, input)| input)) {
+        let buffer = tensor.buffer()?;
+        if !reals.iter().any(|other| other.is(&buffer)) {
+            reals.push(buffer);
+        }
+    }
+    Ok(reals)
+}
+
+/// The least time of a race: one upload, and the check and a sample of the baseline and one other variant.
+pub(crate) fn least_seconds(contest: &Contest, figures: &Figures) -> f64 {
+    let bytes = reals(contest).map_or(0.0, |reals| reals.iter().map(|real| real.bytes() as f64).sum());
+    4.0 * figures.seconds(contest.cost) + 3.0 * bytes / figures.transfer
+}
+
+/// Visits the bytes of a view within its buffer, in row-major order.
+fn for_each_run(tensor: &Tensor, mut visit: impl FnMut(Range<usize>)) {
+    let (layout, size) = (tensor.layout(), tensor.dtype().size());
+    match layout.is_contiguous() {
+        true => visit(layout.span().start * size..layout.span().end * size),
+        false => layout.positions().for_each(|at| visit(at * size..(at + 1) * size)),
+    }
+}
+
+fn largest(fill: Option<&Fill>, dtype: DType) -> f64 {
+    match fill {
+        None if dtype.is_float() => 1.0,
+        None => 100.0,
+        Some(Fill::Uniform(bound) | Fill::Diagonal(bound)) => bound.abs(),
+        Some(Fill::Below(bound)) => *bound as f64,
+        Some(Fill::Values(values)) => values.iter().fold(0.0, |largest, value| value.abs().max(largest)),
+    }
+}
+
+/// Bytes for all of `buffer`. Given values repeat.
+fn pattern(fill: Option<&Fill>, buffer: &Tensor, seed: u64) -> Vec<u8> {
+    let (dtype, bound) = (buffer.dtype(), largest(fill, buffer.dtype()));
+    let shares = (0..PERIOD.min(buffer.numel()) as u64).map(|at| share(seed << 32 | at));
+    let period = match fill {
+        Some(Fill::Values(values)) if !values.is_empty() => dtype.encode(values.iter().copied()),
+        Some(Fill::Below(_)) => dtype.encode(shares.map(|share| (share * bound).floor())),
+        _ => dtype.encode(shares.map(|share| (2.0 * share - 1.0) * bound)),
+    };
+    let mut bytes = period.repeat(buffer.bytes().div_ceil(period.len().max(1)));
+    bytes.truncate(buffer.bytes());
+    bytes
+}
+
+/// A number from 0 up to 1 that looks random: SplitMix64's mix of `counter`.
+fn share(counter: u64) -> f64 {
+    let bits = counter.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((bits ^ bits >> 31) >> 11) as f64 / (1u64 << 53) as f64
+}

@@ -1,0 +1,90 @@
+//! Opening the best device.
+
+use kiln_launch::{Allowance, Context, Error, Op, Result, compare};
+use kiln_tune::{Cache, Depth, Policy, Survey, Workload};
+
+use crate::{
+    Backend, Session, devices,
+    ops::{Matmul, Softmax},
+};
+
+/// Names the one backend whose devices are considered.
+const OVERRIDE: &str = "KILN_BACKEND";
+
+impl Session {
+    /// Opens the device that is fastest for a mix of work, among those of the linked backends that pass a
+    /// self-test. A software adapter is the last resort. `KILN_BACKEND` names one backend to look at.
+    ///
+    /// Testing and measuring a device takes a second or two, once; the tuning cache keeps the outcome.
+    pub fn auto() -> Result<Self> {
+        Self::auto_for(&Workload::new())
+    }
+
+    /// Like [`auto`](Self::auto), for this work. A device that cannot hold its types or tensors is dropped.
+    pub fn auto_for(workload: &Workload) -> Result<Self> {
+        let (policy, cache) = (Policy::from_env()?, Cache::from_env());
+        let depth = if policy == Policy::Deterministic { Depth::First } else { Depth::Choice };
+        let (mut survey, context) = look(workload, &cache, depth)?;
+        if let (Some(context), Some(at)) = (context, survey.choice) {
+            return Self::new(context, survey.devices.swap_remove(at).identity, policy, cache);
+        }
+        let dropped =
+            survey.devices.iter().filter_map(|found| Some(format!("{found}: {}", found.dropped.as_ref()?)));
+        let absent = survey.absent.iter().map(|(backend, reason)| format!("{backend}: {reason}"));
+        Err(Error::Backend {
+            backend: "auto".into(),
+            reason: dropped.chain(absent).collect::<Vec<_>>().join("; "),
+        })
+    }
+
+    /// Every device, with the one that [`auto_for`](Self::auto_for) takes and the reason.
+    pub fn survey(workload: &Workload, depth: Depth) -> Result<Survey> {
+        look(workload, &Cache::from_env(), depth).map(|(survey, _)| survey)
+    }
+}
+
+fn look(workload: &Workload, cache: &Cache, depth: Depth) -> Result<(Survey, Option<Context>)> {
+    let named = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty() && name != "auto");
+    let (mut candidates, mut absent) = (Vec::new(), Vec::new());
+    match &named {
+        Some(name) => {
+            candidates =
+                name.to_string_lossy().parse().and_then(devices::list).map_err(|error| match error {
+                    Error::Backend { backend, reason } => {
+                        Error::Backend { backend, reason: format!("{OVERRIDE} names it, but {reason}") }
+                    }
+                    other => other,
+                })?;
+        }
+        None => {
+            for &backend in Backend::ALL {
+                match devices::list(backend) {
+                    Ok(found) => candidates.extend(found),
+                    Err(Error::Backend { backend, reason }) => absent.push((backend, reason)),
+                    Err(other) => return Err(other),
+                }
+            }
+        }
+    }
+    let (mut survey, context) = kiln_tune::survey(&candidates, self_test, workload, cache, depth)?;
+    survey.absent = absent;
+    if named.is_some() {
+        survey.reason = format!("{OVERRIDE} names the backend, and there {}", survey.reason);
+    }
+    Ok((survey, context))
+}
+
+/// Two operators with ragged sizes. On a GPU they use shared memory, barriers and plane operations, which is
+/// where drivers go wrong.
+fn self_test(context: &Context) -> Result<()> {
+    let values: Vec<f32> = (0..70 * 150).map(|at| (at as f32 * 0.37).sin()).collect();
+    let (a, b) = (context.tensor(&values, &[70, 150])?, context.tensor(&values, &[150, 70])?);
+    check(context, &Matmul::new(&a, &b))?;
+    check(context, &Softmax::new(&a, 1))
+}
+
+fn check<O: Op>(context: &Context, op: &O) -> Result<()> {
+    let (got, want) = (context.run(op, None, None)?, op.reference(&op.problem()?)?);
+    compare(&got.to_f64()?, &want, got.dtype(), Allowance { floor: O::ERROR_FLOOR, slack: 0.0 })
+        .map_err(|reason| Error::Device { op: O::NAME, reason })
+}

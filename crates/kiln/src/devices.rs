@@ -1,0 +1,101 @@
+//! Finding the devices of a backend, and opening one.
+
+use std::sync::Mutex;
+
+use cubecl::{
+    client::Client,
+    device::{DeviceUnavailable, WgpuDeviceKind},
+};
+use kiln_launch::{Context, Device, Error, Result, catch_panic};
+use kiln_tune::{Candidate, Identity};
+
+use crate::{Backend, adapters, cuda, lavapipe};
+
+/// The devices of `backend`, the likeliest first. There is at least one.
+pub(crate) fn list(backend: Backend) -> Result<Vec<Candidate<'static>>> {
+    backend.check_linked()?;
+    let name = backend.name();
+    let client = move |device: Result<cubecl::Device, DeviceUnavailable>| {
+        device.map(|device| device.client()).map_err(|error| backend.error(error.to_string()))
+    };
+    let found: Vec<_> = in_turn(name, || match backend {
+        Backend::Cuda => {
+            let (gpus, driver) = cuda::gpus().map_err(|reason| backend.error(reason))?;
+            let gpu = |(at, gpu): (usize, &String)| {
+                candidate(Identity::new(name, gpu, &driver), false, move || client(cubecl::Device::cuda(at)))
+            };
+            Ok(gpus.iter().enumerate().map(gpu).collect())
+        }
+        Backend::Wgpu => {
+            let gpu = |adapter: &'static adapters::Adapter| {
+                let identity = Identity::new(name, &adapter.name, &adapter.driver);
+                candidate(identity, adapter.kind == WgpuDeviceKind::Cpu, move || client(adapter.device()))
+            };
+            Ok(adapters::all().iter().map(gpu).collect())
+        }
+        Backend::Cpu => {
+            let cpu = client(cubecl::Device::cpu())?;
+            Ok(vec![candidate(identify(&cpu), false, move || Ok(cpu.clone()))])
+        }
+    })?;
+    if found.is_empty() {
+        Err(backend.error("this machine has no device or no driver for it"))
+    } else {
+        Ok(found)
+    }
+}
+
+fn candidate(
+    identity: Identity,
+    software: bool,
+    client: impl Fn() -> Result<Client> + 'static,
+) -> Candidate<'static> {
+    let known = identity.clone();
+    Candidate {
+        identity,
+        software,
+        open: Box::new(move || in_turn(&known.backend, || context(client()?, &known))),
+    }
+}
+
+/// Opens a device that is known only by its client.
+pub(crate) fn open(label: &str, client: impl FnOnce() -> Client) -> Result<(Context, Identity)> {
+    in_turn(label, || {
+        let client = client();
+        let identity = identify(&client);
+        Ok((context(client, &identity)?, identity))
+    })
+}
+
+/// The name of a client's runtime. CubeCL's go on to the compiler, as in `wgpu<spirv>`.
+pub(crate) fn runtime(client: &Client) -> &'static str {
+    client.name().split('<').next().unwrap_or_default()
+}
+
+fn identify(client: &Client) -> Identity {
+    let (runtime, properties) = (runtime(client), client.properties());
+    let (name, target) = (&properties.identity.name, &properties.identity.fingerprint);
+    let driver = match (runtime.parse(), properties.hardware.num_cpu_cores) {
+        (_, Some(cores)) => Some(format!("{target}, {cores} cores")),
+        (Ok(Backend::Cuda), _) => cuda::gpus().ok().map(|(_, driver)| driver),
+        (Ok(Backend::Wgpu), _) => {
+            adapters::all().iter().find(|adapter| adapter.name == *name).map(|adapter| adapter.driver.clone())
+        }
+        _ => None,
+    };
+    Identity::new(runtime, name, driver.as_ref().unwrap_or(target))
+}
+
+fn context(client: Client, identity: &Identity) -> Result<Context> {
+    let mut device = Device::of(&client);
+    lavapipe::correct(&mut device, &client, &identity.driver)?;
+    Ok(Context::new(client, device))
+}
+
+/// Calls into a driver, with a panic as an error. Vulkan loaders are not safe against two threads making
+/// instances at once.
+fn in_turn<T>(label: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    static OPENING: Mutex<()> = Mutex::new(());
+    let _turn = OPENING.lock();
+    catch_panic(call).map_err(|reason| Error::Backend { backend: label.into(), reason })?
+}
