@@ -100,7 +100,7 @@ pub(crate) struct Meter {
     /// The state of a xorshift generator. A fixed stride could fall in step with a model's layers.
     dice: u32,
     epoch: Instant,
-    /// For each lane, when its first timed call began: on the host, and by the device since `epoch`. A device's
+    /// For each lane, when its last timed call began: on the host, and by the device since `epoch`. A device's
     /// clock may start anywhere.
     anchors: [Option<(Instant, Duration)>; LANES],
     pending: VecDeque<(Ran, Instant, ProfileDuration)>,
@@ -140,8 +140,12 @@ impl Meter {
             let ticks = catch_panic(|| block_on(time.resolve())).ok().flatten();
             let span = ticks.map(|ticks| {
                 let start = ticks.start_duration_since(self.epoch);
-                let (host, device) = *self.anchors[ran.lane].get_or_insert((queued, start));
-                (host + start.saturating_sub(device), ticks.duration())
+                let anchor = &mut self.anchors[ran.lane];
+                let placed = anchor.map(|(host, device)| host + start.saturating_sub(device));
+                // No call begins before it is queued, so each can only make the anchor truer.
+                let placed = placed.map_or(queued, |placed| placed.max(queued));
+                *anchor = Some((placed, start));
+                (placed, ticks.duration())
             });
             self.observer.ran(&Ran { span, ..ran });
         }

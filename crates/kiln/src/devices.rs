@@ -1,6 +1,10 @@
 //! Finding the devices of a backend, and opening one.
 
-use std::sync::Mutex;
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    sync::Mutex,
+};
 
 use cubecl::{
     client::Client,
@@ -76,7 +80,7 @@ fn identify(client: &Client) -> Identity {
     let (runtime, properties) = (runtime(client), client.properties());
     let (name, target) = (&properties.identity.name, &properties.identity.fingerprint);
     let driver = match (runtime.parse(), properties.hardware.num_cpu_cores) {
-        (_, Some(cores)) => Some(format!("{target}, {cores} cores")),
+        (_, Some(cores)) => Some(format!("{target}, {cores} cores{}", processor_model())),
         (Ok(Backend::Cuda), _) => cuda::gpus().ok().map(|(_, driver)| driver),
         (Ok(Backend::Wgpu), _) => {
             adapters::all().iter().find(|adapter| adapter.name == *name).map(|adapter| adapter.driver.clone())
@@ -84,6 +88,17 @@ fn identify(client: &Client) -> Identity {
         _ => None,
     };
     Identity::new(runtime, name, driver.as_ref().unwrap_or(target))
+}
+
+/// The numbers that tell processors apart where their name does not, as in a virtual machine.
+fn processor_model() -> String {
+    let Ok(file) = File::open("/proc/cpuinfo") else { return String::new() };
+    let first_core = BufReader::new(file).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let number = |line: String| {
+        let (name, value) = line.split_once(':').map(|(name, value)| (name.trim(), value.trim()))?;
+        ["cpu family", "model", "CPU part"].contains(&name).then(|| format!(", {name} {value}"))
+    };
+    first_core.filter_map(number).collect()
 }
 
 fn context(client: Client, identity: &Identity) -> Result<Context> {

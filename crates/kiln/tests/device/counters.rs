@@ -49,7 +49,16 @@ fn every_way_of_launching_is_counted_and_timed() {
         let slices: Vec<_> =
             trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").collect();
         assert!(slices.len() == 4 && slices.iter().all(|slice| slice["name"] == "add"), "{trace}");
-        assert!(slices.is_sorted_by(|a, b| a["ts"].as_f64() < b["ts"].as_f64()), "{trace}");
+        let starts = |track| {
+            slices
+                .iter()
+                .filter(move |slice| slice["tid"] == track)
+                .map(|slice| slice["ts"].as_f64().unwrap())
+        };
+        assert!(
+            starts(1).is_sorted_by(|a, b| a < b) && starts(1).all(|start| start < 1e6 * report.seconds),
+            "{trace}"
+        );
 
         drop(counters);
         assert!(s.counters(Timing::Every).unwrap().report().unwrap().operators.is_empty());
