@@ -159,15 +159,28 @@ fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
     let script = folder.path().join("run.py");
     fs::write(&script, include_str!("../../xtask/pack/run.py")).unwrap();
     std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_kiln-probe"), folder.path().join("kiln-probe")).unwrap();
-    let self_test = |limit| {
+    let run = |part: &str, limit| {
         let mut command = Command::new("python3");
-        command.arg(&script).args(["self-test", "--backend", "cpu", "--filter", "swiglu", "--limit", limit]);
-        let succeeded = command.arg("--out").arg(folder.path()).output().unwrap().status.success();
+        command.arg(&script).args([part, "--backend", "cpu", "--filter", "swiglu", "--limit", limit]);
+        let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+        let succeeded =
+            command.arg("--out").arg(folder.path()).env("PATH", path).output().unwrap().status.success();
         let report: Value =
-            serde_json::from_slice(&fs::read(folder.path().join("self-test.json")).unwrap()).unwrap();
+            serde_json::from_slice(&fs::read(folder.path().join(format!("{part}.json"))).unwrap()).unwrap();
         let results = report["results"].as_array().unwrap().iter();
-        (succeeded, results.map(|result| json!([result["variant"], result["status"]])).collect::<Value>())
+        (succeeded, results.map(|result| result["status"].clone()).collect::<Value>())
     };
-    assert_eq!(self_test("400"), (true, json!([["cores", "passed"], ["units", "no plan"]])));
-    assert_eq!(self_test("0.001"), (false, json!([["cores", "timed out"], ["units", "timed out"]])));
+    assert_eq!(run("self-test", "400"), (true, json!(["passed", "no plan"])));
+    assert_eq!(run("self-test", "0.001"), (false, json!(["timed out", "timed out"])));
+
+    // NVIDIA's sanitizer needs its driver. This one passes, finds a fault, or never starts the program.
+    let sanitizer = folder.path().join("compute-sanitizer");
+    let text =
+        "#!/bin/sh\ntool=$2; shift 8\ncase $tool in memcheck) \"$@\";; synccheck) \"$@\"; exit 9;; esac\n";
+    fs::write(&sanitizer, text).unwrap();
+    fs::set_permissions(&sanitizer, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    assert_eq!(
+        run("sanitize", "400"),
+        (false, json!(["passed", "no plan", "failed", "failed", "failed", "failed"]))
+    );
 }

@@ -57,7 +57,8 @@ def test(options, variant, wrapper=(), extra=()):
     if reports:
         outcome.update(reports[-1])
     if outcome["status"] == "passed" and not outcome.get("passed"):
-        outcome["status"] = "no plan" if reports else "failed"
+        # A sanitizer that cannot start the program still ends with success.
+        outcome.update({"status": "no plan"} if reports else {"status": "failed", "output": out[-4000:]})
     print(f"{variant['op']:13} {variant['variant']:13} {variant.get('tool', ''):10} {outcome['status']}", flush=True)
     return {**variant, **outcome}
 
