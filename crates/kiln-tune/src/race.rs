@@ -7,20 +7,26 @@ use kiln_launch::Result;
 use crate::{Entry, Key, Outcome, Verdict, trial::Trial};
 
 /// The least length of a sample, in seconds. Shorter ones measure the hand-over.
-const SAMPLE: f64 = 1e-3;
+const SAMPLE: f64 = 2e-3;
 
 /// The most calls in a sample.
 const MOST_LAUNCHES: usize = 256;
 
 /// After each round, a variant whose best time is this many times the leader's is dropped. The first round
 /// is a single call.
-const MARGINS: [f64; 8] = [4.0, 2.0, 1.4, 1.25, 1.15, 1.1, 1.05, 1.0];
+const MARGINS: [f64; 8] = [3.0, 2.5, 2.0, 1.4, 1.25, 1.15, 1.1, 1.0];
+
+/// The seconds that a busy system can add to any one sample...
+const HICCUP: f64 = 0.02;
+/// ...which is allowed for until there are this many.
+const TRUSTED: usize = 3;
 
 /// A variant takes the place of the favourite only if it is faster by more than noise.
 const UPSET: f64 = 0.97;
 
-/// A variant that took this many times as long as a neighbour's choice is not tried.
-const HOPELESS: f64 = 2.0;
+/// A variant is not tried if it took this many times as long as a neighbour's choice, and twice that for each
+/// doubling between the two problems.
+const HOPELESS: f64 = 1.5;
 
 /// What a race needs of a [`Trial`].
 pub(crate) trait Track {
@@ -53,19 +59,20 @@ pub(crate) fn field(
     variants: &[&'static str],
     favourite: &str,
     earlier: Option<&Entry>,
-    neighbour: Option<&Entry>,
+    neighbour: Option<(u32, &Entry)>,
 ) -> Vec<(&'static str, Verdict)> {
-    let handicap = |variant: &str| neighbour.and_then(|entry| entry.handicap(variant));
+    let handicap = |variant: &str| neighbour.and_then(|(_, entry)| entry.handicap(variant));
+    let hopeless = HOPELESS * 2f64.powi(neighbour.map_or(0, |(distance, _)| distance as i32));
     let known = |variant: &str| match earlier.and_then(|entry| entry.verdict(variant)) {
         Some(wrong @ Verdict::Wrong { .. }) => wrong.clone(),
         _ if variant == favourite => Verdict::Untried,
         // An unfinished race goes on where it stopped. A finished one is run anew.
         Some(verdict) if earlier.is_some_and(|entry| !entry.is_complete()) => verdict.clone(),
-        None if handicap(variant).is_some_and(|handicap| handicap > HOPELESS) => Verdict::Skipped,
+        None if handicap(variant).is_some_and(|handicap| handicap > hopeless) => Verdict::Skipped,
         _ => Verdict::Untried,
     };
     let mut field: Vec<_> = variants.iter().map(|&variant| (variant, known(variant))).collect();
-    let rank = |variant: &str| if variant == favourite { 0.0 } else { handicap(variant).unwrap_or(HOPELESS) };
+    let rank = |variant: &str| if variant == favourite { 0.0 } else { handicap(variant).unwrap_or(hopeless) };
     field.sort_by(|(a, _), (b, _)| rank(a).total_cmp(&rank(b)));
     field
 }
@@ -89,15 +96,17 @@ impl Race {
         }
         let mut finalists = running.clone();
         for (round, margin) in MARGINS.into_iter().enumerate() {
-            // One call is too little to choose by, so the second round is run even if it is late.
-            if self.deadline.is_some() && (finalists.len() < 2 || round > 1 && self.is_late()) {
+            // Fewer samples are too few to choose by, so those are taken even if it is late.
+            if self.deadline.is_some() && (finalists.len() < 2 || round >= TRUSTED && self.is_late()) {
                 break;
             }
+            let mut launches = 1;
             if round > 0 {
-                let launches = ((SAMPLE / self.least(&finalists)).ceil() as usize).clamp(1, MOST_LAUNCHES);
+                launches = ((SAMPLE / self.least(&finalists)).ceil() as usize).clamp(1, MOST_LAUNCHES);
                 finalists.retain(|&at| self.sample(track, at, launches));
             }
-            let (limit, field) = (self.least(&finalists) * margin / UPSET, &self.field);
+            let doubt = if round + 1 < TRUSTED { HICCUP / launches as f64 } else { 0.0 };
+            let (limit, field) = (self.least(&finalists) * margin / UPSET + doubt, &self.field);
             finalists.retain(|&at| {
                 self.deadline.is_none() || field[at].1.seconds().is_some_and(|time| time <= limit)
             });
@@ -180,10 +189,28 @@ mod tests {
 
     #[test]
     fn the_slower_a_variant_the_sooner_it_is_dropped_and_a_wrong_one_is_never_timed() {
-        let variants = ["13.5", "10", "wrong", "30", "50"];
+        let variants = ["13.5", "10", "wrong", "30", "90"];
         let (entry, samples) = race(fresh(&variants), Some(1000));
-        assert_eq!((&*entry.choice, samples), ("10", vec![4, 4, 0, 2, 1]));
+        assert_eq!((&*entry.choice, samples), ("10", vec![5, 5, 0, 3, 1]));
         assert_eq!(race(fresh(&variants), None).1, [8, 8, 0, 8, 8]);
+    }
+
+    #[test]
+    fn two_disturbed_samples_do_not_decide() {
+        struct Disturbed(Pretend);
+        impl Track for Disturbed {
+            fn objection(&mut self, _: &str) -> Option<Verdict> {
+                None
+            }
+
+            fn time(&mut self, variant: &str, launches: usize) -> Result<Duration> {
+                let is_early = variant == "0.03" && self.0.0.len() < 4;
+                Ok(self.0.time(variant, launches)? + Duration::from_millis(if is_early { 10 } else { 0 }))
+            }
+        }
+        let deadline = Some(Instant::now());
+        let race = Race { key: key("x=1"), field: fresh(&["0.03", "0.1"]), baseline: "0.1", deadline };
+        assert_eq!(race.run(&mut Disturbed(Pretend::default())).unwrap().choice, "0.03");
     }
 
     #[test]
@@ -207,6 +234,9 @@ mod tests {
         let (neighbour, _) = race(fresh(&variants), Some(1000));
         let (untried, skipped) = (Verdict::Untried, Verdict::Skipped);
         let order = ["10", "12", "15", "wrong"].map(|name| (name, untried.clone()));
-        assert_eq!(field(&variants, "10", None, Some(&neighbour)), [&order[..], &[("50", skipped)]].concat());
+        assert_eq!(
+            field(&variants, "10", None, Some((1, &neighbour))),
+            [&order[..], &[("50", skipped)]].concat()
+        );
     }
 }

@@ -169,10 +169,10 @@ fn reals(contest: &Contest) -> Result<Vec<Tensor>> {
     Ok(reals)
 }
 
-/// The least time of a race: one upload, and the check and a sample of the baseline and one other variant.
+/// The least time of a race: one upload, and the check and three samples of the baseline and one other variant.
 pub(crate) fn least_seconds(contest: &Contest, figures: &Figures) -> f64 {
     let bytes = reals(contest).map_or(0.0, |reals| reals.iter().map(|real| real.bytes() as f64).sum());
-    4.0 * figures.seconds(contest.cost) + 3.0 * bytes / figures.transfer
+    8.0 * figures.seconds(contest.cost) + 3.0 * bytes / figures.transfer
 }
 
 /// Visits the bytes of a view within its buffer, in row-major order.

@@ -252,7 +252,7 @@ impl Inner {
         }
         let own =
             self.entries.get(&key).and_then(|entry| Some((entry.choice_among(variants)?, state_of(entry))));
-        let borrowed = || self.neighbour(&key)?.choice_among(variants);
+        let borrowed = || self.neighbour(&key)?.1.choice_among(variants);
         let (variant, state) = match self.policy {
             Policy::Exhaustive => (guess, State::Guessed),
             _ => own.unwrap_or_else(|| (borrowed().unwrap_or(guess), State::Guessed)),
@@ -260,15 +260,13 @@ impl Inner {
         self.slots.insert(problem, Slot::new(key, variant, state));
     }
 
-    /// The nearest other problem that was tuned, if one is near.
-    fn neighbour(&self, key: &Key) -> Option<&Entry> {
+    /// The nearest other problem that was tuned, if one is near, and its distance.
+    fn neighbour(&self, key: &Key) -> Option<(u32, &Entry)> {
         let first = Key { sizes: String::new(), ..key.clone() };
         let kin =
             self.entries.range(first..).take_while(|(other, _)| other.op == key.op && other.form == key.form);
         let near = kin.filter_map(|(other, entry)| Some((key.distance(other)?, entry)));
-        near.filter(|(distance, _)| (1..=NEAR).contains(distance))
-            .min_by_key(|(distance, _)| *distance)
-            .map(|(_, entry)| entry)
+        near.filter(|(distance, _)| (1..=NEAR).contains(distance)).min_by_key(|(distance, _)| *distance)
     }
 }
 
