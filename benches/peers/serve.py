@@ -21,11 +21,11 @@ TOLERANCE = 0.02
 
 def read_tensors(path):
     """The tensors of a safetensors file as numpy arrays with bf16 widened to f32, each with its stored type."""
-    types = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8"}
+    types = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
     with open(path, "rb") as file:
         stored = deserialize(file.read())
     arrays = {}
-    for name, tensor in stored:
+    for name, tensor in sorted(stored, key=lambda pair: pair[0]):
         array = np.frombuffer(tensor["data"], types[tensor["dtype"]]).reshape(tensor["shape"])
         if tensor["dtype"] == "BF16":
             array = (array.astype("<u4") << 16).view("<f4")

@@ -15,7 +15,9 @@ use serde_json::{Map, Value};
 /// The size of the largest case file, which is read whole.
 const MAX_BYTES: u64 = 4 << 30;
 
-const TYPES: [(DType, Dtype); 6] = [
+const TYPES: [(DType, Dtype); 8] = [
+    (DType::F64, Dtype::F64),
+    (DType::Bool, Dtype::BOOL),
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),

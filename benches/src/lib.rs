@@ -10,6 +10,7 @@ pub mod overhead;
 pub mod peers;
 pub mod replay;
 pub mod report;
+mod resnet;
 pub mod run;
 pub mod self_test;
 pub mod timing;

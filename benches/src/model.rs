@@ -18,7 +18,7 @@ const PASSAGE: &str = "A kiln is an oven for clay. The potter stacks it in the m
     day, and leaves it shut for two nights, because a pot that cools too fast will crack. ";
 
 /// The most by which the logits of two ways through the model may differ, relative to their length.
-const TOLERANCE: f64 = 1e-4;
+pub const TOLERANCE: f64 = 1e-4;
 
 /// The most rounds of the counters' row, and the most time for them.
 const COUNTED_ROUNDS: usize = 150;
@@ -158,7 +158,7 @@ impl Subject {
 }
 
 /// The distance between two vectors, relative to the length of the first.
-fn distance(a: &[f64], b: &[f64]) -> f64 {
+pub fn distance(a: &[f64], b: &[f64]) -> f64 {
     let apart: f64 = a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum();
     (apart / a.iter().map(|a| a * a).sum::<f64>()).sqrt()
 }

@@ -1,7 +1,7 @@
 //! The rows of the operators.
 
 use anyhow::{Context, Error, Result};
-use kiln::{DType, Session, Tensor};
+use kiln::{DType, Outputs, Session};
 use kiln_check::Allowance;
 use kiln_launch::{Call, Case, Operator};
 
@@ -46,15 +46,19 @@ pub fn measure(
     let context = session.context();
     let inputs = kiln_check::dense_inputs(context, case, 0)?;
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
-    let out = call.run(context, None, Some(variant))?;
-    verify(session, operator, &*call, variant, &out).context("the result is wrong")?;
+    let results = call.run(context, &[], Some(variant))?;
+    // A result that is named after an input replaces it, as it does in the peers.
+    let state = inputs.clone();
+    let (out, outs): (_, Vec<_>) =
+        (results.first(), results.iter().map(|(name, out)| state.get(name).unwrap_or(out)).collect());
+    verify(session, operator, &*call, variant, &results).context("the result is wrong")?;
 
     let task = Task { op: operator.name, attrs: case.attrs.clone().into(), inputs, expected: out.clone() };
-    let run = || Ok(call.run(context, Some(&out), Some(variant)).map(drop)?);
+    let run = || Ok(call.run(context, &outs, Some(variant)).map(drop)?);
     let ours = timing::local(run, || Ok(session.sync()?));
     let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, peers.enter(&task)?)?;
     // A launch that failed would have been quick.
-    out.to_bytes()?;
+    outs[0].to_bytes()?;
     Ok(row)
 }
 
@@ -63,7 +67,7 @@ fn verify(
     operator: &Operator,
     call: &dyn Call,
     variant: &str,
-    out: &Tensor,
+    results: &Outputs,
 ) -> Result<()> {
     let mut allowance =
         Allowance { floor: operator.error_floor, slack: call.slack(session.device(), variant)? };
@@ -71,8 +75,8 @@ fn verify(
         call.reference()?
     } else {
         // The baseline's result is rounded too.
-        let want = call.run(session.context(), None, Some(BASELINE))?.to_f64()?;
-        let rounding = match out.dtype() {
+        let want = call.run(session.context(), &[], Some(BASELINE))?.first().to_f64()?;
+        let rounding = match results.first().dtype() {
             DType::BF16 => 2f64.powi(-8),
             DType::F16 => 2f64.powi(-11),
             _ => 2f64.powi(-24),
@@ -80,5 +84,5 @@ fn verify(
         allowance.slack += rounding * want.iter().fold(0.0, |largest, value| value.abs().max(largest));
         want
     };
-    kiln_check::compare(&out.to_f64()?, &want, out.dtype(), allowance).map_err(Error::msg)
+    kiln_check::compare_all(results, &want, allowance).map_err(|reason| Error::msg(reason.to_string()))
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use cubecl::{future::block_on, prelude::*};
 use kiln::{DType, Session, ops::Add};
 use kiln_launch::{Cost, Plan};
-use kiln_tile::elementwise::{Binary, zip_kernel};
+use kiln_tile::expr::{Binary, Formula, SweepLaunch, map_kernel};
 
 use crate::{
     report::{Label, Row},
@@ -69,9 +69,12 @@ impl Overhead {
         // The kernel of `Add`, on the same plan, with its arguments ready.
         let (context, Plan { variant, grid, lanes, .. }) = (session.context(), handle.plan().clone());
         let (client, raw_out) = (context.client(), session.tensor(&ones, [LEN])?);
-        let mut views = Vec::new();
+        let (mut views, formula) = (Vec::new(), Formula::binary(Binary::Add, &a, &b));
         context.launch_on("views", grid, |launch| {
-            views.extend([&a, &b, &raw_out].map(|tensor| launch.rows_of(tensor, lanes)));
+            views = [&a, &b, &raw_out]
+                .map(|tensor| launch.any_rows_of(tensor, lanes))
+                .into_iter()
+                .collect::<kiln::Result<_>>()?;
             Ok(())
         })?;
         session.sync()?;
@@ -79,11 +82,20 @@ impl Overhead {
         let theirs = || {
             for _ in 0..LAUNCHES {
                 let [a, b, out] = [0, 1, 2].map(|at| views[at].clone());
+                let sweep =
+                    SweepLaunch::new(formula.fused(vec![a, b], DType::F32), [out].into_iter().collect(), 1);
                 let (count, addresses, elem) = (count.clone(), AddressType::U32, f32::elem_type_native());
                 // SAFETY: the three views are one row of `LEN` values.
                 unsafe {
-                    zip_kernel::launch_unchecked::<Sum>(
-                        &client, count, dim, addresses, lanes, a, b, out, 1, variant, elem,
+                    map_kernel::launch_unchecked(
+                        &client,
+                        count,
+                        dim,
+                        addresses,
+                        lanes,
+                        [sweep].into_iter().collect(),
+                        variant,
+                        elem,
                     );
                 }
             }
@@ -122,15 +134,5 @@ impl Overhead {
         let (cost, peers) =
             (Cost { flops: 0, bytes: LENT_BYTES }, vec![("cubecl", local(theirs, || Ok(())))]);
         Row::measure(self.label(), session, "default", cost, local(ours, || Ok(session.sync()?)), peers)
-    }
-}
-
-/// The function of `Add`.
-struct Sum;
-
-#[cube]
-impl Binary for Sum {
-    fn apply<N: Size>(a: Vector<f32, N>, b: Vector<f32, N>) -> Vector<f32, N> {
-        a + b
     }
 }

@@ -26,7 +26,12 @@ const PEERS: [(&str, &str); 4] = [
     ("transformers", include_str!("../peers/peer_transformers.py")),
     ("llama.cpp", include_str!("../peers/peer_llama_cpp.py")),
 ];
-const SERVE: &str = include_str!("../peers/serve.py");
+/// The modules that they import.
+const MODULES: [(&str, &str); 3] = [
+    ("serve.py", include_str!("../peers/serve.py")),
+    ("torch_operators.py", include_str!("../peers/torch_operators.py")),
+    ("torch_resnet.py", include_str!("../peers/torch_resnet.py")),
+];
 
 /// A peer's name, and its way to do the task at hand.
 pub type Entrant<'a> = (&'static str, Contestant<'a>);
@@ -71,7 +76,7 @@ impl Peers {
             DeviceKind::Gpu(_) => std::thread::available_parallelism()?.get(),
         };
         let folder = TempDir::new()?;
-        fs::write(folder.path().join("serve.py"), SERVE)?;
+        MODULES.iter().try_for_each(|(name, text)| fs::write(folder.path().join(name), text))?;
         let start =
             |(name, script)| Peer::start(name, script, python.as_ref(), folder.path(), threads, device);
         Ok(Self { peers: chosen.into_iter().map(start).collect::<Result<_>>()?, folder: Some(folder) })
@@ -114,6 +119,11 @@ impl Peer {
         command.envs(
             ["OMP", "OPENBLAS", "MKL"].map(|library| (format!("{library}_NUM_THREADS"), threads.to_string())),
         );
+        // OpenBLAS falls back to AVX2 on a processor that it does not know.
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512vl") && env::var_os("OPENBLAS_CORETYPE").is_none() {
+            command.env("OPENBLAS_CORETYPE", "SkylakeX");
+        }
         // Like kiln, the peers reuse their memory, and have it in huge pages.
         command.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 40).to_string());
         command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");

@@ -78,8 +78,9 @@ fn answer(session: &Session, variant: Option<&str>, file: &Path, results: &Path)
     for stale in Outcome::ALL.map(path).iter().filter(|stale| stale.exists()) {
         fs::remove_file(stale).with_context(|| format!("cannot replace {}", stale.display()))?;
     }
-    let ran = run(session, variant, file)
-        .and_then(|out| case_file::write(&path(Outcome::Ran), [("out", &out)], &[]));
+    let ran = run(session, variant, file).and_then(|results| {
+        case_file::write(&path(Outcome::Ran), results.iter().map(|(name, result)| (*name, result)), &[])
+    });
     let Err(error) = ran else { return Ok(Outcome::Ran) };
     let lacking = matches!(
         error.downcast_ref(),
@@ -91,10 +92,19 @@ fn answer(session: &Session, variant: Option<&str>, file: &Path, results: &Path)
     Ok(outcome)
 }
 
-fn run(session: &Session, variant: Option<&str>, file: &Path) -> Result<Tensor> {
-    let CaseFile { op, attrs, inputs, out } = CaseFile::read(file, session)?;
-    let operator = ops::ALL.iter().find(|operator| operator.name == op);
-    let call = operator.with_context(|| format!("kiln has no operator `{op}`"))?.call(inputs, attrs)?;
-    let result = call.run(session.context(), out.as_ref().map(|out| &out.view), variant)?;
-    Ok(out.map_or(result, |out| out.storage))
+fn run(session: &Session, variant: Option<&str>, file: &Path) -> Result<Vec<(&'static str, Tensor)>> {
+    let CaseFile { op, mut attrs, inputs, out } = CaseFile::read(file, session)?;
+    let named = ops::ALL.iter().find(|operator| operator.name == op);
+    let operator = named.or_else(|| ops::ALL.iter().find(|operator| operator.aliases.contains(&&*op)));
+    let operator = operator.with_context(|| format!("kiln has no operator `{op}`"))?;
+    if named.is_none() {
+        ensure!(attrs.insert("function".into(), op.into()).is_none(), "there is no argument `function`");
+    }
+    let view = out.as_ref().map(|out| &out.view);
+    let results = operator.call(inputs, attrs)?.run(session.context(), view.as_slice(), variant)?;
+    let mut results: Vec<_> = results.iter().map(|(name, result)| (name, result.clone())).collect();
+    if let Some(out) = out {
+        results[0].1 = out.storage;
+    }
+    Ok(results)
 }

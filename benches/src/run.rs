@@ -16,7 +16,7 @@ use crate::{
     overhead::Overhead,
     peers::Peers,
     report::{self, Label, Row},
-    tuning,
+    resnet, tuning,
 };
 
 /// The time that each limit of the roofline is measured for.
@@ -70,8 +70,9 @@ pub fn run(options: &Options) -> Result<()> {
     let phases: Vec<_> = Phase::ALL.into_iter().filter(|phase| wanted(phase.label(&options.model))).collect();
     let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
     let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
+    let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
     ensure!(
-        cases.len() + overheads.len() + tasks.len() + phases.len() > 0,
+        cases.len() + batches.len() + overheads.len() + tasks.len() + phases.len() > 0,
         "no row matches `{}`",
         options.filter
     );
@@ -113,6 +114,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     for task in tasks {
         task.measure(&session).with_context(|| task.label())?.into_iter().try_for_each(&mut record)?;
+    }
+    for batch in batches {
+        record(resnet::measure(&session, batch, &peers).with_context(|| resnet::label(batch))?)?;
     }
     if !phases.is_empty() {
         let subject = model::Subject::load(&session, &options.model)?;

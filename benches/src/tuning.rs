@@ -156,9 +156,9 @@ fn judge<const N: usize>(
     let (context, mut distinct) = (session.context(), variants.to_vec());
     distinct.sort_unstable();
     distinct.dedup();
-    let out = &call.run(context, None, Some(variants[0]))?;
+    let out = &call.run(context, &[], Some(variants[0]))?.first().clone();
     let contestant = |&variant| {
-        local(move || Ok(call.run(context, Some(out), Some(variant)).map(drop)?), || Ok(session.sync()?))
+        local(move || Ok(call.run(context, &[out], Some(variant)).map(drop)?), || Ok(session.sync()?))
     };
     let timings = timing::race_by(&mut distinct.iter().map(contestant).collect::<Vec<_>>(), timing::BRIEF)?;
     out.to_bytes()?;

@@ -59,7 +59,7 @@ def test(options, variant, wrapper=(), extra=()):
     if outcome["status"] == "passed" and not outcome.get("passed"):
         # A sanitizer that cannot start the program still ends with success.
         outcome.update({"status": "no plan"} if reports else {"status": "failed", "output": out[-4000:]})
-    print(f"{variant['op']:13} {variant['variant']:13} {variant.get('tool', ''):10} {outcome['status']}", flush=True)
+    print(f"{variant['op']:22} {variant['variant']:13} {variant.get('tool', ''):10} {outcome['status']}", flush=True)
     return {**variant, **outcome}
 
 

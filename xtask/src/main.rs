@@ -21,6 +21,7 @@ const USAGE: &str = "\
 Usage: cargo xtask TASK [OPTIONS]
 
   generate   Run a language model on kiln's kernels
+  classify   Say what an IMAGE shows, with a ResNet on kiln's kernels
   test       Run all tests; options go to `cargo test`
   bench      Time the operators and the model, with --peers beside other libraries
   devices    Show each device, its measured figures, and the one that is chosen
@@ -34,7 +35,7 @@ Usage: cargo xtask TASK [OPTIONS]
              --peers: also the benchmark's peers
              --undo-llvm: remove the link from CubeCL to the system's LLVM
 
-generate, bench, devices, tune, replay and lint-cuda explain their options with --help.";
+generate, classify, bench, devices, tune, replay and lint-cuda explain their options with --help.";
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1);
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
     let options: Vec<OsString> = words.collect();
     let outcome = match task.to_str() {
         Some("generate") => program("kiln-llama", &options),
+        Some("classify") => program("kiln-resnet", &options),
         Some("bench") => program("kiln-bench", &options),
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),

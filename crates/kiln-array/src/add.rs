@@ -1,17 +1,18 @@
 //! The sum of two tensors.
 
-use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, Op, Output, Plan, Result,
+    Tensor, broadcast_shapes,
 };
 use kiln_tile::{
-    elementwise::{Binary, Pair, zip},
+    expr::{Binary, Formula, map},
     spread::Spread,
 };
 
-/// `a + b`, for floats of one type whose shapes broadcast.
+/// `a + b`, for numbers of one type whose shapes broadcast: the simplest [`Map`](crate::Map), with no
+/// expression to build at each call.
 ///
-/// The sum is made in `f32` and rounded to that type. NaN and infinity follow IEEE 754.
+/// Floats are rounded once, and NaN and infinity follow IEEE 754. Integers wrap.
 #[derive(Clone, Debug)]
 pub struct Add {
     a: Tensor,
@@ -25,46 +26,49 @@ impl Add {
     }
 }
 
-#[cube]
-impl Binary for Add {
-    fn apply<N: Size>(a: Vector<f32, N>, b: Vector<f32, N>) -> Vector<f32, N> {
-        a + b
-    }
-}
-
 impl Op for Add {
     const NAME: &str = "add";
     const IN_PLACE: &[&str] = &["a", "b"];
     const FULLY_DESCRIBED: bool = true;
-    type Problem = Pair;
+    /// The result, and the bytes of the inputs.
+    type Problem = (Output, usize);
     type Variant = Spread;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("a", &self.a), ("b", &self.b)]
     }
 
-    fn problem(&self) -> Result<Pair> {
-        Pair::check(Self::NAME, ("a", &self.a), ("b", &self.b))
+    fn problem(&self) -> Result<Self::Problem> {
+        let Self { a, b } = self;
+        Check(Self::NAME)
+            .argument(a.dtype() != DType::Bool, || "`a` is bool, but must hold numbers".into())?;
+        Check(Self::NAME).dtype("b", b, &[a.dtype()])?;
+        let shape = broadcast_shapes(a.shape(), b.shape()).ok_or_else(|| {
+            let reason = format!("shapes {:?} of `a` and {:?} of `b` do not broadcast", a.shape(), b.shape());
+            Error::Shape { op: Self::NAME, reason }
+        })?;
+        Ok((Output::new(shape, a.dtype())?, a.bytes() + b.bytes()))
     }
 
-    fn output(pair: &Pair) -> Output {
-        pair.output.clone()
+    fn output((output, _): &Self::Problem) -> Output {
+        output.clone()
     }
 
-    fn plans(pair: &Pair, device: &Device) -> Vec<Plan<Spread>> {
-        Spread::plans(pair.output.numel(), device)
+    fn plans((output, _): &Self::Problem, device: &Device) -> Vec<Plan<Spread>> {
+        Spread::plans(output.numel(), device)
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Pair, spread: &Spread, out: &Tensor) -> Result<()> {
-        zip::<Self>(launch, *spread, [&self.a, &self.b], out)
+    fn launch(&self, launch: &mut Launch, _: &Self::Problem, _: &Spread, out: &Tensor) -> Result<()> {
+        map(launch, &Formula::binary(Binary::Add, &self.a, &self.b), &[out], out.dtype().arithmetic())
     }
 
-    fn cost(pair: &Pair) -> Cost {
-        pair.cost(1)
+    fn cost((output, read): &Self::Problem) -> Cost {
+        Cost { flops: output.numel(), bytes: read + output.bytes() }
     }
 
-    fn reference(&self, pair: &Pair) -> Result<Vec<f64>> {
-        pair.reference([&self.a, &self.b], |a, b| a + b)
+    fn reference(&self, (output, _): &Self::Problem) -> Result<Vec<f64>> {
+        let [a, b] = [&self.a, &self.b].map(|input| input.broadcast_to(&output.shape)?.to_f64());
+        Ok(a?.into_iter().zip(b?).map(|(a, b)| a + b).collect())
     }
 }
 
@@ -76,6 +80,12 @@ impl Listed for Add {
     fn cases(dtype: DType) -> Vec<Case> {
         let (nan, inf) = (f64::NAN, f64::INFINITY);
         vec![
+            Case::new().filled("a", DType::I32, [3, 5], Fill::Below(1 << 29)).filled(
+                "b",
+                DType::I32,
+                [5],
+                Fill::Below(1 << 29),
+            ),
             case(dtype, &[], &[]),
             case(dtype, &[3, 0], &[1]),
             case(dtype, &[4, 1, 35], &[6, 35]),
@@ -95,7 +105,7 @@ impl Listed for Add {
     }
 
     fn benchmarks(_: &Device) -> Vec<Case> {
-        vec![case(DType::F32, &[4096, 2048], &[4096, 2048])]
+        [[256, 512], [4096, 2048]].map(|shape| case(DType::F32, &shape, &shape)).into()
     }
 }
 

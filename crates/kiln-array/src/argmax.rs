@@ -7,7 +7,8 @@ use kiln_launch::{
 };
 use kiln_tile::{
     axis::Axis,
-    math::{Fold, counting, minus_infinity},
+    math::{Fold, counting},
+    order,
     team::{self, Team},
 };
 
@@ -20,12 +21,18 @@ pub struct ArgMax {
     x: Tensor,
     dim: isize,
     keep_dim: bool,
+    least: bool,
 }
 
 impl ArgMax {
     /// The positions of the greatest elements of `x` along `dim`, with that dimension dropped.
     pub fn new(x: &Tensor, dim: isize) -> Self {
-        Self { x: x.clone(), dim, keep_dim: false }
+        Self { x: x.clone(), dim, keep_dim: false, least: false }
+    }
+
+    /// Finds the least elements instead, as `argmin` does. NaN still wins.
+    pub fn least(self) -> Self {
+        Self { least: true, ..self }
     }
 
     /// Whether the result keeps `dim`, with a length of one.
@@ -38,6 +45,7 @@ impl ArgMax {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     axis: Axis,
+    least: bool,
     output: Output,
 }
 
@@ -52,7 +60,7 @@ impl Op for ArgMax {
     }
 
     fn problem(&self) -> Result<Problem> {
-        let axis = Axis::check(Self::NAME, &self.x, self.dim)?;
+        let axis = Axis::of(Self::NAME, &self.x, self.dim)?;
         Check(Self::NAME).shape(axis.width() > 0, || {
             format!("dimension {} of shape {:?} is empty", self.dim, self.x.shape())
         })?;
@@ -61,7 +69,7 @@ impl Op for ArgMax {
         if !shape.is_empty() {
             shape.splice(axis.dim..=axis.dim, self.keep_dim.then_some(1));
         }
-        Ok(Problem { axis, output: Output::new(shape, DType::I32)? })
+        Ok(Problem { axis, least: self.least, output: Output::new(shape, DType::I32)? })
     }
 
     fn output(problem: &Problem) -> Output {
@@ -69,13 +77,17 @@ impl Op for ArgMax {
     }
 
     fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Team>> {
-        problem.axis.plans(device)
+        let mut plans = problem.axis.plans(device);
+        // Not every device has plane operations on 64 bits.
+        plans.retain(|plan| plan.variant != Team::Plane || problem.axis.input.dtype.size() < 8);
+        plans
     }
 
     fn launch(&self, launch: &mut Launch, problem: &Problem, team: &Team, out: &Tensor) -> Result<()> {
         let axis = &problem.axis;
         let mut kept = axis.input.shape.clone();
         kept[axis.dim] = 1;
+        let [values, ranks] = order::elems(self.x.dtype(), launch.device())?;
         // SAFETY: both views list the same rows, and those of `out` have one element.
         unsafe {
             launch!(
@@ -85,14 +97,15 @@ impl Op for ArgMax {
                 launch.rows(&axis.last(&self.x)?),
                 launch.rows(&axis.last(&out.reshape(kept)?)?).scalar(),
                 axis.rows(),
+                self.least,
                 *team,
-                launch.elem(&self.x)?,
+                [launch.elem(&self.x)?, values, ranks],
             );
         }
         Ok(())
     }
 
-    fn cost(Problem { axis, output }: &Problem) -> Cost {
+    fn cost(Problem { axis, output, .. }: &Problem) -> Cost {
         Cost { flops: axis.input.numel(), bytes: axis.input.bytes() + output.bytes() }
     }
 
@@ -102,7 +115,7 @@ impl Op for ArgMax {
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let x = self.x.to_f64()?;
-        let beats = |a: f64, b: f64| a > b || a.is_nan() && !b.is_nan();
+        let beats = |a: f64, b: f64| (if self.least { a < b } else { a > b }) || a.is_nan() && !b.is_nan();
         let argmax = |row: Vec<usize>| {
             (0..row.len()).fold(0, |best, at| if beats(x[row[at]], x[row[best]]) { at } else { best })
         };
@@ -111,9 +124,12 @@ impl Op for ArgMax {
 }
 
 impl Listed for ArgMax {
+    const ALIASES: &[&str] = &["argmin"];
+
     fn from_args(args: &mut Args) -> Result<Self> {
         let keep_dim = args.optional_attr("keepdim")?.unwrap_or(false);
-        Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")?, keep_dim })
+        let least = args.optional_alias(Self::ALIASES)?.is_some();
+        Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")?, keep_dim, least })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -132,8 +148,14 @@ impl Listed for ArgMax {
             Case::new().random("x", dtype, [2, 49152]),
             Case::new().random("x", dtype, []),
         ]
+        .into_iter()
+        .chain(
+            crate::other_types(dtype)
+                .map(|dtype| Case::new().filled("x", dtype, [3, 301], Fill::Uniform(2e9))),
+        )
+        .flat_map(|case| [case.clone(), case.attr("function", "argmin")])
         .map(|case| case.attr("dim", -1))
-        .into()
+        .collect()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
@@ -150,39 +172,34 @@ impl Listed for ArgMax {
 /// A team takes a row. Each lane keeps its best rank and where it first saw it; the team then takes
 /// the least position among the lanes that hold the greatest rank.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn argmax_kernel<E: Numeric, N: Size>(
+fn argmax_kernel<E: Numeric, T: Numeric, K: Int, N: Size>(
     x: &View<E>,
     out: &mut View<i32>,
     count: usize,
+    #[comptime] least: bool,
     #[comptime] team: Team,
-    #[define(E)] _elem: ElemType,
+    #[define(E, T, K)] _elems: [ElemType; 3],
 ) {
     let rows = team::rows(count, team);
     let cols = team::columns::<N>(x.len, team);
     for row in range_stepped(rows.start, rows.end, rows.step) {
         let start = x.start(row);
-        let mut best = Vector::<i32, N>::min_value();
+        let mut best = Vector::<K, N>::min_value();
         let mut best_at = Vector::<u32, N>::new(0u32);
         for col in range_stepped(cols.start, cols.end, cols.step) {
-            let rank = rank::<N>(x.load_or::<f32, N>(start, col, minus_infinity()));
+            let values = x.load_or::<T, N>(start, col, order::extreme::<T>(least));
+            let mut rank = order::rank::<T, K, N>(values);
+            if comptime!(least) {
+                rank = select_many(order::is_nan::<T, N>(values), rank, order::reversed::<K, N>(rank));
+            }
             best_at = select_many(rank.greater_than(&best), counting::<N>(col), best_at);
             best = max(best, rank);
         }
-        let greatest = Vector::new(team::reduce::<i32, N>(best, Fold::Max, team));
+        let greatest = Vector::new(team::reduce::<K, N>(best, Fold::Max, team));
         let holders = select_many(best.equal(&greatest), best_at, Vector::max_value());
         let first = team::reduce::<u32, N>(holders, Fold::Min, team);
         if team::member(team) == 0 {
             out.set::<i32>(out.start(row), 0usize, first as i32);
         }
     }
-}
-
-/// An integer that orders as the float does, with every NaN on top and both zeros equal. Devices
-/// disagree on how floats compare with NaN; on integers they cannot.
-#[cube]
-fn rank<N: Size>(value: Vector<f32, N>) -> Vector<i32, N> {
-    let bits = Vector::<i32, N>::reinterpret(value);
-    let size = bits & Vector::new(0x7fff_ffffi32);
-    let signed = select_many(bits.less_than(&Vector::new(0i32)), -size, size);
-    select_many(size.greater_than(&Vector::new(0x7f80_0000i32)), Vector::max_value(), signed)
 }

@@ -1,14 +1,16 @@
-//! Strided copies, with or without a change of float type.
+//! Strided copies, with or without a change of type.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
 };
 use kiln_tile::{elementwise::copy, spread::Spread};
 
-/// A copy of `x`, as the same type or, for floats, as another.
+use crate::Map;
+
+/// A copy of `x`, as any type.
 ///
-/// The same type keeps every bit. A narrower one rounds to nearest even, overflows to infinity, and
-/// keeps NaN.
+/// The same type keeps every bit. A narrower float rounds to nearest even, overflows to infinity, and
+/// keeps NaN; f64 goes to a half type through f32. Other conversions are those of [`Map::dtype`].
 #[derive(Clone, Debug)]
 pub struct Cast {
     x: Tensor,
@@ -19,6 +21,27 @@ impl Cast {
     /// A copy of `x` as `dtype`.
     pub fn new(x: &Tensor, dtype: DType) -> Self {
         Self { x: x.clone(), dtype }
+    }
+
+    /// Within another operator: `x` if it is row-major and of `dtype`, and else such a copy in a temporary.
+    pub fn dense(launch: &mut Launch, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        if x.dtype() == dtype && x.layout().is_contiguous() {
+            Ok(x.clone())
+        } else {
+            launch.run(&Self::new(x, dtype), &[])
+        }
+    }
+
+    /// Within another operator: copies `x` into `out`, as its type.
+    pub fn store(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
+        launch.run(&Self::new(x, out.dtype()), &[out]).map(drop)
+    }
+
+    /// Whether every device converts in the same way.
+    fn is_plain(&self) -> bool {
+        self.dtype == self.x.dtype()
+            || self.dtype.is_float()
+            || !self.x.dtype().is_float() && self.dtype != DType::Bool
     }
 }
 
@@ -41,9 +64,6 @@ impl Op for Cast {
 
     fn problem(&self) -> Result<Problem> {
         let (from, to) = (self.x.dtype(), self.dtype);
-        Check(Self::NAME).argument(from == to || from.is_float() && to.is_float(), || {
-            format!("`x` cannot change from {from} to {to}: only floats change type")
-        })?;
         Ok(Problem { from, output: Output::new(self.x.shape().to_vec(), to)? })
     }
 
@@ -56,7 +76,10 @@ impl Op for Cast {
     }
 
     fn launch(&self, launch: &mut Launch, _: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
-        copy(launch, *spread, &self.x, out)
+        match self.is_plain() {
+            true => copy(launch, *spread, &self.x, out),
+            false => launch.run(&Map::like(&self.x, out), &[out]).map(drop),
+        }
     }
 
     fn cost(Problem { from, output }: &Problem) -> Cost {
@@ -64,7 +87,14 @@ impl Op for Cast {
     }
 
     fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
-        self.x.to_f64()
+        let end = 2f64.powi(8 * self.dtype.size() as i32 - 1);
+        let convert = |value: f64| match self.dtype {
+            DType::Bool => f64::from(value != 0.0),
+            _ if self.dtype.is_float() => value,
+            _ if value.is_nan() => 0.0,
+            _ => value.trunc().clamp(-end, end - 1.0),
+        };
+        Ok(self.x.to_f64()?.into_iter().map(convert).collect())
     }
 }
 
@@ -83,7 +113,20 @@ impl Listed for Cast {
         let integers = [DType::I32, DType::I64]
             .map(|dtype| Case::new().filled("x", dtype, [3, 21], Fill::Below(1 << 31)));
         let long = Case::new().random("x", dtype, [7, 5003]);
-        DType::FLOATS.iter().map(convert).chain(integers).chain([long]).collect()
+        let others = [DType::F64, DType::I8, DType::I32, DType::I64, DType::Bool];
+        let there = others.iter().map(convert);
+        let back = others.into_iter().map(|from| {
+            Case::new().filled("x", from, [37], Fill::Uniform(100.0)).attr("dtype", dtype.to_string())
+        });
+        let cut = Case::new().filled("x", dtype, [37], Fill::Uniform(100.0)).attr("dtype", "i64");
+        DType::FLOATS
+            .iter()
+            .map(convert)
+            .chain(there)
+            .chain(back)
+            .chain(integers)
+            .chain([cut, long])
+            .collect()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

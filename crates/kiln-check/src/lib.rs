@@ -8,9 +8,10 @@ pub mod cuda;
 mod place;
 mod report;
 mod suite;
+mod support;
 
 pub use kiln_launch::{Allowance, Operator, compare};
-use kiln_launch::{Call, Case, Context, DType, Draw};
+use kiln_launch::{Call, Case, Context, DType, Draw, Output, Outputs, Steps, Variant};
 use proptest::{
     collection::vec,
     prelude::any,
@@ -21,13 +22,14 @@ pub use place::dense_inputs;
 use place::{Placed, Placement};
 pub use report::Report;
 pub use suite::{assert_conforms, present, say};
+pub use support::support_table;
 
 /// How hard to look.
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
     /// The float types to test.
     pub dtypes: &'static [DType],
-    /// The number of random cases for each operator.
+    /// The number of random cases for each operator. A [`Stepwise`](kiln_launch::Stepwise) one gets a third.
     pub random_cases: u32,
     /// The seed of their shapes, strides and values.
     pub seed: u64,
@@ -54,13 +56,18 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
         check_case(operator, context, case, effort, place, ran)
             .map_err(|reason| format!("{} {case}: {reason}", case.inputs[0].dtype))
     };
-    for case in effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)) {
+    // Any other type that it takes is tested along with the half ones.
+    let others = support::TYPES
+        .into_iter()
+        .filter(|dtype| !DType::FLOATS.contains(dtype) && effort.dtypes == DType::FLOATS);
+    let others = others.filter_map(|dtype| support::retyped(operator, context, dtype));
+    for case in effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)).chain(others) {
         if let Err(reason) = run(&case, &mut || Placement::ALIGNED) {
             report.failed(operator, backend, reason);
         }
     }
     let mut runner = TestRunner::new(Config {
-        cases: effort.random_cases,
+        cases: effort.random_cases.div_ceil(if operator.variants == Steps::NAMES { 3 } else { 1 }),
         rng_seed: RngSeed::Fixed(effort.seed),
         max_shrink_time: 30_000,
         failure_persistence: None,
@@ -97,27 +104,36 @@ fn check_case(
     if variants.is_empty() || call.cost().flops.saturating_add(call.cost().bytes) > effort.most_work {
         return Ok(());
     }
-    let (output, want, placement) = (call.output(), call.reference()?, place());
+    let (outputs, want) = (call.outputs(), call.reference()?);
+    let placements: Vec<_> = outputs.iter().map(|_| place()).collect();
+    let poisoned = || {
+        let pairs = outputs.iter().zip(&placements);
+        pairs
+            .map(|((_, output), &placement)| Placed::poisoned(context, output, placement, &[]))
+            .collect::<Result<Vec<_>, _>>()
+    };
     for variant in variants {
         let allowance =
             Allowance { floor: operator.error_floor, slack: call.slack(context.device(), variant)? };
-        let judge = |call: &dyn Call, out: &Placed| {
-            let verdict =
-                call.run(context, Some(&out.view), Some(variant)).map_err(Into::into).and_then(|_| {
-                    compare(&out.view.to_f64()?, &want, output.dtype, allowance)?;
-                    out.check_surroundings()
-                });
-            verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {:?}", out.view))
+        let judge = |call: &dyn Call, outs: &[Placed]| {
+            let views: Vec<_> = outs.iter().map(|out| &out.view).collect();
+            let verdict = call.run(context, &views, Some(variant)).map_err(Into::into).and_then(|results| {
+                compare_all(&results, &want, allowance)?;
+                outs.iter().try_for_each(Placed::check_surroundings)
+            });
+            verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {views:?}"))
         };
-        judge(&*call, &Placed::poisoned(context, &output, placement, &[])?)?;
+        judge(&*call, &poisoned()?)?;
         for &name in operator.in_place.iter().filter(|_| !want.is_empty()) {
-            let Some(input) = inputs.get(name).filter(|input| input.shape() == output.shape) else {
+            // It takes the place of the result of its name, or else of the first.
+            let at = outputs.iter().position(|(output, _)| *output == name).unwrap_or(0);
+            let Some(input) = inputs.get(name).filter(|input| Output::like(input) == outputs[at].1) else {
                 continue;
             };
-            let copy = Placed::poisoned(context, &output, placement, &input.to_f64()?)?;
-            let mut inputs = inputs.clone();
-            inputs.insert(name.into(), copy.view.clone());
-            judge(&*operator.call(inputs, case.attrs.clone())?, &copy)
+            let (mut outs, mut inputs) = (poisoned()?, inputs.clone());
+            outs[at] = Placed::poisoned(context, &outputs[at].1, placements[at], &input.to_f64()?)?;
+            inputs.insert(name.into(), outs[at].view.clone());
+            judge(&*operator.call(inputs, case.attrs.clone())?, &outs)
                 .map_err(|reason| format!("in place of `{name}`, {reason}"))?;
         }
         if !want.is_empty() {
@@ -125,4 +141,18 @@ fn check_case(
         }
     }
     Ok(())
+}
+
+/// [`compare`]s each of `results` with its part of an operator's reference.
+pub fn compare_all(
+    results: &Outputs,
+    mut want: &[f64],
+    allowance: Allowance,
+) -> Result<(), Box<dyn std::error::Error>> {
+    for (name, result) in results.iter() {
+        let own = want.split_off(..result.numel()).ok_or("the reference is too short")?;
+        compare(&result.to_f64()?, own, result.dtype(), allowance)
+            .map_err(|reason| format!("`{name}`: {reason}"))?;
+    }
+    if want.is_empty() { Ok(()) } else { Err("the reference is too long".into()) }
 }

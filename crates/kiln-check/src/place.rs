@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use kiln_launch::{Case, Context, DType, Draw, Fill, Input, Layout, Output, Result, Tensor};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
-/// What surrounds an output, and fills it at first. Every type holds it exactly, and unlike NaN it
-/// is no operator's right answer.
+/// What surrounds an output, and fills it at first. Unlike NaN it is no operator's right answer.
 const POISON: f64 = -4096.0;
 
 /// The elements after the last one of a view.
@@ -92,8 +91,13 @@ impl Placed {
     /// Requires all of a poisoned buffer outside the view to be untouched.
     pub fn check_surroundings(&self) -> Result<(), Box<dyn std::error::Error>> {
         let mut all = self.buffer.to_f64()?;
-        self.view.layout().positions().for_each(|at| all[at] = POISON);
-        match all.iter().position(|&value| value != POISON) {
+        let poison = match self.view.dtype() {
+            DType::I8 => i8::MIN.into(),
+            DType::Bool => 1.0,
+            _ => POISON,
+        };
+        self.view.layout().positions().for_each(|at| all[at] = poison);
+        match all.iter().position(|&value| value != poison) {
             Some(at) => Err(format!("it wrote {} outside its output, at {at}", all[at]).into()),
             None => Ok(()),
         }

@@ -45,7 +45,7 @@ impl Report {
                     None if operator.unproven.contains(&variant) => "NOT RUN: it is unproven".to_string(),
                     None => "NOT RUN: it passed no case on any backend".to_string(),
                 };
-                let _ = writeln!(table, "{:<13} {variant:<13} {cases}", operator.name);
+                let _ = writeln!(table, "{:<22} {variant:<13} {cases}", operator.name);
             }
         }
         table

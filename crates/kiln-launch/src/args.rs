@@ -47,6 +47,23 @@ impl Args {
             .map_err(|error| Error::Argument { op: self.op, reason: format!("`{name}`: {error}") })
     }
 
+    /// Takes the attribute `function`, which may be left out or be one of `aliases`.
+    pub fn optional_alias(&mut self, aliases: &[&'static str]) -> Result<Option<&'static str>> {
+        let find = |name: String| {
+            let reason = || format!("`function` is `{name}`, but must be {}", aliases.join(" or "));
+            aliases
+                .iter()
+                .copied()
+                .find(|alias| *alias == name)
+                .ok_or_else(|| Error::Argument { op: self.op, reason: reason() })
+        };
+        let name = self
+            .attrs
+            .remove("function")
+            .map(|name| name.as_str().map_or_else(|| name.to_string(), String::from));
+        name.map(find).transpose()
+    }
+
     pub(crate) fn finish(self) -> Result<()> {
         let left: Vec<_> = self.tensors.keys().chain(self.attrs.keys()).cloned().collect();
         Check(self.op).argument(left.is_empty(), || format!("there is no argument `{}`", left.join("` or `")))

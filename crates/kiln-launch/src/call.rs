@@ -5,8 +5,8 @@ use std::{cell::Cell, collections::BTreeMap};
 use serde_json::{Map, Value};
 
 use crate::{
-    Args, Case, Context, Cost, DType, Device, Draw, Input, Listed, Op, Output, Result, Tensor, Variant,
-    choice::Want,
+    Args, Case, Context, Cost, DType, Device, Draw, Input, Listed, Op, Output, Outputs, Result, Tensor,
+    Variant, choice::Want,
 };
 
 /// An entry in a list of operators: all that tests, benchmarks and replay need of an [`Op`].
@@ -17,6 +17,8 @@ pub struct Operator {
     pub name: &'static str,
     /// [`Listed::VARIANTS`].
     pub variants: &'static [&'static str],
+    /// [`Listed::ALIASES`].
+    pub aliases: &'static [&'static str],
     /// [`Variant::UNPROVEN`].
     pub unproven: &'static [&'static str],
     /// [`Variant::CLAIMS`].
@@ -40,6 +42,7 @@ impl Operator {
         Self {
             name: O::NAME,
             variants: O::VARIANTS,
+            aliases: O::ALIASES,
             unproven: O::Variant::UNPROVEN,
             claims: O::Variant::CLAIMS,
             error_floor: O::ERROR_FLOOR,
@@ -76,8 +79,8 @@ impl Operator {
 
 /// A checked call of some operator.
 pub trait Call {
-    /// [`Op::output`].
-    fn output(&self) -> Output;
+    /// Its results, by name.
+    fn outputs(&self) -> Vec<(&'static str, Output)>;
     /// [`Op::cost`].
     fn cost(&self) -> Cost;
     /// The names of the variants that can run it on `device`, best guess first.
@@ -86,8 +89,8 @@ pub trait Call {
     fn blocks(&self, device: &Device) -> Vec<String>;
     /// [`Op::slack`] of the variant of this name.
     fn slack(&self, device: &Device, variant: &str) -> Result<f64>;
-    /// [`Context::run`].
-    fn run(&self, context: &Context, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor>;
+    /// [`Context::run_all`].
+    fn run(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs>;
     /// The variant that [`run`](Self::run) would take if it were given none. Choosing it may tune.
     fn choice(&self, context: &Context) -> Result<&'static str>;
     /// [`Op::reference`].
@@ -100,8 +103,8 @@ struct Checked<O: Op> {
 }
 
 impl<O: Op> Call for Checked<O> {
-    fn output(&self) -> Output {
-        O::output(&self.problem)
+    fn outputs(&self) -> Vec<(&'static str, Output)> {
+        [(O::OUTPUT, O::output(&self.problem))].into_iter().chain(O::further_outputs(&self.problem)).collect()
     }
 
     fn cost(&self) -> Cost {
@@ -129,18 +132,18 @@ impl<O: Op> Call for Checked<O> {
         failure.take().map_or(Ok(slack), Err)
     }
 
-    fn run(&self, context: &Context, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
-        context.run(&self.op, out, variant)
+    fn run(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs> {
+        context.run_all(&self.op, outs, variant)
     }
 
     fn choice(&self, context: &Context) -> Result<&'static str> {
-        let (problem, out) = context.check(&self.op, None)?;
+        let (problem, out) = context.check(&self.op, &[])?;
         Ok(context.plan(&self.op, &problem, &out, Want::Best { calls: 1 })?.note.variant)
     }
 
     fn reference(&self) -> Result<Vec<f64>> {
-        match self.output().numel() {
-            0 => Ok(Vec::new()),
+        match self.outputs().iter().map(|(_, output)| output.numel()).sum() {
+            0usize => Ok(Vec::new()),
             _ => self.op.reference(&self.problem),
         }
     }

@@ -64,6 +64,23 @@ impl Case {
         self
     }
 
+    /// Adds a tensor with these values, in row-major order.
+    pub fn values(
+        self,
+        name: &'static str,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        values: &[f64],
+    ) -> Self {
+        self.filled(name, dtype, shape, Fill::Values(values.to_vec()))
+    }
+
+    /// Adds a tensor of values between -1 and 1, with the type and shape of the first.
+    pub fn another(self, name: &'static str) -> Self {
+        let Input { dtype, shape, .. } = self.inputs[0].clone();
+        self.random(name, dtype, shape)
+    }
+
     /// Adds an attribute.
     pub fn attr(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.attrs.insert(name.to_string(), value.into());

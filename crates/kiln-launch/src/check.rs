@@ -1,6 +1,6 @@
 //! Argument checks whose errors name the operator, the argument and the values that clash.
 
-use crate::{DType, Error, Result, Tensor, broadcast_shapes};
+use crate::{DType, Error, Output, Result, Tensor, broadcast_shapes};
 
 /// Argument checks, for the operator of this name.
 #[derive(Clone, Copy, Debug)]
@@ -74,9 +74,15 @@ impl Check {
         Err(Error::DType { op: self.0, argument, found: tensor.dtype(), expected })
     }
 
-    /// Requires `tensor` to hold floats.
+    /// Requires `tensor` to hold floats of at most 32 bits.
     pub fn float(self, argument: &'static str, tensor: &Tensor) -> Result<()> {
         self.dtype(argument, tensor, DType::FLOATS)
+    }
+
+    /// Requires `tensor` to have the shape and type of `other`.
+    pub fn like(self, argument: &'static str, tensor: &Tensor, other: &Output) -> Result<()> {
+        self.has_shape(argument, tensor, &other.shape)?;
+        self.dtype(argument, tensor, &[other.dtype])
     }
 
     /// Requires `tensor` to hold indices.

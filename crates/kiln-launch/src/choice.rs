@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    Check, Context, Cost, Error, Fill, Op, Plan, Result, Tensor, Variant, catch_panic, job::Job, meter::Note,
-    runner::failed,
+    Check, Context, Cost, Error, Fill, Op, Outputs, Plan, Result, Tensor, Variant, catch_panic, job::Job,
+    meter::Note, runner::failed,
 };
 
 /// What picks a variant wherever a call names none and has several. `kiln-tune` has one.
@@ -43,8 +43,8 @@ pub struct Contest<'a> {
     pub settings: Vec<(&'static str, usize)>,
     /// [`Op::inputs`].
     pub inputs: Vec<(&'static str, &'a Tensor)>,
-    /// Its output.
-    pub out: &'a Tensor,
+    /// Its results.
+    pub outs: &'a Outputs,
     /// The variants that can run it, best guess first.
     pub variants: Vec<&'static str>,
     /// [`Variant::UNPROVEN`].
@@ -75,15 +75,15 @@ impl Contest<'_> {
         self.entrants.slack(variant, largest)
     }
 
-    /// Runs `variant` a number of times on `stand_ins`, which replace the buffer of each input and of the
-    /// output, and gives the time that took. Lent values are read where they are. Events and observers do
+    /// Runs `variant` a number of times on `stand_ins`, which replace the buffer of each input and
+    /// result, and gives the time that took. Lent values are read where they are. Events and observers do
     /// not see it, and a panic is an error.
     pub fn rehearse(&self, variant: &str, stand_ins: &[StandIn], launches: usize) -> Result<Duration> {
         let check = Check(self.op);
         let swaps: Arc<[_]> =
             stand_ins.iter().map(|pair| (pair.real.storage.clone(), pair.scratch.storage.clone())).collect();
         stand_ins.iter().try_for_each(|pair| self.context.check_owned(self.op, "scratch", &pair.scratch))?;
-        for (name, tensor) in self.inputs.iter().chain([&("out", self.out)]) {
+        for (name, tensor) in self.inputs.iter().copied().chain(self.outs.iter()) {
             let swap = swaps.iter().find(|(real, _)| Arc::ptr_eq(real, &tensor.storage));
             check.argument(swap.is_some_and(|(real, scratch)| real.bytes == scratch.bytes), || {
                 format!("`{name}` has no stand-in of its size")
@@ -92,8 +92,9 @@ impl Contest<'_> {
         let job = |_| {
             let job =
                 catch_panic(|| self.entrants.job(variant)).map_err(|panic| failed(self.op, panic))??;
-            check
-                .argument(job.effect.outputs.len() == 1, || "running it would change a lent value".into())?;
+            check.argument(job.effect.outputs.len() == self.outs.0.len(), || {
+                "running it would change a lent value".into()
+            })?;
             Ok(job.on(&swaps))
         };
         let jobs = (0..launches).map(job).collect::<Result<_>>()?;
@@ -113,7 +114,7 @@ struct Field<'a, O: Op> {
     op: &'a O,
     problem: &'a O::Problem,
     plans: &'a [Plan<O::Variant>],
-    out: &'a Tensor,
+    outs: &'a Outputs,
 }
 
 impl<O: Op> Entrants for Field<'_, O> {
@@ -128,7 +129,7 @@ impl<O: Op> Entrants for Field<'_, O> {
 
     fn job(&self, variant: &str) -> Result<Job> {
         let plan = self.plans[find::<O>(self.plans, Some(variant))?].clone();
-        self.context.job(self.op, self.problem, &Planned { plan, note: Note::default() }, self.out)
+        self.context.job(self.op, self.problem, &Planned { plan, note: Note::default() }, self.outs)
     }
 }
 
@@ -142,7 +143,7 @@ impl<O: Op> Field<'_, O> {
             cost: O::cost(self.problem),
             settings: O::settings(self.problem),
             inputs: self.op.inputs(),
-            out: self.out,
+            outs: self.outs,
             variants: self.plans.iter().map(|plan| plan.variant.name()).collect(),
             unproven: O::Variant::UNPROVEN,
             baselines: O::Variant::BASELINES,
@@ -156,6 +157,8 @@ impl<O: Op> Field<'_, O> {
 #[derive(Clone, Copy)]
 pub(crate) enum Want<'a> {
     Named(&'a str),
+    /// The operator's own guess.
+    Guess,
     /// The best, for [`Contest::calls`].
     Best {
         calls: usize,
@@ -180,14 +183,14 @@ impl Context {
         &self,
         op: &O,
         problem: &O::Problem,
-        out: &Tensor,
+        outs: &Outputs,
         want: Want,
     ) -> Result<Planned<O::Variant>> {
         let mut plans = O::plans(problem, self.device());
         let (name, class) = match (want, self.0.chooser()) {
             (Want::Named(name), _) => (Some(name), None),
-            (Want::Best { calls }, Some(chooser)) if plans.len() > 1 && out.numel() > 0 => {
-                let field = Field { context: self, op, problem, plans: &plans, out };
+            (Want::Best { calls }, Some(chooser)) if plans.len() > 1 && !outs.hold_nothing() => {
+                let field = Field { context: self, op, problem, plans: &plans, outs };
                 chooser.choose(&field.contest(calls)).map(|choice| (choice.variant, choice.problem)).unzip()
             }
             _ => (None, None),

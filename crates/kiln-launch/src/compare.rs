@@ -2,9 +2,10 @@
 
 use num_traits::AsPrimitive;
 
-use crate::{DType, Element, dtype::with_element};
+use crate::{DType, dtype::with_element};
 
-/// The error allowed to `f32` arithmetic, relative to an element's size plus the mean size.
+/// The error allowed to `f32` arithmetic, relative to an element's size plus the mean size. `f64` has 29
+/// bits more.
 const ARITHMETIC: f64 = 2e-5;
 
 /// What an operator and its variant state about their error.
@@ -29,7 +30,7 @@ impl Allowance {
     /// Judges two results against each other, as native-endian elements of `dtype`. Each may have the
     /// error that [`compare`] allows, and `slack` is that of both.
     pub fn agree(self, got: &[u8], want: &[u8], dtype: DType) -> Result<(), String> {
-        fn elements<T: Element>(bytes: &[u8]) -> Vec<T> {
+        fn elements<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {
             bytemuck::pod_collect_to_vec(bytes)
         }
         with_element!(dtype, T => judge(&elements::<T>(got), &elements::<T>(want), dtype, self, 2.0))
@@ -49,10 +50,12 @@ fn judge<T: AsPrimitive<f64>>(
     }
     // Half a unit in the last place, the least positive value, and the greatest finite one.
     let (rounding, tiny, huge) = match dtype {
+        DType::F64 => (2f64.powi(-53), f64::MIN_POSITIVE, f64::MAX / 2.0),
         DType::F16 => (2f64.powi(-11), 2f64.powi(-24), 65504.0),
         DType::BF16 => (2f64.powi(-8), f32::MIN_POSITIVE.into(), f32::MAX.into()),
         _ => (2f64.powi(-24), f32::MIN_POSITIVE.into(), f32::MAX.into()),
     };
+    let arithmetic = if dtype == DType::F64 { ARITHMETIC * 2f64.powi(-29) } else { ARITHMETIC };
     let sizes = want.iter().map(|want| want.as_().abs()).filter(|&size| size <= huge);
     let mean = sizes.clone().sum::<f64>() / sizes.count().max(1) as f64;
     let is_right = |got: f64, want: f64| {
@@ -63,7 +66,7 @@ fn judge<T: AsPrimitive<f64>>(
         } else if want.abs() > huge * (1.0 + rounding) {
             got == want * f64::INFINITY
         } else {
-            let bound = rounding * want.abs() + ARITHMETIC * (want.abs() + mean.max(floor)) + tiny;
+            let bound = rounding * want.abs() + arithmetic * (want.abs() + mean.max(floor)) + tiny;
             (got - want).abs() <= errors * bound + slack
         }
     };

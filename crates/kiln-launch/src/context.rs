@@ -3,11 +3,10 @@
 use std::sync::{Arc, MutexGuard};
 
 use cubecl::client::Client;
-use num_traits::AsPrimitive;
 
 use crate::{
-    Check, DType, Device, Element, Error, Grid, KernelHandle, Launch, Layout, Op, Output, Plan, Result,
-    Tensor, choice::Planned, dtype::with_element, job::Job, queue::Queue, storage::Storage, stream::Stream,
+    Check, DType, Device, Element, Error, Grid, KernelHandle, Launch, Layout, Op, Outputs, Plan, Result,
+    Tensor, choice::Planned, job::Job, queue::Queue, storage::Storage, stream::Stream,
 };
 
 /// A stream of work on a device, to create tensors and run operators on. Clones are the same stream.
@@ -46,29 +45,35 @@ impl Context {
 
     /// Uploads `values`, rounded to `dtype`.
     pub fn tensor_from_f64(&self, values: &[f64], shape: &[usize], dtype: DType) -> Result<Tensor> {
-        with_element!(dtype, T => {
-            self.tensor(&values.iter().map(|value| value.as_()).collect::<Vec<T>>(), shape)
-        })
+        self.tensor_from_bytes(dtype.encode(values.iter().copied()), shape, dtype)
     }
 
     /// Uploads elements of `dtype` from their native-endian bytes, in row-major order.
-    pub fn tensor_from_bytes(&self, bytes: Vec<u8>, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    pub fn tensor_from_bytes(&self, mut bytes: Vec<u8>, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let tensor = self.unallocated(shape, dtype)?;
         Check("tensor").shape(bytes.len() == tensor.storage.bytes, || {
             let (wanted, given) = (tensor.numel(), bytes.len() as f64 / dtype.size() as f64);
             format!("shape {shape:?} holds {wanted} values of {dtype}, but {given} were given")
         })?;
+        if dtype == DType::Bool {
+            bytes.iter_mut().for_each(|byte| *byte = (*byte).min(1));
+        }
         self.queue().allocate(&tensor.storage, Some(bytes))?;
         Ok(tensor)
     }
 
-    /// Queues `op`, and gives its result: `out` if there is one, else a new tensor. `variant` names
+    /// Queues `op`, and gives its first result: `out` if there is one, else a new tensor. `variant` names
     /// the variant to use in place of the chooser's, or of the best guess.
     pub fn run<O: Op>(&self, op: &O, out: Option<&Tensor>, variant: Option<&str>) -> Result<Tensor> {
-        let (problem, out) = self.check(op, out)?;
-        let planned = self.plan(op, &problem, &out, variant.into())?;
-        self.launch(op, &problem, &planned, &out)?;
-        Ok(out)
+        self.run_all(op, out.as_slice(), variant).map(Outputs::into_first)
+    }
+
+    /// Like [`run`](Self::run), and gives every result. The first few go into `outs`.
+    pub fn run_all<O: Op>(&self, op: &O, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs> {
+        let (problem, outs) = self.check(op, outs)?;
+        let planned = self.plan(op, &problem, &outs, variant.into())?;
+        self.launch(op, &problem, &planned, &outs)?;
+        Ok(outs)
     }
 
     /// Plans `op` and compiles its kernels, by running it once into a temporary. `variant` names the
@@ -86,7 +91,7 @@ impl Context {
         kernels: impl FnOnce(&mut Launch) -> Result<()>,
     ) -> Result<()> {
         let plan = Plan { variant: (), grid, lanes: 1, scratch: 0 };
-        let mut launch = Launch::new(name, self, &plan, &[], None)?;
+        let mut launch = Launch::new(name, self, &plan, &[], &[])?;
         kernels(&mut launch)?;
         let job = launch.finish()?;
         self.queue().push(job)
@@ -98,31 +103,30 @@ impl Context {
         self.queue().sync()
     }
 
-    /// Checks the arguments of a call, and gives its problem and its output.
-    pub(crate) fn check<O: Op>(&self, op: &O, out: Option<&Tensor>) -> Result<(O::Problem, Tensor)> {
+    /// Checks the arguments of a call, and gives its problem and its results.
+    pub(crate) fn check<O: Op>(&self, op: &O, outs: &[&Tensor]) -> Result<(O::Problem, Outputs)> {
         let inputs = op.inputs();
-        for &(argument, tensor) in &inputs {
+        for (argument, tensor) in inputs.iter().copied().chain(outs.iter().map(|&out| ("out", out))) {
             self.check_owned(O::NAME, argument, tensor)?;
         }
         let problem = op.problem()?;
-        let output = O::output(&problem);
-        let Some(out) = out else { return Ok((problem, self.unallocated(&output.shape, output.dtype)?)) };
-        self.check_owned(O::NAME, "out", out)?;
-        check_output::<O>(&output, out, &inputs)?;
-        Ok((problem, out.clone()))
+        let outputs = Outputs::of::<O>(&problem, &inputs, outs, |output| {
+            self.unallocated(&output.shape, output.dtype)
+        })?;
+        Ok((problem, outputs))
     }
 
-    /// The job of a checked call. An empty result takes no kernel.
+    /// The job of a checked call. Empty results take no kernel.
     pub(crate) fn job<O: Op>(
         &self,
         op: &O,
         problem: &O::Problem,
         Planned { plan, note }: &Planned<O::Variant>,
-        out: &Tensor,
+        outs: &Outputs,
     ) -> Result<Job> {
-        let mut launch = Launch::new(O::NAME, self, plan, &op.inputs(), Some(out))?;
-        if out.numel() > 0 {
-            op.launch(&mut launch, problem, &plan.variant, out)?;
+        let mut launch = Launch::new(O::NAME, self, plan, &op.inputs(), &outs.0)?;
+        if !outs.hold_nothing() {
+            op.launch(&mut launch, problem, &plan.variant, outs.first())?;
         }
         let mut job = launch.finish()?;
         job.effect.note = *note;
@@ -135,12 +139,12 @@ impl Context {
         op: &O,
         problem: &O::Problem,
         planned: &Planned<O::Variant>,
-        out: &Tensor,
+        outs: &Outputs,
     ) -> Result<()> {
-        if out.numel() == 0 {
+        if outs.hold_nothing() {
             return Ok(());
         }
-        let job = self.job(op, problem, planned, out)?;
+        let job = self.job(op, problem, planned, outs)?;
         self.queue().push(job)
     }
 
@@ -169,24 +173,4 @@ impl Context {
             false => Err(Error::ForeignTensor { op, argument }),
         }
     }
-}
-
-/// Checks a caller's output. Views of one buffer count as overlapping if their spans do.
-fn check_output<O: Op>(wanted: &Output, out: &Tensor, inputs: &[(&'static str, &Tensor)]) -> Result<()> {
-    let op = O::NAME;
-    Check(op).has_shape("out", out, &wanted.shape)?;
-    Check(op).dtype("out", out, &[wanted.dtype])?;
-    if !out.layout.is_injective() {
-        return Err(Error::Aliasing { op, other: format!("itself, as it has {:?}", out.layout) });
-    }
-    let written = out.layout.span();
-    for (argument, input) in inputs {
-        let read = input.layout.span();
-        let shared = Arc::ptr_eq(&input.storage, &out.storage);
-        let in_place = O::IN_PLACE.contains(argument) && input.is(out);
-        if shared && !in_place && read.start < written.end && written.start < read.end {
-            return Err(Error::Aliasing { op, other: format!("`{argument}`") });
-        }
-    }
-    Ok(())
 }

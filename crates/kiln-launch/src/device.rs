@@ -56,6 +56,8 @@ pub struct Device {
     pub shared_bytes: usize,
     /// The size of the largest buffer, in bytes.
     pub max_buffer_bytes: usize,
+    /// The most buffers that a kernel can take.
+    pub max_buffers: usize,
     /// The width of addresses.
     pub addressing: Addressing,
     /// How kernels see each element type that the device can hold.
@@ -77,6 +79,7 @@ impl Device {
         };
         let needed = TypeUsage::Buffer | TypeUsage::Conversion;
         let storage = [
+            (DType::F64, ElemType::Float(FloatKind::F64)),
             (DType::F32, ElemType::Float(FloatKind::F32)),
             (DType::F16, ElemType::Float(FloatKind::F16)),
             (DType::BF16, ElemType::Float(FloatKind::BF16)),
@@ -84,6 +87,7 @@ impl Device {
             (DType::I8, ElemType::Int(IntKind::I8)),
             (DType::I32, ElemType::Int(IntKind::I32)),
             (DType::I64, ElemType::Int(IntKind::I64)),
+            (DType::Bool, ElemType::UInt(UIntKind::U8)),
         ];
         let held = |&(_, elem): &(_, ElemType)| features.type_usage(elem).is_superset(needed);
         Self {
@@ -93,6 +97,7 @@ impl Device {
             max_lanes: hardware.max_vector_size,
             shared_bytes: hardware.max_shared_memory_size,
             max_buffer_bytes: properties.memory.max_page_size.try_into().unwrap_or(usize::MAX),
+            max_buffers: hardware.max_bindings as usize,
             addressing: match properties.supports_address(AddressType::U64) {
                 true => Addressing::Either,
                 false => Addressing::Narrow,

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DType {
+    /// IEEE double precision.
+    F64,
     /// IEEE single precision.
     F32,
     /// IEEE half precision.
@@ -23,13 +25,15 @@ pub enum DType {
     I32,
     /// A 64-bit signed integer.
     I64,
+    /// True or false, as a byte that is 1 or 0.
+    Bool,
 }
 
-/// Evaluates `$body` with `$T` standing for the host type of `$dtype`.
+/// Evaluates `$body` with `$T` standing for the host type that stores `$dtype`.
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::dtype::with_element!(@arms $dtype, $T, $body,
-            F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I32 i32, I64 i64)
+            F64 f64, F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I32 i32, I64 i64, Bool u8)
     };
     (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $host:ty),*) => {
         match $dtype {
@@ -43,7 +47,7 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 impl DType {
-    /// The floating-point types.
+    /// The floating-point types that every operator takes. Some also take `F64`.
     pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 
     /// The size of one element, in bytes.
@@ -53,25 +57,37 @@ impl DType {
 
     /// `values`, rounded to this type, as native-endian bytes.
     pub fn encode(self, values: impl IntoIterator<Item = f64>) -> Vec<u8> {
-        let values = values.into_iter();
+        let values =
+            values.into_iter().map(|value| if self == Self::Bool { f64::from(value != 0.0) } else { value });
         with_element!(self, T => bytemuck::cast_slice(&values.map(|value| value.as_()).collect::<Vec<T>>()).to_vec())
+    }
+
+    /// The type that kernels compute in: `F32` for the floats up to that, `I32` for the integers and `Bool`.
+    pub fn arithmetic(self) -> Self {
+        match self {
+            Self::F32 | Self::F16 | Self::BF16 => Self::F32,
+            Self::I32 | Self::I8 | Self::Bool => Self::I32,
+            Self::F64 | Self::I64 => self,
+        }
     }
 
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
-        Self::FLOATS.contains(&self)
+        self == Self::F64 || Self::FLOATS.contains(&self)
     }
 }
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            DType::F64 => "f64",
             DType::F32 => "f32",
             DType::F16 => "f16",
             DType::BF16 => "bf16",
             DType::I8 => "i8",
             DType::I32 => "i32",
             DType::I64 => "i64",
+            DType::Bool => "bool",
         })
     }
 }
@@ -89,9 +105,16 @@ mod sealed {
 }
 
 /// A host type that a tensor can hold.
-pub trait Element: bytemuck::Pod + AsPrimitive<f64> + Send + Sync + sealed::Sealed {
+pub trait Element: bytemuck::NoUninit + Send + Sync + sealed::Sealed {
     /// The tensor type that matches this one.
     const DTYPE: DType;
+
+    /// What is read from the device.
+    #[doc(hidden)]
+    type Stored: bytemuck::Pod + Send;
+
+    #[doc(hidden)]
+    fn from_stored(stored: Vec<Self::Stored>) -> Vec<Self>;
 }
 
 macro_rules! elements {
@@ -99,7 +122,23 @@ macro_rules! elements {
         impl sealed::Sealed for $host {}
         impl Element for $host {
             const DTYPE: DType = DType::$dtype;
+            type Stored = Self;
+
+            fn from_stored(stored: Vec<Self>) -> Vec<Self> {
+                stored
+            }
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);
+elements!(f64 => F64, f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);
+
+impl sealed::Sealed for bool {}
+
+impl Element for bool {
+    const DTYPE: DType = DType::Bool;
+    type Stored = u8;
+
+    fn from_stored(stored: Vec<u8>) -> Vec<bool> {
+        stored.into_iter().map(|byte| byte != 0).collect()
+    }
+}

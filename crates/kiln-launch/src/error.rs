@@ -22,8 +22,8 @@ pub enum Error {
     #[error("{op}: {reason}")]
     Argument { op: &'static str, reason: String },
     /// Two elements of the output, or the output and an input, share memory.
-    #[error("{op}: `out` overlaps {other}")]
-    Aliasing { op: &'static str, other: String },
+    #[error("{op}: `{output}` overlaps {other}")]
+    Aliasing { op: &'static str, output: &'static str, other: String },
     /// A tensor belongs to another session.
     #[error("{op}: `{argument}` belongs to another session")]
     ForeignTensor { op: &'static str, argument: &'static str },

@@ -6,10 +6,11 @@ use std::{
 };
 
 use crate::{
-    Check, Context, DType, Error, Layout, Op, Plan, Result, Tensor, Variant,
+    Check, Context, DType, Error, Layout, Op, Outputs, Plan, Result, Tensor, Variant,
     choice::Planned,
     job::{Effect, Job, Kernels},
     packed::Packed,
+    storage::Storage,
 };
 
 /// The most arrangements of tensors for which a handle keeps packed arguments.
@@ -29,6 +30,8 @@ struct Prepared<O: Op> {
 struct Arrangement {
     places: Vec<Place>,
     packed: Option<Arc<[Packed]>>,
+    /// The sizes of their scratch buffers.
+    scratch: Vec<usize>,
 }
 
 /// All about one tensor of a call that its launches can depend on.
@@ -42,43 +45,60 @@ struct Place {
     sharer: Option<usize>,
 }
 
-fn places<'a>(inputs: &'a [(&'static str, &Tensor)], out: &'a Tensor) -> impl Iterator<Item = Place> + 'a {
-    inputs.iter().copied().chain([("out", out)]).map(|(name, tensor)| Place {
+fn places<'a>(inputs: &'a [(&'static str, &Tensor)], outs: &'a Outputs) -> impl Iterator<Item = Place> + 'a {
+    inputs.iter().copied().chain(outs.iter()).map(|(name, tensor)| Place {
         name,
         dtype: tensor.dtype,
         layout: tensor.layout,
         buffer_bytes: tensor.storage.bytes,
-        sharer: inputs.iter().position(|(_, input)| Arc::ptr_eq(&input.storage, &tensor.storage)),
+        sharer: inputs
+            .iter()
+            .copied()
+            .chain(outs.iter())
+            .position(|(_, input)| Arc::ptr_eq(&input.storage, &tensor.storage)),
     })
 }
 
 impl<O: Op> Prepared<O> {
-    /// The packed launches of a checked call, if it can have any.
-    fn packed(&self, op: &O, inputs: &[(&'static str, &Tensor)], out: &Tensor) -> Option<Arc<[Packed]>> {
+    /// What is known of a checked call, if there is room to know it.
+    fn arrangement(
+        &self,
+        op: &O,
+        inputs: &[(&'static str, &Tensor)],
+        outs: &Outputs,
+    ) -> Option<&Arrangement> {
         let arrange = || {
-            let job = self.context.job(op, &self.problem, &self.planned, out).ok();
+            let job = self.context.job(op, &self.problem, &self.planned, outs).ok();
             // A lent value's buffers are not among the call's tensors.
-            let plain = |job: &Job| (job.effect.inputs.len(), job.effect.outputs.len()) == (inputs.len(), 1);
+            let plain = |job: &Job| {
+                (job.effect.inputs.len(), job.effect.outputs.len()) == (inputs.len(), outs.0.len())
+            };
             let packed = job.filter(plain).and_then(|job| job.pack(&self.context.client()));
-            Arrangement { places: places(inputs, out).collect(), packed: packed.map(|(_, packed)| packed) }
+            let scratch =
+                packed.iter().flat_map(|(effect, _)| &effect.scratch).map(|buffer| buffer.bytes).collect();
+            Arrangement {
+                places: places(inputs, outs).collect(),
+                packed: packed.map(|(_, packed)| packed),
+                scratch,
+            }
         };
         let mut known = self.known.iter().map(|slot| slot.get_or_init(arrange));
         let same = |known: &&Arrangement| {
-            known.places.len() == inputs.len() + 1
-                && places(inputs, out).zip(&known.places).all(|(a, b)| a == *b)
+            known.places.len() == inputs.len() + outs.0.len()
+                && places(inputs, outs).zip(&known.places).all(|(a, b)| a == *b)
         };
-        known.find(same)?.packed.clone()
+        known.find(same)
     }
 }
 
 impl<O: Op> KernelHandle<O> {
     pub(crate) fn prepare(context: &Context, op: &O, variant: Option<&str>) -> Result<Self> {
-        let (problem, out) = context.check(op, None)?;
-        let planned = context.plan(op, &problem, &out, variant.into())?;
+        let (problem, outs) = context.check(op, &[])?;
+        let planned = context.plan(op, &problem, &outs, variant.into())?;
         // CubeCL compiles a kernel only by launching it. The inputs' contents may mean nothing yet, so
         // a bad index in them is nobody's concern.
-        let job = context.job(op, &problem, &planned, &out)?;
-        Check(O::NAME).argument(job.effect.outputs.len() == 1, || {
+        let job = context.job(op, &problem, &planned, &outs)?;
+        Check(O::NAME).argument(job.effect.outputs.len() == outs.0.len(), || {
             "it cannot be prepared, because running it would change a lent value".into()
         })?;
         match context.queue().aside(job)? {
@@ -104,31 +124,35 @@ impl<O: Op> KernelHandle<O> {
 
     /// Queues `op`, which must pose the problem that was prepared, and gives its result.
     pub fn run(&self, op: &O) -> Result<Tensor> {
-        self.launch(op, None)
+        self.run_all(op, &[]).map(Outputs::into_first)
     }
 
     /// Like [`run`](Self::run), into `out`.
     pub fn run_into(&self, op: &O, out: &Tensor) -> Result<()> {
-        self.launch(op, Some(out)).map(drop)
+        self.run_all(op, &[out]).map(drop)
     }
 
-    fn launch(&self, op: &O, out: Option<&Tensor>) -> Result<Tensor> {
+    /// Like [`run`](Self::run), and gives every result. The first few go into `outs`.
+    pub fn run_all(&self, op: &O, outs: &[&Tensor]) -> Result<Outputs> {
         let Prepared { context, problem, planned, .. } = &*self.0;
-        let (posed, out) = context.check(op, out)?;
+        let (posed, outs) = context.check(op, outs)?;
         Check(O::NAME).argument(posed == *problem, || {
             format!("the handle was prepared for {problem:?}, not for {posed:?}")
         })?;
         let inputs = op.inputs();
-        match (O::FULLY_DESCRIBED && out.numel() > 0).then(|| self.0.packed(op, &inputs, &out)).flatten() {
-            Some(packed) => {
-                let effect = Effect::new(O::NAME, &inputs, Some(&out), planned.plan.scratch);
-                let effect = Effect { note: planned.note, ..effect };
-                let job = Job { effect, watches: Vec::new(), kernels: Kernels::Packed(packed) };
+        match (O::FULLY_DESCRIBED && !outs.hold_nothing())
+            .then(|| self.0.arrangement(op, &inputs, &outs))
+            .flatten()
+        {
+            Some(Arrangement { packed: Some(packed), scratch, .. }) => {
+                let scratch = scratch.iter().map(|&bytes| Storage::new(bytes)).collect();
+                let effect = Effect { note: planned.note, scratch, ..Effect::new(O::NAME, &inputs, &outs.0) };
+                let job = Job { effect, watches: Vec::new(), kernels: Kernels::Packed(packed.clone()) };
                 context.queue().push(job)?
             }
-            None => context.launch(op, problem, planned, &out)?,
+            _ => context.launch(op, problem, planned, &outs)?,
         }
-        Ok(out)
+        Ok(outs)
     }
 }
 

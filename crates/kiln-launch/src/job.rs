@@ -22,30 +22,29 @@ pub(crate) struct Effect {
     pub outputs: Vec<Arc<Storage>>,
     /// Whether it writes every element of `outputs`, so that an earlier failure there is void.
     pub overwrites: bool,
-    pub scratch: Option<Arc<Storage>>,
+    pub scratch: Vec<Arc<Storage>>,
 }
 
 impl Effect {
-    /// That of a call with `scratch` values of scratch memory.
+    /// That of a call with no scratch memory so far.
     pub fn new(
         op: &'static str,
         inputs: &[(&'static str, &Tensor)],
-        out: Option<&Tensor>,
-        scratch: usize,
+        outs: &[(&'static str, Tensor)],
     ) -> Self {
         Self {
             op,
             note: Note::default(),
             inputs: inputs.iter().map(|(_, input)| input.storage.clone()).collect(),
-            outputs: out.iter().map(|out| out.storage.clone()).collect(),
-            overwrites: out.is_some_and(|out| out.bytes() == out.storage.bytes),
-            scratch: (scratch > 0).then(|| Storage::new(scratch * size_of::<f32>())),
+            outputs: outs.iter().map(|(_, out)| out.storage.clone()).collect(),
+            overwrites: !outs.is_empty() && outs.iter().all(|(_, out)| out.bytes() == out.storage.bytes),
+            scratch: Vec::new(),
         }
     }
 
     /// The same again, with scratch memory of its own that is not yet allocated.
     pub fn again(&self) -> Self {
-        let scratch = self.scratch.as_ref().map(|scratch| Storage::new(scratch.bytes));
+        let scratch = self.scratch.iter().map(|scratch| Storage::new(scratch.bytes)).collect();
         Self { inputs: self.inputs.clone(), outputs: self.outputs.clone(), scratch, ..*self }
     }
 

@@ -9,12 +9,14 @@ use cubecl::{
 };
 
 use crate::{
-    Addressing, Check, Context, DType, Device, Error, Grid, Layout, MAX_NARROW, Plan, Result, Tensor,
+    Addressing, Check, Context, DType, Device, Error, Grid, Layout, MAX_NARROW, Op, Outputs, Plan, Result,
+    Tensor,
+    choice::Want,
     faults::{IndexFaultArg, MAX_WATCHES, Meaning, Watch},
     job::{Effect, Job, Kernel, Kernels},
     scratch::ScratchArg,
     storage::Storage,
-    view::ViewArg,
+    view::{AnyViewArg, ViewArg},
 };
 
 /// The most cubes that every backend takes in one dimension.
@@ -24,14 +26,23 @@ const MAX_CUBES: usize = 65_535;
 /// kernels given to [`launch!`](crate::launch!).
 pub struct Launch<'a> {
     context: &'a Context,
-    out: Option<&'a Tensor>,
-    grid: Grid,
-    lanes: usize,
+    /// What the operator at work has. That changes while it runs another.
+    frame: Frame,
     /// The most elements in any view so far, or in its buffer.
     reach: Cell<usize>,
     effect: Effect,
+    /// The scratch buffers that are in use, the newest last. The others are free to be used again.
+    taken: Vec<Arc<Storage>>,
     watches: Vec<Watch>,
     kernels: Vec<Kernel>,
+}
+
+#[derive(Clone)]
+struct Frame {
+    outs: Vec<Tensor>,
+    grid: Grid,
+    lanes: usize,
+    scratch: Option<Arc<Storage>>,
 }
 
 impl<'a> Launch<'a> {
@@ -40,15 +51,79 @@ impl<'a> Launch<'a> {
         context: &'a Context,
         plan: &Plan<V>,
         inputs: &[(&'static str, &Tensor)],
-        out: Option<&'a Tensor>,
+        outs: &[(&'static str, Tensor)],
     ) -> Result<Self> {
-        let Plan { grid, lanes, scratch, .. } = *plan;
-        Check(op).limit(scratch, MAX_NARROW, || format!("scratch of {scratch} values"))?;
-        let (effect, (watches, kernels)) = (Effect::new(op, inputs, out, scratch), Default::default());
-        let mut launch = Self { context, out, grid, lanes, reach: Cell::new(0), effect, watches, kernels };
-        inputs.iter().map(|&(_, input)| input).chain(out).for_each(|tensor| launch.addresses(tensor));
-        launch.regrid(grid)?;
+        let (effect, (taken, watches, kernels)) = (Effect::new(op, inputs, outs), Default::default());
+        let outs = outs.iter().map(|(_, out)| out.clone()).collect();
+        let frame = Frame { outs, grid: plan.grid, lanes: plan.lanes, scratch: None };
+        let mut launch = Self { context, frame, reach: Cell::new(0), effect, taken, watches, kernels };
+        inputs
+            .iter()
+            .map(|&(_, input)| input)
+            .chain(&launch.frame.outs)
+            .for_each(|tensor| launch.addresses(tensor));
+        launch.replan(plan)?;
         Ok(launch)
+    }
+
+    /// The operator's results, in order.
+    pub fn outputs(&self) -> Vec<Tensor> {
+        self.frame.outs.clone()
+    }
+
+    /// Runs the kernels that follow with the grid, vector width and scratch memory of `plan`.
+    pub fn replan<V>(&mut self, &Plan { grid, lanes, scratch, .. }: &Plan<V>) -> Result<()> {
+        Check(self.op()).limit(scratch, MAX_NARROW, || format!("scratch of {scratch} values"))?;
+        self.frame.scratch = (scratch > 0).then(|| self.take(scratch * size_of::<f32>()));
+        self.frame.lanes = lanes;
+        self.regrid(grid)
+    }
+
+    /// A row-major tensor with unspecified contents, for this call's kernels alone. It lasts until the
+    /// operator or the [`scope`](Self::scope) that asked for it ends.
+    pub fn temporary(&mut self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let tensor = self.context.unallocated(shape, dtype)?;
+        Ok(Tensor { storage: self.take(tensor.storage.bytes), ..tensor })
+    }
+
+    /// Calls `steps`, and then frees their temporaries for later steps.
+    pub fn scope(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (frame, taken) = (self.frame.clone(), self.taken.len());
+        let outcome = steps(self);
+        self.frame = frame;
+        self.taken.truncate(taken);
+        outcome
+    }
+
+    /// Queues another operator's best guess as a part of this one, and gives its first result. The first few
+    /// results go into `outs`, and the rest into temporaries. All its tensors must be views of this call's
+    /// inputs, results and temporaries.
+    pub fn run<O: Op>(&mut self, op: &O, outs: &[&Tensor]) -> Result<Tensor> {
+        let problem = op.problem()?;
+        let outs = Outputs::of::<O>(&problem, &op.inputs(), outs, |output| {
+            self.temporary(&output.shape, output.dtype)
+        })?;
+        if !outs.hold_nothing() {
+            let plan = self.context.plan(op, &problem, &outs, Want::Guess)?.plan;
+            self.scope(|launch| {
+                launch.frame.outs = outs.iter().map(|(_, out)| out.clone()).collect();
+                launch.replan(&plan)?;
+                op.launch(launch, &problem, &plan.variant, outs.first())
+            })?;
+        }
+        Ok(outs.into_first())
+    }
+
+    /// The smallest free scratch buffer that holds `bytes`, or else a new one.
+    fn take(&mut self, bytes: usize) -> Arc<Storage> {
+        let is_free = |buffer: &&Arc<Storage>| !self.taken.iter().any(|taken| Arc::ptr_eq(taken, buffer));
+        let fitting = self.effect.scratch.iter().filter(|buffer| buffer.bytes >= bytes).filter(is_free);
+        let buffer = fitting.min_by_key(|buffer| buffer.bytes).cloned().unwrap_or_else(|| {
+            self.effect.scratch.push(Storage::new(bytes));
+            self.effect.scratch[self.effect.scratch.len() - 1].clone()
+        });
+        self.taken.push(buffer.clone());
+        buffer
     }
 
     /// Runs the kernels that follow on `grid`, in place of the plan's.
@@ -56,7 +131,7 @@ impl<'a> Launch<'a> {
         let (check, units) = (Check(self.op()), grid.cubes.saturating_mul(grid.units));
         check.argument(grid.units > 0, || "a cube needs at least one unit".into())?;
         check.limit(units, MAX_NARROW, || format!("a grid of {units} units"))?;
-        self.grid = grid;
+        self.frame.grid = grid;
         Ok(())
     }
 
@@ -91,7 +166,7 @@ impl<'a> Launch<'a> {
             let all = out.layout.span();
             Arc::ptr_eq(&out.storage, &tensor.storage) && all.start <= span.start && span.end <= all.end
         };
-        self.out.is_some_and(within) && tensor.layout.is_injective()
+        self.frame.outs.iter().any(within) && tensor.layout.is_injective()
     }
 
     /// The properties of the device.
@@ -128,7 +203,7 @@ impl<'a> Launch<'a> {
 
     /// The plan's vector width, for a kernel's `N: Size`.
     pub fn lanes(&self) -> usize {
-        self.lanes
+        self.frame.lanes
     }
 
     /// The type as which kernels see `tensor`, for a kernel's `#[define]`.
@@ -138,7 +213,7 @@ impl<'a> Launch<'a> {
 
     /// `tensor` as a list of rows along its last dimension, read in vectors of the plan's width.
     pub fn rows(&self, tensor: &Tensor) -> ViewArg {
-        self.rows_of(tensor, self.lanes)
+        self.rows_of(tensor, self.frame.lanes)
     }
 
     /// Like [`rows`](Self::rows), in vectors of `lanes`.
@@ -147,18 +222,28 @@ impl<'a> Launch<'a> {
         ViewArg::new(tensor, 1, lanes)
     }
 
+    /// Like [`rows`](Self::rows), for an [`AnyView`](crate::AnyView).
+    pub fn any_rows(&self, tensor: &Tensor) -> Result<AnyViewArg> {
+        self.any_rows_of(tensor, self.frame.lanes)
+    }
+
+    /// Like [`rows_of`](Self::rows_of), for an [`AnyView`](crate::AnyView).
+    pub fn any_rows_of(&self, tensor: &Tensor, lanes: usize) -> Result<AnyViewArg> {
+        Ok(AnyViewArg(self.rows_of(tensor, lanes), self.elem(tensor)?))
+    }
+
     /// `tensor` as a list of matrices over its last two dimensions, read in vectors of the plan's
     /// width.
     pub fn matrices(&self, tensor: &Tensor) -> ViewArg {
         self.addresses(tensor);
-        ViewArg::new(tensor, 2, self.lanes)
+        ViewArg::new(tensor, 2, self.frame.lanes)
     }
 
     /// The plan's scratch memory.
     pub fn scratch(&self) -> Result<ScratchArg> {
         let reason = || "the plan asks for no scratch memory".to_string();
         let missing = || Error::Argument { op: self.effect.op, reason: reason() };
-        self.effect.scratch.clone().map(ScratchArg).ok_or_else(missing)
+        self.frame.scratch.clone().map(ScratchArg).ok_or_else(missing)
     }
 
     /// The start of the plan's scratch memory as a row-major `f32` tensor, to pass from one kernel to the next.
@@ -183,10 +268,10 @@ impl<'a> Launch<'a> {
 
     #[doc(hidden)]
     pub fn push(&mut self, kernel: impl FnOnce(&Client, CubeCount, CubeDim, AddressType) + Send + 'static) {
-        let cubes = self.grid.cubes.max(1);
+        let cubes = self.frame.grid.cubes.max(1);
         let rows = cubes.div_ceil(MAX_CUBES);
         let count = CubeCount::new_2d(cubes.div_ceil(rows) as u32, rows as u32);
-        let dim = CubeDim::new_1d(self.grid.units as u32);
+        let dim = CubeDim::new_1d(self.frame.grid.units as u32);
         let wide = self.reach.get() > MAX_NARROW || self.context.device().addressing == Addressing::Wide;
         let addresses = if wide { AddressType::U64 } else { AddressType::U32 };
         self.kernels.push(Box::new(move |client| kernel(client, count, dim, addresses)));

@@ -11,11 +11,14 @@ pub trait Op: Sized + 'static {
     /// Its name in errors, case files and benchmarks.
     const NAME: &str;
 
+    /// The name of its first result.
+    const OUTPUT: &str = "out";
+
     /// The least size that [`reference`](Self::reference) values are taken to have when an error
     /// is judged. It is above zero for operators whose results can cancel to nearly nothing.
     const ERROR_FLOOR: f64 = 0.0;
 
-    /// The inputs that the output may be, as exactly the same view. Each of their elements must be
+    /// The inputs that an output may be, as exactly the same view. Each of their elements must be
     /// read only to compute the element that replaces it, by the unit that stores that one: kernels
     /// are compiled as if their buffers were distinct.
     const IN_PLACE: &[&str] = &[];
@@ -43,10 +46,15 @@ pub trait Op: Sized + 'static {
     /// The shape and type of the result.
     fn output(problem: &Self::Problem) -> Output;
 
+    /// Its other results, by name. [`Launch::outputs`] has them after the first.
+    fn further_outputs(_problem: &Self::Problem) -> Vec<(&'static str, Output)> {
+        Vec::new()
+    }
+
     /// The plans that can run `problem` on `device`, best guess first. No two have the same name.
     fn plans(problem: &Self::Problem, device: &Device) -> Vec<Plan<Self::Variant>>;
 
-    /// Queues the kernels of one plan. `out` is not empty, matches [`output`](Self::output), and
+    /// Queues the kernels of one plan. Not every result is empty. `out` matches [`output`](Self::output), and
     /// overlaps neither itself nor an input, but as [`IN_PLACE`](Self::IN_PLACE) allows.
     fn launch(
         &self,
@@ -83,7 +91,7 @@ pub trait Op: Sized + 'static {
         None
     }
 
-    /// The result in row-major order, computed on the host in `f64`.
+    /// The results one after another, each in row-major order, computed on the host in `f64`.
     fn reference(&self, problem: &Self::Problem) -> Result<Vec<f64>>;
 }
 
@@ -92,6 +100,9 @@ pub trait Op: Sized + 'static {
 pub trait Listed: Op {
     /// The names of the variants that it ever has plans for.
     const VARIANTS: &[&str] = Self::Variant::NAMES;
+
+    /// Other names that case files may use for it. Such a name becomes its attribute `function`.
+    const ALIASES: &[&str] = &[];
 
     /// The call that named tensors and attributes describe.
     fn from_args(args: &mut Args) -> Result<Self>;

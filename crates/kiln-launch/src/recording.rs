@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use crate::{
-    Context, DeviceKind, Op, Result, Tensor,
+    Context, DeviceKind, Op, Outputs, Result, Tensor,
     choice::{Planned, Want},
     job::{Effect, Job, Kernels},
     packed::Packed,
@@ -35,7 +35,7 @@ trait Call: Send + Sync {
 struct Recorded<O: Op> {
     op: O,
     problem: O::Problem,
-    out: Tensor,
+    outs: Outputs,
     planned: Planned<O::Variant>,
     packed: Option<(Effect, Arc<[Packed]>)>,
 }
@@ -48,15 +48,15 @@ impl<O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync> Call for R
                 watches: Vec::new(),
                 kernels: Kernels::Packed(packed.clone()),
             }),
-            None => context.job(&self.op, &self.problem, &self.planned, &self.out),
+            None => context.job(&self.op, &self.problem, &self.planned, &self.outs),
         }
     }
 
     fn review(&mut self, context: &Context) -> Result<bool> {
-        let planned = context.plan(&self.op, &self.problem, &self.out, Want::Best { calls: REVIEW })?;
+        let planned = context.plan(&self.op, &self.problem, &self.outs, Want::Best { calls: REVIEW })?;
         let changed = planned.note.variant != self.planned.note.variant;
         if changed {
-            self.packed = context.job(&self.op, &self.problem, &planned, &self.out)?.pack(&context.client());
+            self.packed = context.job(&self.op, &self.problem, &planned, &self.outs)?.pack(&context.client());
             self.planned = planned;
         }
         Ok(changed)
@@ -84,11 +84,19 @@ impl Recording {
     where
         O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync,
     {
-        let (problem, out) = self.context.check(&op, Some(out))?;
-        let planned = self.context.plan(&op, &problem, &out, Want::Best { calls: 1 })?;
+        self.push_all(op, &[out])
+    }
+
+    /// Like [`push`](Self::push), for an operator with several results.
+    pub fn push_all<O>(&mut self, op: O, outs: &[&Tensor]) -> Result<()>
+    where
+        O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync,
+    {
+        let (problem, outs) = self.context.check(&op, outs)?;
+        let planned = self.context.plan(&op, &problem, &outs, Want::Best { calls: 1 })?;
         // Some calls are refused only when their job is built, and that must not wait for a replay.
-        let packed = self.context.job(&op, &problem, &planned, &out)?.pack(&self.context.client());
-        self.calls.push(Box::new(Recorded { op, problem, out, planned, packed }));
+        let packed = self.context.job(&op, &problem, &planned, &outs)?.pack(&self.context.client());
+        self.calls.push(Box::new(Recorded { op, problem, outs, planned, packed }));
         self.stage = Stage::New;
         Ok(())
     }

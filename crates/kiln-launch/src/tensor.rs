@@ -63,6 +63,16 @@ impl Tensor {
         Ok(self.view(self.layout.transpose(first, second)?))
     }
 
+    /// The view whose dimension `i` is this one's `order[i]`.
+    pub fn permute(&self, order: impl AsRef<[usize]>) -> Result<Self> {
+        let (order, rank) = (order.as_ref(), self.rank());
+        Check("permute").shape(order.len() == rank && (0..rank).all(|dim| order.contains(&dim)), || {
+            format!("{order:?} is no order of the dimensions of shape {:?}", self.shape())
+        })?;
+        let pick = |values: &[usize]| order.iter().map(|&dim| values[dim]).collect::<Vec<_>>();
+        Ok(self.view(Layout::new(&pick(self.shape()), &pick(self.layout.strides()), self.layout.offset())?))
+    }
+
     /// The view of `range` along `dim`.
     pub fn slice(&self, dim: isize, range: Range<usize>) -> Result<Self> {
         Ok(self.view(self.layout.slice(dim, range)?))
@@ -103,6 +113,10 @@ impl Tensor {
     /// failed, or any that it depends on, that failure is returned here.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         Check("to_vec").dtype("self", self, &[T::DTYPE])?;
+        self.stored().map(T::from_stored)
+    }
+
+    fn stored<T: bytemuck::Pod + Send>(&self) -> Result<Vec<T>> {
         let span = self.layout.span();
         let values = self.context.queue().read::<T>(&self.storage, span.clone())?;
         Ok(match self.layout.is_contiguous() {
@@ -114,7 +128,7 @@ impl Tensor {
     /// Like [`to_vec`](Self::to_vec), for any element type, widened to `f64`.
     pub fn to_f64(&self) -> Result<Vec<f64>> {
         with_element!(self.dtype, T => {
-            Ok(self.to_vec::<T>()?.into_iter().map(AsPrimitive::<f64>::as_).collect())
+            Ok(self.stored::<T>()?.into_iter().map(AsPrimitive::<f64>::as_).collect())
         })
     }
 
@@ -124,7 +138,7 @@ impl Tensor {
             let (span, size) = (self.layout.span(), self.dtype.size());
             return self.context.queue().read(&self.storage, span.start * size..span.end * size);
         }
-        with_element!(self.dtype, T => Ok(bytemuck::cast_slice(&self.to_vec::<T>()?).to_vec()))
+        with_element!(self.dtype, T => Ok(bytemuck::cast_slice(&self.stored::<T>()?).to_vec()))
     }
 
     fn view(&self, layout: Layout) -> Self {

@@ -1,13 +1,27 @@
-//! kiln's matrix products.
+//! kiln's matrix products and convolutions.
 
+mod conv;
 mod linear;
+mod linear_backward;
 mod matmul;
 mod precision;
 mod product;
 mod weight;
 
+pub use conv::{Conv, ConvBackward};
 pub use kiln_tile::activation::Activation;
 pub use linear::Linear;
+pub use linear_backward::LinearBackward;
 pub use matmul::Matmul;
 pub use precision::Precision;
 pub use weight::Weight;
+
+use kiln_launch::{Args, Result};
+use kiln_tile::expr::{Expr, Formula};
+
+/// Takes the attribute `then`, and its tensors.
+fn then_from_args(args: &mut Args) -> Result<Option<Formula>> {
+    args.optional_attr::<String>("then")?
+        .map(|text| Ok(Formula::new([&Expr::from_postfix(&text, args)?])))
+        .transpose()
+}

@@ -4,9 +4,11 @@ use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
 };
 
+use kiln_tile::expr::{Expr, Formula};
+
 use crate::{
     Activation, Precision, Weight,
-    product::{Kernel, Norm, Operands, Problem},
+    product::{Kernel, Norm, Operands, Problem, check_then},
 };
 
 /// `activation(norm(x) @ weight.T + bias) + residual`, in one kernel.
@@ -17,14 +19,15 @@ use crate::{
 /// have one type, and there is no norm.
 #[derive(Clone, Debug)]
 pub struct Linear {
-    x: Tensor,
+    pub(crate) x: Tensor,
     norm: Option<Norm>,
-    weight: Weight,
+    pub(crate) weight: Weight,
     /// What a case's weight was packed from, so that the reference checks the packing too.
     unpacked: Option<Tensor>,
-    bias: Option<Tensor>,
+    pub(crate) bias: Option<Tensor>,
     residual: Option<Tensor>,
-    activation: Activation,
+    pub(crate) activation: Activation,
+    then: Option<Formula>,
     gated: bool,
     precision: Precision,
 }
@@ -41,6 +44,7 @@ impl Linear {
             bias: None,
             residual: None,
             activation,
+            then: None,
             gated: false,
             precision: Precision::Full,
         }
@@ -74,9 +78,24 @@ impl Linear {
         Self { residual: residual.into().cloned(), ..self }
     }
 
+    /// Ends with `expr` of [`Expr::product`], in the same kernel and before any rounding. Its tensors are floats
+    /// or bools that broadcast to the result, and one may be the output.
+    pub fn then(self, expr: Expr) -> Self {
+        Self { then: Some(Formula::new([&expr])), ..self }
+    }
+
     /// Chooses how much the operands may be rounded.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Whether it is only a product, a bias and an activation, with a weight that is not packed.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.norm.is_none()
+            && self.residual.is_none()
+            && self.then.is_none()
+            && !self.gated
+            && self.weight.tensor().rank() == 2
     }
 
     fn operands(&self) -> Result<Operands> {
@@ -96,6 +115,7 @@ impl Linear {
             parts,
             bias: self.bias.clone(),
             residual: self.residual.clone(),
+            then: self.then.clone(),
             activation: self.activation,
             precision: self.precision,
         })
@@ -104,7 +124,8 @@ impl Linear {
 
 impl Op for Linear {
     const NAME: &str = "linear";
-    const IN_PLACE: &[&str] = &["residual"];
+    const IN_PLACE: &[&str] =
+        &["residual", "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11"];
     const ERROR_FLOOR: f64 = 0.1;
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
@@ -115,6 +136,7 @@ impl Op for Linear {
         inputs.extend(self.norm.iter().map(|norm| ("norm_weight", &norm.weight)));
         inputs.extend(self.bias.iter().map(|bias| ("bias", bias)));
         inputs.extend(self.residual.iter().map(|residual| ("residual", residual)));
+        inputs.extend(self.then.iter().flat_map(Formula::inputs));
         inputs
     }
 
@@ -141,6 +163,7 @@ impl Op for Linear {
             check.dtype("residual", residual, &[self.x.dtype()])?;
             check.broadcast("residual", residual, &shape)?;
         }
+        self.then.iter().try_for_each(|then| check_then(check, then, &shape, self.x.dtype()))?;
         operands.problem(shape, self.inputs().iter().map(|(_, input)| input.bytes()).sum())
     }
 
@@ -161,7 +184,7 @@ impl Op for Linear {
     }
 
     fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
-        vec![("activation", problem.activation as usize)]
+        problem.settings()
     }
 
     fn sample(&self, problem: &Problem, _: &str) -> Option<Fill> {
@@ -190,6 +213,7 @@ impl Listed for Linear {
         Ok(Self {
             x,
             norm,
+            then: crate::then_from_args(args)?,
             gated: args.optional_attr("gated")?.unwrap_or(false),
             weight: if packed { Weight::pack(&weight)? } else { Weight::from(&weight) },
             unpacked: packed.then_some(weight),
@@ -223,6 +247,14 @@ impl Listed for Linear {
         cases.push(
             layer(dtype, dtype, &[136, 520], 40).random("bias", DType::F32, [40]).attr("activation", "relu"),
         );
+        for (rows, inputs) in [(1, 520), (40, 72)] {
+            let case = layer(dtype, dtype, &[rows, inputs], 40).random("x0", dtype, [rows, 40]).random(
+                "x1",
+                DType::F32,
+                [rows, 1],
+            );
+            cases.push(case.attr("then", "product tanh x0 mul x1 add 0.25 maximum"));
+        }
         if dtype == DType::F32 {
             // TF32 holds these exactly.
             let whole = Case::new().filled("x", dtype, [20, 12], Fill::Below(2048));

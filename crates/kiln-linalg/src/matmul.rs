@@ -5,32 +5,42 @@ use kiln_launch::{
     Plan, Result, Tensor, broadcast_shapes,
 };
 
+use kiln_tile::expr::{Expr, Formula, NUMBERED};
+
 use crate::{
     Activation, Precision,
-    product::{Kernel, Operands, Problem, Right},
+    product::{Kernel, Operands, Problem, Right, check_then},
 };
 
 /// The most products of two i8 whose sum is sure to fit an i32.
 const MAX_EXACT_DEPTH: usize = i32::MAX as usize / (128 * 128);
 
-/// `a @ b`, as in PyTorch, for floats of one type or for i8.
+/// `a @ b`, as in PyTorch, for numbers of one type.
 ///
 /// The last two dimensions are the matrices, and the others broadcast. A vector on the left is a
 /// row and on the right a column; that dimension is dropped from the result. Products and sums are
 /// in `f32`, and the result is rounded once. An inner length of 0 gives zeros.
 ///
-/// i8 gives an exact i32, and so may have an inner length of at most 131,071.
+/// i8 gives an exact i32, and so may have an inner length of at most 131,071. i32 and i64, which wrap, and f64
+/// are computed in their own type, by a plain kernel.
 #[derive(Clone, Debug)]
 pub struct Matmul {
     a: Tensor,
     b: Tensor,
+    then: Option<Formula>,
     precision: Precision,
 }
 
 impl Matmul {
     /// The product of `a` and `b`.
     pub fn new(a: &Tensor, b: &Tensor) -> Self {
-        Self { a: a.clone(), b: b.clone(), precision: Precision::Full }
+        Self { a: a.clone(), b: b.clone(), then: None, precision: Precision::Full }
+    }
+
+    /// Ends with `expr` of [`Expr::product`], in the same kernel and before any rounding. Its tensors are floats
+    /// or bools that broadcast to the result, and one may be the output.
+    pub fn then(self, expr: Expr) -> Self {
+        Self { then: Some(Formula::new([&expr])), ..self }
     }
 
     /// Chooses how much the operands may be rounded.
@@ -85,6 +95,7 @@ impl Matmul {
             parts: 1,
             bias: None,
             residual: None,
+            then: self.then.clone(),
             activation: Activation::Identity,
             precision: self.precision,
         })
@@ -94,16 +105,21 @@ impl Matmul {
 impl Op for Matmul {
     const NAME: &str = "matmul";
     const ERROR_FLOOR: f64 = 0.1;
+    const IN_PLACE: &[&str] = &NUMBERED;
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Kernel;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        vec![("a", &self.a), ("b", &self.b)]
+        [("a", &self.a), ("b", &self.b)]
+            .into_iter()
+            .chain(self.then.iter().flat_map(Formula::inputs))
+            .collect()
     }
 
     fn problem(&self) -> Result<Problem> {
-        Check(Self::NAME).dtype("a", &self.a, &[DType::F32, DType::F16, DType::BF16, DType::I8])?;
+        Check(Self::NAME)
+            .argument(self.a.dtype() != DType::Bool, || "`a` is bool, but must hold numbers".into())?;
         Check(Self::NAME).dtype("b", &self.b, &[self.a.dtype()])?;
         let operands = self.operands()?;
         if self.a.dtype() == DType::I8 {
@@ -111,6 +127,12 @@ impl Op for Matmul {
             Check(Self::NAME).limit(k, MAX_EXACT_DEPTH, || format!("an inner length of {k} in i8"))?;
         }
         let mut shape = operands.result_shape();
+        if let Some(then) = &self.then {
+            Check(Self::NAME).argument(self.a.rank().min(self.b.rank()) > 1, || {
+                "a product with a vector takes no expression".into()
+            })?;
+            check_then(Check(Self::NAME), then, &shape, self.a.dtype())?;
+        }
         let rank = shape.len();
         if self.b.rank() == 1 {
             shape.remove(rank - 1);
@@ -137,6 +159,10 @@ impl Op for Matmul {
         problem.cost()
     }
 
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        problem.settings()
+    }
+
     fn sample(&self, problem: &Problem, _: &str) -> Option<Fill> {
         problem.sample()
     }
@@ -149,7 +175,7 @@ impl Op for Matmul {
 impl Listed for Matmul {
     fn from_args(args: &mut Args) -> Result<Self> {
         let precision = args.optional_attr("precision")?.unwrap_or_default();
-        Ok(Self { a: args.tensor("a")?, b: args.tensor("b")?, precision })
+        Ok(Self { a: args.tensor("a")?, b: args.tensor("b")?, then: crate::then_from_args(args)?, precision })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -181,6 +207,12 @@ impl Listed for Matmul {
                 filled(dtype, &[70, 44], &[44, 136], Fill::Below(2048)).attr("precision", "reduced"),
                 filled(DType::I8, &[2, 70, 160], &[160, 96], Fill::Uniform(129.0)),
                 filled(DType::I8, &[3, 0], &[0, 2], Fill::Uniform(129.0)),
+                filled(DType::I32, &[2, 33, 70], &[70, 21], Fill::Uniform(3000.0)),
+                filled(DType::I64, &[5, 70], &[70, 40], Fill::Uniform(1e6)),
+                filled(DType::F64, &[65, 130], &[130, 47], Fill::Uniform(1.0)),
+                case(dtype, &[2, 70, 40], &[40, 72])
+                    .random("x0", dtype, [2, 70, 72])
+                    .attr("then", "product tanh x0 mul"),
                 // The sum is past what an f32 counts exactly.
                 filled(DType::I8, &[2001], &[2001], Fill::Values(vec![-127.0; 2001])),
             ]);

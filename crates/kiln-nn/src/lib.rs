@@ -1,13 +1,34 @@
 //! kiln's neural-network operators.
 
+mod adamw;
 mod attention;
-mod rms_norm;
+mod cross_entropy;
+mod grad_norm;
+mod norm;
+mod pool;
 mod rope;
 mod softmax;
 mod swiglu;
 
-pub use attention::{Attention, MAX_HEAD_DIM};
-pub use rms_norm::RmsNorm;
-pub use rope::{Pairing, Rope};
-pub use softmax::Softmax;
-pub use swiglu::SwiGlu;
+pub use adamw::{AdamW, AdamWSettings};
+pub use attention::{Attention, AttentionBackward, MAX_HEAD_DIM, PageTable, PagedAppend, PagedAttention};
+pub use cross_entropy::{CrossEntropy, CrossEntropyBackward};
+pub use grad_norm::GradNorm;
+pub use norm::{GroupNorm, GroupNormBackward, LayerNorm, Norm, NormBackward, RmsNorm};
+pub use pool::{Pool, PoolBackward, Pooling};
+pub use rope::{Pairing, Rope, RopeBackward};
+pub use softmax::{Softmax, SoftmaxBackward};
+pub use swiglu::{SwiGlu, SwiGluBackward};
+
+use kiln_launch::Tensor;
+
+/// An operator's inputs: those that it always has, and those of the others that are given.
+fn named<'a, const A: usize, const B: usize>(
+    always: [(&'static str, &'a Tensor); A],
+    optional: [(&'static str, &'a Option<Tensor>); B],
+) -> Vec<(&'static str, &'a Tensor)> {
+    always
+        .into_iter()
+        .chain(optional.into_iter().filter_map(|(name, tensor)| Some((name, tensor.as_ref()?))))
+        .collect()
+}

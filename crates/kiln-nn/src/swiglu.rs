@@ -1,14 +1,11 @@
 //! The gate of a Llama-style feed-forward layer.
 
-use cubecl::prelude::*;
+use kiln_array::Map;
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
+    broadcast_shapes,
 };
-use kiln_tile::{
-    activation::{Activation, activate},
-    elementwise::{Binary, Pair, zip},
-    spread::Spread,
-};
+use kiln_tile::expr::{Expr, Formula, Unary, map};
 
 /// `silu(gate) * up`, for floats of one type whose shapes broadcast.
 ///
@@ -24,48 +21,102 @@ impl SwiGlu {
     pub fn new(gate: &Tensor, up: &Tensor) -> Self {
         Self { gate: gate.clone(), up: up.clone() }
     }
-}
 
-#[cube]
-impl Binary for SwiGlu {
-    fn apply<N: Size>(gate: Vector<f32, N>, up: Vector<f32, N>) -> Vector<f32, N> {
-        activate::<N>(gate, Activation::Silu) * up
+    /// Its gradients, given `grad` for its result.
+    pub fn backward(self, grad: &Tensor) -> SwiGluBackward {
+        SwiGluBackward { forward: self, grad: grad.clone() }
+    }
+
+    fn expr(&self) -> Expr {
+        Expr::from(&self.gate).silu() * &self.up
     }
 }
 
-impl Op for SwiGlu {
+impl Stepwise for SwiGlu {
     const NAME: &str = "swiglu";
     const IN_PLACE: &[&str] = &["gate", "up"];
-    const FULLY_DESCRIBED: bool = true;
-    type Problem = Pair;
-    type Variant = Spread;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("gate", &self.gate), ("up", &self.up)]
     }
 
-    fn problem(&self) -> Result<Pair> {
-        Pair::check(Self::NAME, ("gate", &self.gate), ("up", &self.up))
+    fn describe(&self) -> Result<Summary> {
+        let check = Check(Self::NAME);
+        check.float("gate", &self.gate)?;
+        check.dtype("up", &self.up, &[self.gate.dtype()])?;
+        let (gate, up) = (self.gate.shape(), self.up.shape());
+        let shape = broadcast_shapes(gate, up);
+        check.shape(shape.is_some(), || {
+            format!("shapes {gate:?} of `gate` and {up:?} of `up` do not broadcast")
+        })?;
+        let output = Output::new(shape.unwrap_or_default(), self.gate.dtype())?;
+        let flops = 4 * output.numel();
+        Ok(Summary::new(output, flops))
     }
 
-    fn output(pair: &Pair) -> Output {
-        pair.output.clone()
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        map(launch, &Formula::new([&self.expr()]), &[&outs[0]], DType::F32)
     }
 
-    fn plans(pair: &Pair, device: &Device) -> Vec<Plan<Spread>> {
-        Spread::plans(pair.output.numel(), device)
+    fn reference(&self) -> Result<Vec<f64>> {
+        Map::new(self.expr()).reference()
+    }
+}
+
+/// The gradients `grad_gate` and `grad_up` of a [`SwiGlu`] whose inputs have one shape. They are computed from
+/// those in `f32`, and rounded once. NaN gives NaN.
+#[derive(Clone, Debug)]
+pub struct SwiGluBackward {
+    forward: SwiGlu,
+    grad: Tensor,
+}
+
+impl Stepwise for SwiGluBackward {
+    const NAME: &str = "swiglu_backward";
+    const OUTPUT: &str = "grad_gate";
+    const IN_PLACE: &[&str] = &["gate", "up", "grad"];
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        self.forward.inputs().into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Pair, spread: &Spread, out: &Tensor) -> Result<()> {
-        zip::<Self>(launch, *spread, [&self.gate, &self.up], out)
+    fn describe(&self) -> Result<Summary> {
+        let output = self.forward.describe()?.output().clone();
+        self.inputs()
+            .into_iter()
+            .try_for_each(|(name, input)| Check(Self::NAME).like(name, input, &output))?;
+        Ok(Summary::new(Output::like(&self.grad), 10 * output.numel()).and("grad_up", output))
     }
 
-    fn cost(pair: &Pair) -> Cost {
-        pair.cost(4)
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        let (gate, grad) = (Expr::from(&self.forward.gate), Expr::from(&self.grad));
+        let grads = [gate.backward(Unary::Silu, &grad * &self.forward.up), &gate * gate.sigmoid() * grad];
+        map(launch, &Formula::new(&grads), &[&outs[0], &outs[1]], DType::F32)
     }
 
-    fn reference(&self, pair: &Pair) -> Result<Vec<f64>> {
-        pair.reference([&self.gate, &self.up], |gate, up| Activation::Silu.reference(gate) * up)
+    fn reference(&self) -> Result<Vec<f64>> {
+        let (gate, up, grad) = (self.forward.gate.to_f64()?, self.forward.up.to_f64()?, self.grad.to_f64()?);
+        let grad_gate = (0..grad.len()).map(|at| grad[at] * up[at] * Unary::Silu.reference_slope(gate[at]));
+        Ok(grad_gate.chain((0..grad.len()).map(|at| grad[at] * Unary::Silu.reference(gate[at]))).collect())
+    }
+}
+
+impl Listed for SwiGluBackward {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(SwiGlu::from_args(args)?.backward(&args.tensor("grad")?))
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        vec![case(dtype, &[40, 515], &[40, 515]).another("grad")]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let shape = draw.shape(0..=2);
+        case(dtype, &shape, &shape).another("grad")
+    }
+
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        SwiGlu::benchmarks(device).into_iter().map(|case| case.another("grad")).collect()
     }
 }
 

@@ -1,10 +1,10 @@
 //! The host's side of an operator that works along one dimension.
 
-use kiln_launch::{Check, Device, Output, Plan, Result, Tensor};
+use kiln_launch::{Check, Device, Launch, Output, Plan, Result, Tensor};
 
 use crate::{row::Passes, team::Team};
 
-/// A checked float tensor `x`, and one of its dimensions. Rank 0 counts as one element along it.
+/// A checked tensor `x`, and one of its dimensions. Rank 0 counts as one element along it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Axis {
     /// The type of `x`, and its shape with at least one dimension.
@@ -14,9 +14,14 @@ pub struct Axis {
 }
 
 impl Axis {
-    /// Checks the arguments `x` and `dim` of `op`.
+    /// Checks the arguments `x` and `dim` of `op`. `x` must hold floats of at most 32 bits.
     pub fn check(op: &'static str, x: &Tensor, dim: isize) -> Result<Self> {
         Check(op).float("x", x)?;
+        Self::of(op, x, dim)
+    }
+
+    /// Like [`check`](Self::check), for any type.
+    pub fn of(op: &'static str, x: &Tensor, dim: isize) -> Result<Self> {
         let shape = if x.rank() == 0 { vec![1] } else { x.shape().to_vec() };
         Ok(Self { dim: Check(op).dim(dim, &shape)?, input: Output::new(shape, x.dtype())? })
     }
@@ -39,6 +44,27 @@ impl Axis {
     /// The plans of one that passes over each row several times.
     pub fn passes(&self, device: &Device) -> Vec<Plan<Passes>> {
         Passes::plans(self.rows(), self.width(), self.input.dtype, device)
+    }
+
+    /// Plans the kernels that follow by the first of those.
+    pub fn replan(&self, launch: &mut Launch) -> Result<Passes> {
+        let plan = self.passes(launch.device()).swap_remove(0);
+        launch.replan(&plan).map(|()| plan.variant)
+    }
+
+    /// The views of `tensors` as matrices whose columns run along the dimension. Their rows run the way that
+    /// the first one's memory does, unless that is along the dimension too: then they have one element.
+    pub fn upright<const K: usize>(&self, tensors: [&Tensor; K]) -> Result<[Tensor; K]> {
+        let widen =
+            |tensor: &&Tensor| tensor.reshape([tensor.shape(), &[1, 1][tensor.rank().min(1)..]].concat());
+        let wide = tensors.iter().map(widen).collect::<Result<Vec<_>>>()?;
+        let (layout, added) = (wide[0].layout(), wide[0].rank() - 1);
+        let dense = |&dim: &usize| dim != self.dim && layout.shape()[dim] > 1 && layout.strides()[dim] == 1;
+        let across = (0..added).find(dense).unwrap_or(added);
+        let order: Vec<_> =
+            (0..=added).filter(|dim| ![self.dim, across].contains(dim)).chain([self.dim, across]).collect();
+        let views = wide.iter().map(|tensor| tensor.permute(&order)).collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|at| views[at].clone()))
     }
 
     /// The view of `tensor` that has the dimension last.

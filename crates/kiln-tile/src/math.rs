@@ -7,6 +7,8 @@ use cubecl::prelude::*;
 pub enum Fold {
     /// Their sum.
     Sum,
+    /// Their product.
+    Product,
     /// The greater. What a NaN gives depends on the device.
     Max,
     /// The lesser. What a NaN gives depends on the device.
@@ -22,6 +24,7 @@ pub fn combine<T: Numeric, N: Size>(
 ) -> Vector<T, N> {
     match fold {
         Fold::Sum => a + b,
+        Fold::Product => a * b,
         Fold::Max => max(a, b),
         Fold::Min => min(a, b),
     }
@@ -97,6 +100,20 @@ pub fn counting<N: Size>(first: usize) -> Vector<u32, N> {
 #[cube]
 pub fn inverse_root_mean(sum: f32, len: usize, eps: f32) -> f32 {
     1.0f32 / (sum / f32::cast_from(max(len, 1usize)) + eps).sqrt()
+}
+
+/// `value`, with `fill` in the lanes from number `count` on.
+#[cube]
+pub fn first_lanes<T: Numeric, N: Size>(value: Vector<T, N>, count: usize, fill: T) -> Vector<T, N> {
+    let mut kept = value;
+    if count < N::value() {
+        kept = select_many(
+            counting::<N>(0usize).less_than(&Vector::new(count as u32)),
+            value,
+            Vector::new(fill),
+        );
+    }
+    kept
 }
 
 /// Minus infinity.

@@ -8,7 +8,7 @@ use kiln_launch::{DType, Device, DeviceKind, Grid, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    math::{Fold, combine},
+    math::{Fold, combine, first_lanes},
     spread::{CUBE_UNITS, cube_grid},
     team::{self, Team, cube_units},
 };
@@ -118,6 +118,11 @@ impl<N: Size> Row<N> {
         } else {
             x.load_or::<f32, N>(self.start, self.col(index), self.fill)
         }
+    }
+
+    /// `value`, with zeros in the lanes of vector number `index` that lie past the end of the row.
+    pub fn inside(&self, index: usize, value: Vector<f32, N>) -> Vector<f32, N> {
+        first_lanes::<f32, N>(value, max(self.len, self.col(index)) - self.col(index), 0.0f32)
     }
 
     /// Combines every lane of every member's `value` as [`team::reduce`] does, with fewer barriers.

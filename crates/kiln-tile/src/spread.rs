@@ -1,7 +1,7 @@
 //! Sharing out independent items among units.
 
 use cubecl::prelude::*;
-use kiln_launch::{Device, DeviceKind, Grid, Plan, Variant};
+use kiln_launch::{Device, DeviceKind, Grid, Launch, Plan, Result, Variant};
 use serde::{Deserialize, Serialize};
 
 /// The units in a cube of a GPU-shaped kernel: the most that every Vulkan device must allow.
@@ -44,12 +44,33 @@ impl Variant for Spread {
 impl Spread {
     /// The plans for an elementwise kernel over `elements`.
     pub fn plans(elements: usize, device: &Device) -> Vec<Plan<Self>> {
-        let lanes = device.lanes();
+        vec![Self::plan(elements, device.lanes(), device)]
+    }
+
+    /// The plan for `elements` in vectors of `lanes`.
+    pub fn plan(elements: usize, lanes: usize, device: &Device) -> Plan<Self> {
         let (variant, grid) = match device.kind {
             DeviceKind::Cpu(cpu) => (Self::Cores, core_grid(cpu.cores, elements)),
             DeviceKind::Gpu(_) => (Self::Units, cube_grid(elements.div_ceil(lanes * CUBE_UNITS))),
         };
-        vec![Plan { variant, grid, lanes, scratch: 0 }]
+        Plan { variant, grid, lanes, scratch: 0 }
+    }
+
+    /// Plans the kernels that follow for `tasks` tasks, of `work` element operations in all, in vectors of
+    /// `lanes`.
+    pub fn tasks(launch: &mut Launch, tasks: usize, work: usize, lanes: usize) -> Result<Self> {
+        let on_cores = matches!(launch.device().kind, DeviceKind::Cpu(_));
+        let size = if on_cores && tasks > 1 { work } else { tasks.saturating_mul(lanes) };
+        let plan = Self::plan(size, lanes, launch.device());
+        launch.replan(&plan).map(|()| plan.variant)
+    }
+
+    /// The number of tasks that keep all of `device` busy.
+    pub fn enough(device: &Device) -> usize {
+        match device.kind {
+            DeviceKind::Cpu(cpu) => 4 * cpu.cores,
+            DeviceKind::Gpu(gpu) => 8 * gpu.multiprocessors * CUBE_UNITS,
+        }
     }
 }
 

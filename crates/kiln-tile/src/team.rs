@@ -159,6 +159,7 @@ pub fn reduce<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold, 
         Team::Core => own,
         Team::Plane => match fold {
             Fold::Sum => plane_sum(own),
+            Fold::Product => plane_prod(own),
             Fold::Max => plane_max(own),
             Fold::Min => plane_min(own),
         },

@@ -79,7 +79,7 @@ impl fmt::Display for Form {
 }
 
 fn tensors<'a>(contest: &'a Contest) -> impl Iterator<Item = (&'static str, &'a Tensor)> {
-    contest.inputs.iter().copied().chain([("out", contest.out)])
+    contest.inputs.iter().copied().chain(contest.outs.iter())
 }
 
 /// A hash of all that is in the call's [`Key`], made without allocating.

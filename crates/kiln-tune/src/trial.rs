@@ -16,16 +16,13 @@ const POISON: f64 = -4096.0;
 /// that no stride falls in step with it.
 const PERIOD: usize = 65_521;
 
-/// The place of the output's buffer among a trial's.
-const OUT: usize = 0;
-
 /// The scratch data of a call, and the baseline's result on them.
 pub(crate) struct Trial<'a> {
     contest: &'a Contest<'a>,
     baseline: &'static str,
     buffers: Vec<Buffer>,
     stand_ins: Vec<StandIn>,
-    want: Vec<u8>,
+    want: Vec<Vec<u8>>,
     /// Whether a bad variant has left the stand-ins unfit even for timing: a failure sticks to a buffer.
     unfit: bool,
 }
@@ -34,6 +31,8 @@ pub(crate) struct Trial<'a> {
 struct Buffer {
     /// The inputs that lie in it.
     inputs: Vec<&'static str>,
+    /// Whether a result does.
+    written: bool,
     contents: Vec<u8>,
     largest: f64,
     /// Whether a run may have changed it.
@@ -78,7 +77,7 @@ impl<'a> Trial<'a> {
         if self.unfit {
             self.refresh()?;
         }
-        self.buffers[OUT].spoiled = true;
+        self.buffers.iter_mut().for_each(|buffer| buffer.spoiled |= buffer.written);
         self.contest.rehearse(variant, &self.stand_ins, launches).inspect_err(|_| self.unfit = true)
     }
 
@@ -93,7 +92,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    fn agrees(&self, variant: &str, got: &[u8]) -> Result<(), String> {
+    fn agrees(&self, variant: &str, got: &[Vec<u8>]) -> Result<(), String> {
         let largest = |name: &str| {
             self.buffers
                 .iter()
@@ -102,54 +101,62 @@ impl<'a> Trial<'a> {
         };
         let slack = self.contest.slack(variant, &largest) + self.contest.slack(self.baseline, &largest);
         let allowance = Allowance { floor: self.contest.error_floor, slack };
-        allowance
-            .agree(got, &self.want, self.contest.out.dtype())
+        let mut results = got.iter().zip(&self.want).zip(self.contest.outs.iter());
+        results
+            .try_for_each(|((got, want), (_, out))| allowance.agree(got, want, out.dtype()))
             .map_err(|how| format!("beside `{}`, {how}", self.baseline))
     }
 
-    /// The elements that `variant` gives on the stand-ins, which must be fresh, or else where it wrote that it must not.
-    fn result(&mut self, variant: &str) -> Result<Result<Vec<u8>, String>> {
+    /// The results of `variant` on the stand-ins, which must be fresh, or else where it wrote that it must not.
+    fn result(&mut self, variant: &str) -> Result<Result<Vec<Vec<u8>>, String>> {
         self.buffers.iter_mut().for_each(|buffer| buffer.spoiled = true);
         self.contest.rehearse(variant, &self.stand_ins, 1)?;
-        let mut result = Vec::new();
-        for (at, (buffer, pair)) in self.buffers.iter_mut().zip(&self.stand_ins).enumerate() {
+        let mut results = vec![Vec::new(); self.contest.outs.iter().count()];
+        for (buffer, pair) in self.buffers.iter_mut().zip(&self.stand_ins) {
             let mut now = pair.scratch.to_bytes()?;
-            if at == OUT {
-                for_each_run(self.contest.out, |run| {
+            for ((_, out), result) in
+                self.contest.outs.iter().zip(&mut results).filter(|((_, out), _)| lies_in(out, &pair.real))
+            {
+                for_each_run(out, |run| {
                     result.extend_from_slice(&now[run.clone()]);
                     now[run.clone()].copy_from_slice(&buffer.contents[run]);
                 });
             }
             if now != buffer.contents {
-                let place = if at == OUT {
+                let place = if buffer.written {
                     "outside its output".into()
                 } else {
                     format!("to `{}`", buffer.inputs[0])
                 };
                 return Ok(Err(format!("`{variant}` writes {place}")));
             }
-            buffer.spoiled = at == OUT;
+            buffer.spoiled = buffer.written;
         }
-        Ok(Ok(result))
+        Ok(Ok(results))
     }
 }
 
 impl Buffer {
     /// The contents of the stand-in for `real`: values for the inputs in it, and poison for the output.
     fn new(contest: &Contest, real: &Tensor, seed: u64) -> Self {
-        let within = |tensor: &Tensor| tensor.buffer().is_ok_and(|buffer| buffer.is(real));
-        let inputs = contest.inputs.iter().filter(|(_, input)| within(input));
+        let inputs = contest.inputs.iter().filter(|(_, input)| lies_in(input, real));
         let mut parts: Vec<_> = inputs.clone().map(|&(name, input)| (input, contest.sample(name))).collect();
         let largest = parts.iter().map(|(_, fill)| largest(fill.as_ref(), real.dtype())).fold(0.0, f64::max);
-        if within(contest.out) && !parts.iter().any(|(input, _)| input.is(contest.out)) {
-            parts.push((contest.out, Some(Fill::Values(vec![POISON]))));
-        }
+        let outs = contest.outs.iter().map(|(_, out)| out).filter(|out| lies_in(out, real));
+        let apart = outs.clone().filter(|out| !inputs.clone().any(|(_, input)| input.is(out)));
+        parts.extend(apart.map(|out| (out, Some(Fill::Values(vec![POISON])))));
         let mut contents = pattern(parts[0].1.as_ref(), real, seed);
         for (tensor, fill) in parts[1..].iter().filter(|(_, fill)| fill.is_some() || parts[0].1.is_some()) {
             let values = pattern(fill.as_ref(), real, seed);
             for_each_run(tensor, |run| contents[run.clone()].copy_from_slice(&values[run]));
         }
-        Self { inputs: inputs.map(|&(name, _)| name).collect(), contents, largest, spoiled: false }
+        Self {
+            inputs: inputs.map(|&(name, _)| name).collect(),
+            written: outs.count() > 0,
+            contents,
+            largest,
+            spoiled: false,
+        }
     }
 
     fn upload(&self, real: &Tensor) -> Result<Tensor> {
@@ -157,10 +164,14 @@ impl Buffer {
     }
 }
 
-/// The buffers of a call, the output's first.
+fn lies_in(tensor: &Tensor, buffer: &Tensor) -> bool {
+    tensor.buffer().is_ok_and(|own| own.is(buffer))
+}
+
+/// The buffers of a call.
 fn reals(contest: &Contest) -> Result<Vec<Tensor>> {
     let mut reals: Vec<Tensor> = Vec::new();
-    for tensor in [contest.out].into_iter().chain(contest.inputs.iter().map(|&(_, input)| input)) {
+    for (_, tensor) in contest.outs.iter().chain(contest.inputs.iter().copied()) {
         let buffer = tensor.buffer()?;
         if !reals.iter().any(|other| other.is(&buffer)) {
             reals.push(buffer);

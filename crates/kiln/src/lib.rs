@@ -25,7 +25,7 @@ pub use backend::Backend;
 pub use cubecl;
 pub use half::{bf16, f16};
 pub use kiln_launch::{
-    Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Recording, Result, Tensor,
+    Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Outputs, Recording, Result, Tensor,
 };
 pub use kiln_tune as tune;
 pub use session::Session;

@@ -1,21 +1,50 @@
 //! The operators. Pass one to [`Session::run`](crate::Session::run).
 
-pub use kiln_array::{Add, ArgMax, Cast, IndexSelect};
+pub use kiln_array::*;
 use kiln_launch::Operator;
-pub use kiln_linalg::{Activation, Linear, Matmul, Precision, Weight};
-pub use kiln_nn::{Attention, MAX_HEAD_DIM, Pairing, RmsNorm, Rope, Softmax, SwiGlu};
+pub use kiln_linalg::*;
+pub use kiln_nn::*;
 
 /// The one list of operators. Whatever is here is tested, benchmarked and replayed.
 pub const ALL: &[Operator] = &[
+    Operator::of::<AdamW>(),
     Operator::of::<Add>(),
     Operator::of::<ArgMax>(),
     Operator::of::<Attention>(),
+    Operator::of::<AttentionBackward>(),
     Operator::of::<Cast>(),
+    Operator::of::<Concat>(),
+    Operator::of::<Conv>(),
+    Operator::of::<ConvBackward>(),
+    Operator::of::<CrossEntropy>(),
+    Operator::of::<CrossEntropyBackward>(),
+    Operator::of::<Cumsum>(),
+    Operator::of::<Gather>(),
+    Operator::of::<GradNorm>(),
+    Operator::of::<GroupNorm>(),
+    Operator::of::<GroupNormBackward>(),
     Operator::of::<IndexSelect>(),
+    Operator::of::<LayerNorm>(),
+    Operator::of::<NormBackward<true>>(),
     Operator::of::<Linear>(),
+    Operator::of::<LinearBackward>(),
+    Operator::of::<Map>(),
     Operator::of::<Matmul>(),
+    Operator::of::<Pad>(),
+    Operator::of::<PagedAppend>(),
+    Operator::of::<PagedAttention>(),
+    Operator::of::<Pool>(),
+    Operator::of::<PoolBackward>(),
+    Operator::of::<Reduce>(),
     Operator::of::<RmsNorm>(),
+    Operator::of::<NormBackward<false>>(),
     Operator::of::<Rope>(),
+    Operator::of::<RopeBackward>(),
+    Operator::of::<ScatterAdd>(),
     Operator::of::<Softmax>(),
+    Operator::of::<SoftmaxBackward>(),
+    Operator::of::<Sort>(),
     Operator::of::<SwiGlu>(),
+    Operator::of::<SwiGluBackward>(),
+    Operator::of::<UnaryBackward>(),
 ];

@@ -4,13 +4,13 @@ use std::{fmt, sync::Arc};
 
 use cubecl_runtime::runtime::Runtime;
 use kiln_launch::{
-    Context, DType, Device, Element, Event, KernelHandle, Op, Recording, Result, Tensor, Timing,
+    Context, DType, Device, Element, Event, KernelHandle, Op, Outputs, Recording, Result, Tensor, Timing,
 };
 use kiln_tune::{Cache, Identity, PerformanceCounters, Policy, Tuner};
 
 use crate::{
     Backend, devices,
-    ops::{Add, ArgMax, Cast, IndexSelect, Matmul, RmsNorm, Softmax, SwiGlu},
+    ops::{Add, ArgMax, Cast, Expr, IndexSelect, Map, Matmul, RmsNorm, Softmax, SwiGlu},
 };
 
 /// An open device, on which tensors live and operators run.
@@ -97,7 +97,7 @@ impl Session {
         self.context.empty(shape.as_ref(), dtype)
     }
 
-    /// Runs any operator, and gives its result as a new row-major tensor.
+    /// Runs any operator, and gives its first result as a new row-major tensor.
     pub fn run(&self, op: &impl Op) -> Result<Tensor> {
         self.context.run(op, None, None)
     }
@@ -106,6 +106,17 @@ impl Session {
     /// overlaps neither itself nor an input. It may also be an input in [`Op::IN_PLACE`].
     pub fn run_into(&self, op: &impl Op, out: &Tensor) -> Result<()> {
         self.context.run(op, Some(out), None).map(drop)
+    }
+
+    /// Runs any operator, and gives all its results. The first few go into `outs`, as in
+    /// [`run_into`](Self::run_into).
+    pub fn run_all(&self, op: &impl Op, outs: &[&Tensor]) -> Result<Outputs> {
+        self.context.run_all(op, outs, None)
+    }
+
+    /// Runs [`Map`]: all of `expr` in one kernel.
+    pub fn eval(&self, expr: impl Into<Expr>) -> Result<Tensor> {
+        self.run(&Map::new(expr))
     }
 
     /// Plans `op` and compiles its kernels, by running it once into a temporary.

@@ -3,22 +3,19 @@
 //! A [`Source`] finds the files, [`Model`] loads the weights, a [`Sequence`] turns tokens into
 //! logits, and a [`Sampler`] picks the next token. [`Text`] goes between strings and tokens.
 
-mod checkpoint;
 mod config;
-mod hub;
 mod model;
 mod rope;
 mod sampler;
 mod sequence;
-mod source;
 mod stream;
 mod text;
 
 pub use config::Config;
+pub use kiln_hub::Source;
 pub use model::{Model, Size};
 pub use sampler::Sampler;
 pub use sequence::Sequence;
-pub use source::Source;
 pub use stream::Stream;
 pub use text::Text;
 

@@ -6,7 +6,9 @@ use kiln::{
     ops::{Linear, Weight},
 };
 
-use crate::{Config, Source, checkpoint::Checkpoint};
+use kiln_hub::Checkpoint;
+
+use crate::{Config, Source};
 
 /// A model's weights, in the type that the checkpoint has.
 pub struct Model {

@@ -72,7 +72,7 @@ pub fn lint(
             faults,
         };
         let call = match operator.blank(&context, case) {
-            Ok(call) if call.output().numel() == 0 => continue,
+            Ok(call) if call.outputs().iter().all(|(_, output)| output.numel() == 0) => continue,
             Ok(call) => call,
             Err(error) => {
                 pending.push((finding("", vec![error.to_string()]), Vec::new()));
@@ -87,7 +87,7 @@ pub fn lint(
             }
             // What `from_args` launched is another operator's.
             drop((context.sync(), tap.take()));
-            let outcome = call.run(&context, None, Some(variant)).and_then(|_| context.event().wait());
+            let outcome = call.run(&context, &[], Some(variant)).and_then(|_| context.event().wait());
             let (launched, known) = (tap.take(), kernels.len());
             let ids: Vec<_> = launched.iter().map(|launch| launch.kernel.id()).collect();
             kernels.extend(ids.iter().cloned().zip(launched.into_iter().map(|launch| launch.kernel)));

@@ -42,7 +42,9 @@ impl ViewArg {
         }
         let offset = layout.offset();
         let mut distances = listed.iter().map(|&(_, stride)| stride).chain([offset, pitch, len]);
-        let access = if step != 1 && len > 1 {
+        let access = if step == 0 && len > 1 {
+            Access::Repeated
+        } else if step != 1 && len > 1 {
             Access::Strided
         } else if lanes > 1 && distances.all(|distance| distance.is_multiple_of(lanes)) {
             Access::Aligned(lanes)

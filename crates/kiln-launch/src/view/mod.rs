@@ -3,11 +3,13 @@
 // CubeCL's macros generate public items without docs.
 #![allow(missing_docs)]
 
+mod any;
 mod arg;
 
+pub use any::{AnyView, AnyViewArg};
 pub use arg::ViewArg;
 use cubecl::{
-    ir::{ElemType, UIntKind},
+    ir::{ElemType, FloatKind, UIntKind},
     prelude::*,
 };
 
@@ -23,6 +25,8 @@ pub enum Access {
     Dense,
     /// Any distance apart.
     Strided,
+    /// All in one place.
+    Repeated,
 }
 
 /// What a kernel is compiled for: a view's access, and its number of listed dimensions.
@@ -67,7 +71,7 @@ impl<E: Numeric> View<E> {
 
     /// Whether the elements of a row are apart from each other.
     pub fn is_strided(&self) -> comptime_type!(bool) {
-        comptime!(self.access == Access::Strided)
+        comptime!(matches!(self.access, Access::Strided | Access::Repeated))
     }
 
     /// One element, as `T`. The view must have been made [`scalar`](ViewArg::scalar).
@@ -94,12 +98,16 @@ impl<E: Numeric> View<E> {
         } else {
             let mut result = Vector::<T, N>::new(fill);
             if col + lanes <= self.len {
-                let mut stored = Vector::<E, N>::empty();
-                #[unroll]
-                for lane in 0..lanes {
-                    stored.insert(lane, self.data[self.address(row, col + lane)]);
+                if comptime!(self.access == Access::Repeated) {
+                    result = Vector::new(self.get::<T>(row, 0usize));
+                } else {
+                    let mut stored = Vector::<E, N>::empty();
+                    #[unroll]
+                    for lane in 0..lanes {
+                        stored.insert(lane, self.data[self.address(row, col + lane)]);
+                    }
+                    result = convert::<E, T, N>(stored);
                 }
-                result = convert::<E, T, N>(stored);
             } else if comptime!(lanes <= GPU_LANES) {
                 #[unroll]
                 for lane in 0..comptime!(lanes - 1) {
@@ -160,11 +168,20 @@ impl<E: Numeric> View<E> {
                 "a view bound as vectors is used with another width"
             );
         }
-        if comptime!(self.access == Access::Strided) { row + col * self.step } else { row + col }
+        if comptime!(matches!(self.access, Access::Strided | Access::Repeated)) {
+            row + col * self.step
+        } else {
+            row + col
+        }
     }
 }
 
-/// Converts between element types, rounding to nearest even. `u16` stands for the bits of a bf16.
+fn is_half(elem: ElemType) -> bool {
+    matches!(elem, ElemType::Float(FloatKind::F16 | FloatKind::BF16))
+}
+
+/// Converts between element types, rounding to nearest even, and through `f32` to or from a half type. A float
+/// too large for an integer gives the greatest. `u16` stands for the bits of a bf16.
 #[cube]
 pub fn convert<A: Numeric, B: Numeric, N: Size>(value: Vector<A, N>) -> Vector<B, N> {
     let from = elem_type_of::<A>();
@@ -181,7 +198,17 @@ pub fn convert<A: Numeric, B: Numeric, N: Size>(value: Vector<A, N>) -> Vector<B
         let is_nan = (bits & Vector::new(0x7fff_ffffu32)).greater_than(&Vector::new(0x7f80_0000u32));
         let quiet = upper | Vector::new(0x40u32);
         Vector::<B, N>::cast_from(select_many(is_nan, quiet, (bits + half) >> Vector::new(16u32)))
-    } else if comptime!(!matches!(from, ElemType::Float(_)) && !matches!(to, ElemType::Float(_))) {
+    } else if comptime!(matches!(
+        (from, to),
+        (ElemType::Float(FloatKind::F32 | FloatKind::F64), ElemType::Int(_))
+    )) {
+        let most = Vector::<B, N>::max_value();
+        select_many(
+            value.greater_equal(&Vector::<A, N>::cast_from(most)),
+            most,
+            Vector::<B, N>::cast_from(value),
+        )
+    } else if comptime!(!is_half(from) && !is_half(to)) {
         Vector::<B, N>::cast_from(value)
     } else {
         Vector::<B, N>::cast_from(Vector::<f32, N>::cast_from(value))

@@ -39,7 +39,7 @@ pub(super) fn launch(
                 launch.lanes(),
                 launch.rows(&operands.left).scalar(),
                 launch.matrices(operands.right.tensor()),
-                operands.epilogue(|tensor| launch.rows(tensor))?,
+                operands.epilogue(launch, launch.lanes())?,
                 launch.rows(out),
                 problem.batch,
                 problem.m,

@@ -47,6 +47,10 @@ pub struct Blocks {
 }
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
+    blocks(problem, cpu, lanes).1
+}
+
+pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize) -> (Blocks, Plan<Kernel>) {
     let [batch, m, k, n] = [problem.batch, problem.m, problem.k, problem.n].map(|len| len.max(1));
     // The panels of a gated product's parts alternate, and a block takes whole pairs.
     let pair = problem.parts * lanes;
@@ -73,7 +77,8 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
 
     let scratch =
         grid.units * (rows * depth + GROUP * lanes * depth + rows * cols + rows.next_multiple_of(lanes));
-    Plan { variant: Kernel::Cores(Blocks { tile_rows, rows, cols, depth }), grid, lanes, scratch }
+    let blocks = Blocks { tile_rows, rows, cols, depth };
+    (blocks, Plan { variant: Kernel::Cores(blocks), grid, lanes, scratch })
 }
 
 pub(super) fn launch(
@@ -81,6 +86,7 @@ pub(super) fn launch(
     operands: &Operands,
     problem: &Problem,
     blocks: Blocks,
+    unfolded: Option<(&Tensor, usize)>,
     out: &Tensor,
 ) -> Result<()> {
     // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit the scratch memory
@@ -90,10 +96,11 @@ pub(super) fn launch(
             launch,
             cores_kernel::launch_unchecked,
             launch.lanes(),
-            launch.rows(&operands.left),
+            launch.rows(unfolded.map_or(&operands.left, |(windows, _)| windows)),
+            unfolded.map(|(_, runs)| runs).into(),
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.right.tensor()),
-            operands.epilogue(|tensor| launch.rows(tensor))?,
+            operands.epilogue(launch, launch.lanes())?,
             launch.rows(out),
             launch.scratch()?,
             problem.batch,
@@ -121,6 +128,7 @@ struct Slice {
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     left: &View<E>,
+    runs: ComptimeOption<usize>,
     prologue: &Prologue<G>,
     right: &View<W>,
     epilogue: &Epilogue<E, B>,
@@ -137,7 +145,12 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
 ) {
     let lanes = N::value();
     let parts = comptime!(epilogue.parts);
-    let (k, n) = (left.len, out.len.div_ceil(lanes) * lanes * parts);
+    let n = out.len.div_ceil(lanes) * lanes * parts;
+    let mut k = left.len;
+    #[comptime]
+    if let ComptimeOption::Some(runs) = &runs {
+        k = *runs * left.len.div_ceil(lanes) * lanes;
+    }
     let scales_at = scratch.own_start::<N>();
     let left_at = scales_at + block_rows.div_ceil(lanes);
     let right_at = left_at + block_rows * block_depth / lanes;
@@ -160,7 +173,15 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             let start = index * block_depth;
             let len = min(block_depth, k - start);
             let slice = Slice { start, len, chunks: len.div_ceil(lanes) };
-            pack_left::<E, G, N>(left, prologue, first_row, rows, &slice, scratch, left_at, tile_rows);
+            #[comptime]
+            match &runs {
+                ComptimeOption::Some(runs) => {
+                    pack_windows::<E, N>(left, *runs, first_row, rows, &slice, scratch, left_at, tile_rows)
+                }
+                ComptimeOption::None => {
+                    pack_left::<E, G, N>(left, prologue, first_row, rows, &slice, scratch, left_at, tile_rows)
+                }
+            }
             for group in range_stepped(0, panels, GROUP) {
                 let (first, count) = (first_col / lanes + group, min(GROUP, panels - group));
                 pack_right::<W, N>(right, matrix, first, count, &slice, scratch, right_at, parts, in_panels);
@@ -247,6 +268,37 @@ fn pack_left<E: Numeric, G: Numeric, N: Size>(
             let col = slice.start + chunk * N::value();
             let values = prologue.weigh::<N>(left.load::<N>(from, col), col);
             scratch.write::<N>(to + chunk * tile_rows, values);
+        }
+    }
+}
+
+/// [`pack_left`], where a row is `runs` rows of `windows`, each padded to whole vectors. Every row has its runs
+/// at the same distances from its first.
+#[cube]
+fn pack_windows<E: Numeric, N: Size>(
+    windows: &View<E>,
+    runs: usize,
+    first_row: usize,
+    rows: usize,
+    slice: &Slice,
+    scratch: &mut Scratch,
+    at: usize,
+    #[comptime] tile_rows: usize,
+) {
+    let (lanes, origin) = (N::value(), windows.start(0usize));
+    let in_run = windows.len.div_ceil(lanes);
+    let mut tops = Array::<usize>::new(tile_rows);
+    for tile in 0..rows.div_ceil(tile_rows) {
+        for row in 0..tile_rows {
+            tops[row] = windows.start((first_row + min(tile * tile_rows + row, rows - 1)) * runs);
+        }
+        for chunk in 0..slice.chunks {
+            let vector = slice.start / lanes + chunk;
+            let (distance, col) = (windows.start(vector / in_run) - origin, vector % in_run * lanes);
+            for row in 0..tile_rows {
+                let values = windows.load::<N>(tops[row] + distance, col);
+                scratch.write::<N>(at + (tile * slice.chunks + chunk) * tile_rows + row, values);
+            }
         }
     }
 }

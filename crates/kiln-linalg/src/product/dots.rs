@@ -39,7 +39,7 @@ pub(super) fn launch(
             launch.rows(&operands.left),
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(&operands.right.tensor().transpose(-1, -2)?),
-            operands.epilogue(|tensor| launch.rows(tensor).scalar())?,
+            operands.epilogue(launch, 1)?,
             launch.rows(out).scalar(),
             problem.batch,
             problem.m,

@@ -1,8 +1,11 @@
 //! What happens to a finished sum on its way to memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Result, Tensor, View, ViewArg};
-use kiln_tile::activation::{Activation, activate};
+use kiln_launch::{Check, DType, Launch, Result, Tensor, View};
+use kiln_tile::{
+    activation::{Activation, activate},
+    expr::{Formula, Fused},
+};
 
 use super::Operands;
 
@@ -11,6 +14,7 @@ use super::Operands;
 pub struct Epilogue<E: Numeric, B: Numeric> {
     bias: ComptimeOption<View<B>>,
     residual: ComptimeOption<View<E>>,
+    then: ComptimeOption<Fused>,
     #[cube(comptime)]
     activation: Activation,
     /// Two if the product is gated, else one.
@@ -49,6 +53,10 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
         if let ComptimeOption::Some(residual) = &self.residual {
             value += residual.load::<N>(residual.start(row), col);
         }
+        #[comptime]
+        if let ComptimeOption::Some(then) = &self.then {
+            value = then.value::<f32, N>(&then.starts(row), col, value);
+        }
         value
     }
 
@@ -62,14 +70,35 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
     }
 }
 
+/// Checks the expression that follows a product whose result has `shape` and `dtype`.
+pub(crate) fn check_then(check: Check, then: &Formula, shape: &[usize], dtype: DType) -> Result<()> {
+    check.argument(DType::FLOATS.contains(&dtype), || format!("a product of {dtype} takes no expression"))?;
+    then.check_leaves(check, true, false)?;
+    then.check(check, DType::F32)?;
+    then.inputs().try_for_each(|(name, tensor)| {
+        check.dtype(name, tensor, &[DType::FLOATS, &[DType::Bool]].concat())?;
+        check.broadcast(name, tensor, shape).map(drop)
+    })
+}
+
 impl Operands {
-    /// The launch argument of the epilogue. `view` makes the argument of each of its tensors.
+    /// The launch argument of the epilogue, for a kernel that stores vectors of `lanes`.
     pub(super) fn epilogue<E: Numeric, B: Numeric>(
         &self,
-        view: impl Fn(&Tensor) -> ViewArg,
+        launch: &Launch,
+        lanes: usize,
     ) -> Result<EpilogueLaunch<E, B>> {
-        let residual = self.residual.as_ref().map(|residual| residual.broadcast_to(self.result_shape()));
-        let (bias, residual) = (self.bias.as_ref().map(&view), residual.transpose()?.as_ref().map(view));
-        Ok(EpilogueLaunch::new(bias.into(), residual.into(), self.activation, self.parts))
+        let (shape, view) = (self.result_shape(), |tensor: &Tensor| launch.rows_of(tensor, lanes));
+        let residual = self.residual.as_ref().map(|residual| residual.broadcast_to(&shape));
+        let (bias, residual) = (self.bias.as_ref().map(view), residual.transpose()?.as_ref().map(view));
+        let then =
+            self.then.as_ref().map(|then| then.epilogue(&shape, |tensor| launch.any_rows_of(&tensor, lanes)));
+        Ok(EpilogueLaunch::new(
+            bias.into(),
+            residual.into(),
+            then.transpose()?.into(),
+            self.activation,
+            self.parts,
+        ))
     }
 }

@@ -1,4 +1,4 @@
-//! The product of integers, on a device whose tensor cores do not take them.
+//! The product of integers or of `f64`, in their own arithmetic.
 //!
 //! A team takes a square tile of the result, and each member some of its vectors.
 
@@ -40,28 +40,28 @@ pub(super) fn launch(
             launch.rows(out),
             Split::WHOLE.work(problem),
             team,
-            launch.elem(&operands.left)?,
+            [launch.elem(&operands.left)?, launch.elem(out)?],
         );
     }
     Ok(())
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn exact_kernel<E: Numeric, N: Size>(
+fn exact_kernel<E: Numeric, T: Numeric, N: Size>(
     inputs: &TensorMapInputs<E, E>,
-    out: &mut View<i32>,
+    out: &mut View<T>,
     work: &Work,
     #[comptime] team: Team,
-    #[define(E)] _elem: ElemType,
+    #[define(E, T)] _elems: [ElemType; 2],
 ) {
     let (mut left, mut right) = (Tile::<E>::new(&inputs.lhs, team), Tile::<E>::new(&inputs.rhs, team));
     let (own, count) = (team::columns::<N>(SIDE * SIDE, team), team::share_of::<N>(SIDE * SIDE, team));
-    let mut sums = Array::<Vector<i32, N>>::new(count);
+    let mut sums = Array::<Vector<T, N>>::new(count);
     let tasks = team::rows(work.tasks::<E, E>(inputs), team);
     for number in range_stepped(tasks.start, tasks.end, tasks.step) {
         let task = work.task::<E, E>(inputs, number);
         for index in 0..count {
-            sums[index] = Vector::new(0i32);
+            sums[index] = Vector::new(T::from_int(0));
         }
         for first in range_stepped(0, task.end_k, SIDE) {
             left.load(&inputs.lhs, inputs.lhs.matrix(task.matrix, task.top, first));
@@ -70,7 +70,7 @@ fn exact_kernel<E: Numeric, N: Size>(
                 for index in 0..count {
                     let at = own.start + index * own.step;
                     sums[index] +=
-                        Vector::new(left.get::<i32>(at / SIDE, k)) * right.vector::<i32, N>(k, at % SIDE);
+                        Vector::new(left.get::<T>(at / SIDE, k)) * right.vector::<T, N>(k, at % SIDE);
                 }
             }
         }
@@ -78,7 +78,7 @@ fn exact_kernel<E: Numeric, N: Size>(
             let at = own.start + index * own.step;
             let (row, col) = (task.top + at / SIDE, task.col + at % SIDE);
             if row < inputs.lhs.rows() && col < out.len {
-                out.store::<i32, N>(out.start(task.first_row + row), col, sums[index]);
+                out.store::<T, N>(out.start(task.first_row + row), col, sums[index]);
             }
         }
     }

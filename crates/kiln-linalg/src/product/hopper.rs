@@ -65,7 +65,7 @@ pub(super) fn launch(
             launch,
             hopper_kernel::launch_unchecked,
             TensorMapInputsLaunch::new(lhs?, rhs?),
-            operands.epilogue(|tensor| launch.rows(tensor))?,
+            operands.epilogue(launch, launch.lanes())?,
             hopper::boxes(&result).build(launch)?,
             problem.batch * problem.m / left.shape()[left.rank() - 2],
             blocks,

@@ -91,7 +91,7 @@ pub(super) fn launch(
                 mma_kernel::launch_unchecked,
                 launch.lanes(),
                 TensorMapInputsLaunch::new(lhs?, rhs?),
-                operands.epilogue(|tensor| launch.rows(tensor))?,
+                operands.epilogue(launch, launch.lanes())?,
                 launch.rows(out),
                 split.work(problem),
                 blocks.fragment,

@@ -17,8 +17,12 @@ mod stream;
 mod tiles;
 
 use cubecl::ir::ElemType;
-use kiln_launch::{Cost, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
-use kiln_tile::team::Tiling;
+pub(crate) use epilogue::check_then;
+use kiln_launch::{Cost, Cpu, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
+use kiln_tile::{
+    expr::{Formula, Program},
+    team::Tiling,
+};
 pub use plans::Kernel;
 pub(crate) use prologue::Norm;
 
@@ -41,6 +45,8 @@ pub(crate) struct Operands {
     pub parts: usize,
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
+    /// What follows all that. Its tensors broadcast to the result.
+    pub then: Option<Formula>,
     pub activation: Activation,
     pub precision: Precision,
 }
@@ -93,8 +99,10 @@ pub struct Problem {
     mma_input: Option<MmaInput>,
     /// Whether the device has TMA, and it can load both operands.
     suits_tma: bool,
-    pub(crate) activation: Activation,
+    activation: Activation,
     eps: Option<f32>,
+    /// The expression that follows, and its constants.
+    then: Option<(Program, Vec<u32>)>,
     input_bytes: usize,
 }
 
@@ -103,9 +111,21 @@ impl Problem {
         Cost { flops: self.work().saturating_mul(2), bytes: self.input_bytes + self.output.bytes() }
     }
 
+    /// Whether it is computed in its own type, and not in `f32`.
+    fn is_exact(&self) -> bool {
+        !DType::FLOATS.contains(&self.output.dtype)
+    }
+
+    /// What the tuner keeps apart.
+    pub(crate) fn settings(&self) -> Vec<(&'static str, usize)> {
+        let then = self.then.as_ref().map(|(program, _)| ("then", program.fingerprint()));
+        [("activation", self.activation as usize)].into_iter().chain(then).collect()
+    }
+
     /// Values that TF32 holds exactly, if it may be used: its rounding must not hide a fault from the tuner.
+    /// Their sums are exact too, which an expression needs, since it can magnify any rounding.
     pub(crate) fn sample(&self) -> Option<Fill> {
-        (self.mma_input == Some(MmaInput::TF32)).then_some(Fill::Below(3))
+        (self.mma_input == Some(MmaInput::TF32) || self.then.is_some()).then_some(Fill::Below(3))
     }
 
     /// The number of multiply-adds.
@@ -150,7 +170,7 @@ impl Operands {
         };
         let m = self.rows_shape().iter().product::<usize>() / batch.max(1);
         let (left, right) = (self.left.dtype(), self.right.tensor().dtype());
-        let output = Output::new(shape, if left.is_float() { left } else { DType::I32 })?;
+        let output = Output::new(shape, if left == DType::I8 { DType::I32 } else { left })?;
         let reduced = (left == DType::F32 && self.precision == Precision::Reduced).then_some(MmaInput::TF32);
         let mma_input = MmaInput::exact(left).or(reduced).filter(|_| left == right && self.norm.is_none());
         let suits_tma = self.left.context().device().has_tma()
@@ -169,8 +189,25 @@ impl Operands {
             suits_tma,
             activation,
             eps,
+            then: self.then.as_ref().map(|then| (then.program().clone(), then.words(DType::F32).collect())),
             input_bytes,
         })
+    }
+
+    /// Queues the CPU's product, where each row of the left operand is `runs` rows of `windows`. The right
+    /// operand has rows for each, padded to whole vectors; `left` only gives the shape of the result.
+    pub fn launch_unfolded(
+        &self,
+        launch: &mut Launch,
+        cpu: Cpu,
+        windows: &Tensor,
+        runs: usize,
+        out: &Tensor,
+    ) -> Result<()> {
+        let problem = self.problem(self.result_shape(), 0)?;
+        let (blocks, plan) = cores::blocks(&problem, cpu, launch.device().lanes());
+        launch.replan(&plan)?;
+        cores::launch(launch, self, &problem, blocks, Some((windows, runs)), out)
     }
 
     pub fn launch(
@@ -182,7 +219,7 @@ impl Operands {
     ) -> Result<()> {
         let out = &out.reshape(self.result_shape())?;
         match *kernel {
-            Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, out),
+            Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, None, out),
             Kernel::Stream => stream::launch(launch, self, problem, out),
             Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
             Kernel::Columns(split) => columns::launch(launch, self, problem, split, out),

@@ -1,6 +1,6 @@
 //! The kernels of a product, and the first guess among them.
 
-use kiln_launch::{DType, Device, DeviceKind, Gpu, MmaInput, Plan, Variant, Wgmma, tensor_map::Transfer};
+use kiln_launch::{Device, DeviceKind, Gpu, MmaInput, Plan, Variant, Wgmma, tensor_map::Transfer};
 use kiln_tile::team::{Team, Tiling};
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,7 @@ pub enum Kernel {
     Mma(mma::Blocks, Transfer, Split),
     /// On Hopper's.
     Hopper(hopper::Blocks),
-    /// Of integers, with no special hardware.
+    /// Of integers or `f64`, with no special hardware.
     Exact(Tiling),
 }
 
@@ -90,7 +90,7 @@ impl Variant for Kernel {
 }
 
 impl Kernel {
-    /// The names of all but the last three, which take integers.
+    /// The names of all but the last three, which take integers or `f64`.
     pub(crate) const FOR_FLOATS: &[&str] = Self::NAMES.split_at(Self::NAMES.len() - 3).0;
 }
 
@@ -99,13 +99,14 @@ type Plans = Vec<Plan<Kernel>>;
 impl Problem {
     pub(crate) fn plans(&self, device: &Device) -> Plans {
         let (mut many, along_columns) = match device.kind {
-            DeviceKind::Cpu(cpu) if self.output.dtype.is_float() => {
+            DeviceKind::Cpu(cpu) if !self.is_exact() => {
                 (vec![cores::plan(self, cpu, device.lanes())], Some(stream::plan(self, cpu, device.lanes())))
             }
             DeviceKind::Cpu(_) => (Vec::new(), None),
+            DeviceKind::Gpu(_) if self.is_exact() && self.mma_input.is_none() => (Vec::new(), None),
             DeviceKind::Gpu(gpu) => (self.many_rows(device, gpu), columns::plan(self, device, gpu)),
         };
-        if self.output.dtype == DType::I32 {
+        if self.is_exact() {
             many.extend(exact::plans(self, device));
             return many;
         }
@@ -142,7 +143,7 @@ impl Problem {
                 MmaInput::TF32 | MmaInput::I8 => plans.push(plan((Transfer::Copy, Split::WHOLE))),
             }
         }
-        if self.output.dtype.is_float() {
+        if !self.is_exact() {
             plans
                 .extend(ways(tiles::count(self)).map(|(transfer, split)| tiles::plan(self, transfer, split)));
         }

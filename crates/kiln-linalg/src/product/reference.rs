@@ -33,7 +33,7 @@ impl Operands {
             let terms = residual.broadcast_to(&shape)?.to_f64()?;
             out.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
         }
-        Ok(out)
+        self.then.as_ref().map_or(Ok(out.clone()), |then| then.reference(&shape, &out))
     }
 
     fn normed_left(&self, k: usize) -> Result<Vec<f64>> {

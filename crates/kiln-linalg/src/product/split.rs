@@ -45,7 +45,7 @@ impl Split {
 
 impl Problem {
     pub(super) fn is_splittable(&self) -> bool {
-        self.parts == 1 && self.eps.is_none() && self.output.dtype.is_float()
+        self.parts == 1 && self.eps.is_none() && !self.is_exact()
     }
 }
 
@@ -64,7 +64,8 @@ impl Operands {
         let n = self.right.size().1;
         let (rows, shares) = (out.numel() / n, split.0);
         let partial = launch.scratch_tensor(&[shares * rows, n])?;
-        let plain = Self { bias: None, residual: None, activation: Activation::Identity, ..self.clone() };
+        let plain =
+            Self { bias: None, residual: None, then: None, activation: Activation::Identity, ..self.clone() };
         product(launch, &plain, &partial)?;
         launch.regrid(cube_grid(out.numel().div_ceil(launch.lanes() * CUBE_UNITS)))?;
         // SAFETY: `partial` has `shares` times the rows of `out`, and the kernel stays inside those.
@@ -74,7 +75,7 @@ impl Operands {
                 gather_kernel::launch_unchecked,
                 launch.lanes(),
                 launch.rows(&partial),
-                self.epilogue(|tensor| launch.rows(tensor))?,
+                self.epilogue(launch, launch.lanes())?,
                 launch.rows(out),
                 rows,
                 shares,

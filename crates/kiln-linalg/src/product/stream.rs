@@ -36,7 +36,7 @@ pub(super) fn launch(
             launch.rows(&operands.left),
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.right.tensor()),
-            operands.epilogue(|tensor| launch.rows(tensor))?,
+            operands.epilogue(launch, launch.lanes())?,
             launch.rows(out),
             problem.batch,
             problem.m,

@@ -55,7 +55,7 @@ pub(super) fn launch(
                 tiles_kernel::launch_unchecked,
                 TensorMapInputsLaunch::new(lhs?, rhs?),
                 operands.prologue(|tensor| launch.rows(tensor)),
-                operands.epilogue(|tensor| launch.rows(tensor))?,
+                operands.epilogue(launch, launch.lanes())?,
                 launch.rows(out),
                 split.work(problem),
                 [left, norm, right, launch.elem(out)?, bias],

@@ -3,14 +3,20 @@
 use kiln_launch::{Case, DType, Device, Draw, Fill};
 
 /// Each pair is for the queries and then for the keys, but `dims` is for the keys and the values.
-fn case(dtype: DType, batch: usize, heads: [usize; 2], lengths: [usize; 2], dims: [usize; 2]) -> Case {
+pub(super) fn case(
+    dtype: DType,
+    batch: usize,
+    heads: [usize; 2],
+    lengths: [usize; 2],
+    dims: [usize; 2],
+) -> Case {
     Case::new()
         .filled("q", dtype, [batch, heads[0], lengths[0], dims[0]], Fill::Uniform(4.0))
         .random("k", dtype, [batch, heads[1], lengths[1], dims[0]])
         .random("v", dtype, [batch, heads[1], lengths[1], dims[1]])
 }
 
-fn causal(dtype: DType, heads: [usize; 2], lengths: [usize; 2], dim: usize) -> Case {
+pub(super) fn causal(dtype: DType, heads: [usize; 2], lengths: [usize; 2], dim: usize) -> Case {
     case(dtype, 1, heads, lengths, [dim, dim]).attr("causal", true)
 }
 
@@ -45,7 +51,29 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
             .random("k", dtype, [1, 1, 5, 8])
             .filled("v", dtype, [1, 1, 5, 8], Fill::Values([vec![0.5; 24], vec![f64::NAN; 16]].concat()))
             .filled("lengths", DType::I32, [1], Fill::Values(vec![3.0])),
-        last_key_is_nan.attr("causal", true),
+        last_key_is_nan.clone().attr("causal", true),
+        last_key_is_nan.values("mask", DType::Bool, [3], &[1.0, 1.0, 0.0]),
+    ]
+    .into_iter()
+    .chain(with_options(dtype).map(|case| case.attr("lse", true)))
+    .collect()
+}
+
+/// Every option, with queries that the mask blinds, and a window that skips blocks of keys.
+pub(super) fn with_options(dtype: DType) -> [Case; 3] {
+    let bias = (0..45 * 77)
+        .map(|at| if at / 77 == 3 || at % 5 == 0 { f64::NEG_INFINITY } else { f64::from(at % 7) });
+    let plain = || case(dtype, 2, [4, 2], [45, 77], [40, 24]);
+    [
+        causal(dtype, [2, 1], [150, 330], 32)
+            .attr("window", 20)
+            .attr("dropout", 0.3)
+            .attr("seed", u64::MAX - 7),
+        plain().filled("mask", DType::F32, [45, 77], Fill::Values(bias.collect())).attr("softcap", 2.0),
+        plain()
+            .filled("mask", DType::Bool, [2, 1, 45, 77], Fill::Below(2))
+            .attr("window", 2)
+            .attr("causal", true),
     ]
 }
 
@@ -66,5 +94,6 @@ pub(super) fn benchmarks(device: &Device) -> Vec<Case> {
         causal(DType::F32, [9, 3], [512, 512], 64),
         causal(DType::F32, [8, 8], [2048, 2048], 64),
         causal(DType::F32, [32, 8], [1, 4096], 128),
+        case(DType::F32, 1, [8, 8], [1024; 2], [64; 2]).random("mask", DType::F32, [1024, 1024]),
     ]
 }

@@ -15,7 +15,10 @@ use kiln_tile::{
     spread::{core_grid, pin_units_to_cores},
 };
 
-use super::{Attention, Kernel, Problem, sizes::Sizes};
+use super::{
+    Attention, Kernel, Problem,
+    sizes::{Sizes, biased},
+};
 
 /// The vectors of rows in a block.
 const PANELS: usize = 6;
@@ -23,8 +26,8 @@ const PANELS: usize = 6;
 /// The keys in a block, before rounding down to whole tiles.
 const KEY_BLOCK: usize = 48;
 
-/// The vectors that a panel keeps beside its queries and sums: peaks, totals and keys seen.
-const STATE: usize = 3;
+/// The vectors that a panel keeps beside its queries and sums: peaks, totals, and three of each row's sight.
+const STATE: usize = 5;
 
 fn key_block(tile_rows: usize) -> usize {
     KEY_BLOCK / tile_rows * tile_rows
@@ -35,7 +38,10 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     let (dim, padded) = (problem.dim, problem.value_dim.next_multiple_of(tile_rows));
     let staged = dim.div_ceil(lanes) + problem.value_dim.div_ceil(lanes);
     // The last tile of values may read up to a tile past the last row.
-    let vectors = PANELS * (STATE + dim + padded) + key_block(tile_rows) * (1 + staged) + tile_rows;
+    let vectors = PANELS * (STATE + dim + padded)
+        + key_block(tile_rows) * (1 + staged)
+        + KEY_BLOCK.next_multiple_of(lanes)
+        + tile_rows;
     let grid = core_grid(cpu.cores, problem.work() / lanes);
     Plan { variant: Kernel::Cores { tile_rows }, grid, lanes, scratch: grid.units * vectors * lanes }
 }
@@ -72,6 +78,8 @@ pub(super) fn launch(
 struct Panel {
     peaks: usize,
     totals: usize,
+    numbers: usize,
+    firsts: usize,
     seen: usize,
     queries: usize,
     sums: usize,
@@ -83,6 +91,7 @@ struct Places {
     panels: usize,
     panel_len: usize,
     scores: usize,
+    biases: usize,
     keys: usize,
     values: usize,
     dim: usize,
@@ -93,7 +102,15 @@ struct Places {
 impl Places {
     fn panel(&self, index: usize) -> Panel {
         let at = self.panels + index * self.panel_len;
-        Panel { peaks: at, totals: at + 1, seen: at + 2, queries: at + STATE, sums: at + STATE + self.dim }
+        Panel {
+            peaks: at,
+            totals: at + 1,
+            numbers: at + 2,
+            firsts: at + 3,
+            seen: at + 4,
+            queries: at + STATE,
+            sums: at + STATE + self.dim,
+        }
     }
 }
 
@@ -114,9 +131,10 @@ fn cores_kernel<E: Numeric, N: Size>(
     let panels = scratch.own_start::<N>();
     let panel_len = STATE + k.len + v.len.div_ceil(tile_rows) * tile_rows;
     let scores = panels + PANELS * panel_len;
-    let keys = scores + key_block;
+    let (biases, keys) =
+        (scores + key_block, scores + key_block + comptime!(KEY_BLOCK.next_multiple_of(lanes)));
     let values = keys + key_block * k.len.div_ceil(lanes);
-    let places = Places { panels, panel_len, scores, keys, values, dim: k.len, value_dim: v.len };
+    let places = Places { panels, panel_len, scores, biases, keys, values, dim: k.len, value_dim: v.len };
 
     let row_blocks = sizes.rows.div_ceil(PANELS * lanes);
     let tasks = sizes.key_heads * row_blocks;
@@ -130,21 +148,36 @@ fn cores_kernel<E: Numeric, N: Size>(
             start_panel::<E, N>(q, &*sizes, head, top + index * lanes, scratch, &places, index);
         }
         let seen = sizes.seen(head, top + rows - 1);
-        for first in range_stepped(0, seen, key_block) {
+        for first in range_stepped(sizes.first_by(head, top / sizes.group, 1usize), seen, key_block) {
             let staged = min(key_block, seen - first);
             stage::<E, N>(k, head, first, staged, scratch, places.keys);
             stage::<E, N>(v, head, first, staged, scratch, places.values);
             for index in 0..count {
                 let seen = sizes.seen(head, top + min((index + 1) * lanes, rows) - 1);
-                if first < seen {
-                    attend::<N>(scratch, &places, index, first, min(staged, seen - first), tile_rows);
+                if first < seen
+                    && first + staged > sizes.first_by(head, (top + index * lanes) / sizes.group, 1usize)
+                {
+                    let count = min(staged, seen - first);
+                    if comptime!(sizes.masked) {
+                        stage_biases::<N>(
+                            &*sizes,
+                            head,
+                            top + index * lanes,
+                            first,
+                            count,
+                            scratch,
+                            places.biases,
+                        );
+                    }
+                    attend::<N>(&*sizes, scratch, &places, index, first, count, tile_rows);
                 }
             }
         }
         for row in 0..rows {
             let (panel, lane) = (places.panel(row / lanes), row % lanes);
-            let scale = sizes.normalizer(head, top + row, scratch.get(panel.totals * lanes + lane));
-            let to = out.start(sizes.query(head, top + row));
+            let (sight, total) = (sizes.row_sight(head, top + row), scratch.get(panel.totals * lanes + lane));
+            let (scale, to) = (sizes.normalizer(&sight, total), out.start(sight.query));
+            sizes.record(&sight, scratch.get(panel.peaks * lanes + lane), total);
             for col in 0..out.len {
                 out.set::<f32>(to, col, scratch.get((panel.sums + col) * lanes + lane) * scale);
             }
@@ -171,9 +204,11 @@ fn start_panel<E: Numeric, N: Size>(
     }
     scratch.write::<N>(panel.peaks, Vector::min_value());
     for lane in 0..lanes {
-        let row = min(top + lane, sizes.rows - 1);
-        scratch.set(panel.seen * lanes + lane, f32::reinterpret(sizes.seen(head, row) as u32));
-        let from = q.start(sizes.query(head, row));
+        let sight = sizes.row_sight(head, min(top + lane, sizes.rows - 1));
+        scratch.set(panel.numbers * lanes + lane, f32::reinterpret(sight.query as u32));
+        scratch.set(panel.firsts * lanes + lane, f32::reinterpret(sight.first as u32));
+        scratch.set(panel.seen * lanes + lane, f32::reinterpret(sight.seen as u32));
+        let from = q.start(sight.query);
         for col in 0..q.len {
             scratch.set((panel.queries + col) * lanes + lane, q.get::<f32>(from, col) * sizes.scale);
         }
@@ -200,12 +235,37 @@ fn stage<E: Numeric, N: Size>(
     }
 }
 
+/// Transposes the mask of the panel from row `top` on, for `count` keys from number `first` on.
+#[cube]
+fn stage_biases<N: Size>(
+    sizes: &Sizes,
+    head: usize,
+    top: usize,
+    first: usize,
+    count: usize,
+    scratch: &mut Scratch,
+    at: usize,
+) {
+    let lanes = N::value();
+    for lane in 0..min(lanes, sizes.rows - top) {
+        let sight = sizes.row_sight(head, top + lane);
+        for key in range_stepped(0, count, lanes) {
+            let biases = sizes.bias::<N>(&sight, first + key);
+            #[unroll]
+            for own in 0..lanes {
+                scratch.set((at + key + own) * lanes + lane, biases.extract(own));
+            }
+        }
+    }
+}
+
 /// Takes `count` staged keys, the first of which is number `first`, into one panel's sums.
 ///
 /// The last tile of each product may run into stale scratch memory. Those scores are masked, and
 /// those sums are never stored.
 #[cube]
 fn attend<N: Size>(
+    sizes: &Sizes,
     scratch: &mut Scratch,
     places: &Places,
     index: usize,
@@ -231,18 +291,31 @@ fn attend<N: Size>(
     let old_peaks = scratch.read::<N>(panel.peaks);
     let mut peaks = old_peaks;
     for key in 0..count {
-        let visible = Vector::new((first + key) as u32).less_than(&seen);
-        let scores = scratch.read::<N>(places.scores + key);
-        let scores = select_many(visible, scores, Vector::new(minus_infinity()));
+        let (number, hidden) = (Vector::new((first + key) as u32), Vector::new(minus_infinity()));
+        let mut scores = sizes.capped::<N>(scratch.read::<N>(places.scores + key));
+        if comptime!(sizes.masked) {
+            scores = biased::<N>(scores, scratch.read::<N>(places.biases + key));
+        } else if comptime!(sizes.hides) {
+            scores = select_many(
+                number.less_than(&Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.firsts))),
+                hidden,
+                scores,
+            );
+        }
+        let scores = select_many(number.less_than(&seen), scores, hidden);
         peaks = select_many(scores.greater_than(&peaks), scores, peaks);
         scratch.write::<N>(places.scores + key, scores);
     }
     let fade = (old_peaks - peaks).exp();
+    let numbers = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.numbers));
     let mut totals = Vector::<f32, N>::new(0.0f32);
     for key in 0..count {
         let weights = (scratch.read::<N>(places.scores + key) - peaks).exp();
         totals += weights;
-        scratch.write::<N>(places.scores + key, weights);
+        scratch.write::<N>(
+            places.scores + key,
+            sizes.kept::<N>(weights, numbers, Vector::new((first + key) as u32)),
+        );
     }
     let totals = fma(scratch.read::<N>(panel.totals), fade, totals);
     scratch.write::<N>(panel.peaks, peaks);

@@ -43,6 +43,7 @@ pub(super) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
     // The scale is applied after the peak is found, and a cache may hold NaN past its lengths.
     if dim > 2
         || problem.ragged
+        || !problem.is_plain()
         || !(problem.scale * std::f32::consts::LOG2_E).is_normal()
         || problem.scale < 0.0
     {

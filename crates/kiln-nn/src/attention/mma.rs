@@ -137,16 +137,17 @@ fn mma_kernel<E: Numeric, N: Size>(
         let (head, top) = (task % heads, (stacked - 1 - task / heads) * height);
         let (key_head, query) = (head / sizes.group, top + plane_top + row);
         let seen = sizes.seen_by(key_head, min(top + height, sizes.queries) - 1);
-        let own_seen = sizes.seen_by(key_head, min(query, sizes.queries - 1));
+        let (begin, position) = (sizes.first_by(key_head, top, count), min(query, sizes.queries - 1));
+        let sight = sizes.sight(key_head, position, head * sizes.queries + position);
         let mut peak = f32::min_value();
         let mut total = 0.0f32;
         let mut sums = mma::zeros::<f32>(value_fragments, fragment);
         queries.load(q, q.matrix(head, top, 0usize));
-        if seen > 0 {
-            keys.fetch(k, k.matrix(key_head, 0usize, 0usize));
-            values.fetch(v, v.matrix(key_head, 0usize, 0usize));
+        if seen > begin {
+            keys.fetch(k, k.matrix(key_head, 0usize, begin));
+            values.fetch(v, v.matrix(key_head, begin, 0usize));
         }
-        for first in range_stepped(0, seen, count) {
+        for first in range_stepped(begin, seen, count) {
             keys.land();
             values.land();
             sync_cube();
@@ -182,12 +183,16 @@ fn mma_kernel<E: Numeric, N: Size>(
             for at in 0..own_keys {
                 let key = share * own_keys + at;
                 let score = tray.get::<Const<1>>(row, key).extract(0usize) * sizes.scale;
-                own[at] = select(first + key < own_seen, score, minus_infinity());
+                own[at] = select(
+                    first + key < sight.seen,
+                    sizes.adjust(score, &sight, first + key),
+                    minus_infinity(),
+                );
                 highest = max(highest, own[at]);
             }
             highest = across(highest, sharers, Fold::Max);
             if plane_any(highest > peak + HEADROOM) {
-                if first > 0 {
+                if first > begin {
                     let fade = (peak - highest).exp();
                     total *= fade;
                     rescale(&mut tray, &mut sums, row, share * own_cols, fade, own_cols);
@@ -198,7 +203,8 @@ fn mma_kernel<E: Numeric, N: Size>(
             for at in 0..own_keys {
                 let weight = (own[at] - peak).exp();
                 total += weight;
-                weights.set::<f32>(plane_top + row, share * own_keys + at, weight);
+                let key = share * own_keys + at;
+                weights.set::<f32>(plane_top + row, key, sizes.keep(weight, &sight, first + key));
             }
             mma::sync();
 
@@ -215,7 +221,11 @@ fn mma_kernel<E: Numeric, N: Size>(
             }
         }
 
-        let factor = Vector::new(select(own_seen == 0, 0.0f32, 1.0f32 / across(total, sharers, Fold::Sum)));
+        total = across(total, sharers, Fold::Sum);
+        let factor = Vector::new(sizes.normalizer(&sight, total));
+        if share == 0 && query < sizes.queries {
+            sizes.record(&sight, peak, total);
+        }
         for index in 0..out.len.div_ceil(side) {
             show(&mut tray, &sums, index);
             for col in range_stepped(share * own_cols, share * own_cols + own_cols, N::value()) {

@@ -1,9 +1,12 @@
 //! Flash attention: an online softmax over blocks of keys, with no score matrix in memory.
 
+mod backward;
 mod cases;
 mod cores;
 mod hopper;
 mod mma;
+mod options;
+mod paged;
 mod plans;
 mod reference;
 mod sizes;
@@ -11,12 +14,18 @@ mod step_cores;
 mod step_cubes;
 mod tiles;
 
+pub use backward::AttentionBackward;
 use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
     Tensor,
 };
 use kiln_tile::hopper::boxes;
+use options::Options;
+pub use paged::{PageTable, PagedAppend, PagedAttention};
 use plans::Kernel;
+use reference::Host;
+
+use crate::named;
 
 /// The longest query, key or value vector that [`Attention`] takes.
 pub const MAX_HEAD_DIM: usize = 256;
@@ -38,14 +47,29 @@ pub struct Attention {
     k: Tensor,
     v: Tensor,
     lengths: Option<Tensor>,
+    mask: Option<Tensor>,
+    /// Where the keys of each sequence are, if `k` and `v` are pools of pages.
+    pages: Option<paged::Resolved>,
     causal: bool,
     scale: Option<f32>,
+    options: Options,
 }
 
 impl Attention {
     /// The attention of every query to every key.
     pub fn new(q: &Tensor, k: &Tensor, v: &Tensor) -> Self {
-        Self { q: q.clone(), k: k.clone(), v: v.clone(), lengths: None, causal: false, scale: None }
+        let [q, k, v] = [q, k, v].map(Tensor::clone);
+        Self {
+            q,
+            k,
+            v,
+            lengths: None,
+            mask: None,
+            pages: None,
+            causal: false,
+            scale: None,
+            options: Options::default(),
+        }
     }
 
     /// Whether a query sees only the keys up to its own. The *last* query lines up with the last
@@ -63,6 +87,38 @@ impl Attention {
     /// Scales the scores by `scale`, in place of `1 / sqrt(dim)`.
     pub fn scale(self, scale: f32) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    /// Hides the keys where a bool `mask` is false, or adds a float one to the scores: there minus infinity hides.
+    /// It broadcasts to [batch, heads, queries, keys].
+    pub fn mask(self, mask: &Tensor) -> Self {
+        Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// Hides the keys that lie `window` or more before a query's own. They cost no time.
+    pub fn window(mut self, window: usize) -> Self {
+        self.options.window = Some(window);
+        self
+    }
+
+    /// Replaces each scaled score by `cap * tanh(score / cap)`, before any mask is added.
+    pub fn softcap(mut self, cap: f32) -> Self {
+        self.options.softcap = Some(cap);
+        self
+    }
+
+    /// Drops each weight with probability `rate`, and divides the others by `1 - rate`. Which ones depends on `seed`
+    /// and the shapes alone, so it is the same on every backend and in the backward pass.
+    pub fn dropout(mut self, rate: f32, seed: u64) -> Self {
+        self.options.dropout = (rate != 0.0).then_some((rate, seed));
+        self
+    }
+
+    /// Adds a second result, `lse`: for each query, the logarithm of the sum of `exp` of its scores, as `f32` of
+    /// [batch, heads, length]. It is minus infinity for a query that sees no key.
+    pub fn log_sum_exp(mut self) -> Self {
+        self.options.lse = true;
+        self
     }
 }
 
@@ -84,9 +140,16 @@ pub struct Problem {
     ragged: bool,
     /// Whether the device has TMA, and it can load all three inputs.
     suits_tma: bool,
+    masked: bool,
+    options: Options,
 }
 
 impl Problem {
+    /// Whether it has none of the options that some kernels lack.
+    fn is_plain(&self) -> bool {
+        !self.masked && self.options == Options::default()
+    }
+
     /// The queries of one key head.
     fn rows(&self) -> usize {
         self.group * self.queries
@@ -111,9 +174,10 @@ impl Op for Attention {
     type Variant = Kernel;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        let mut inputs = vec![("q", &self.q), ("k", &self.k), ("v", &self.v)];
-        inputs.extend(self.lengths.iter().map(|lengths| ("lengths", lengths)));
-        inputs
+        named(
+            [("q", &self.q), ("k", &self.k), ("v", &self.v)],
+            [("lengths", &self.lengths), ("mask", &self.mask)],
+        )
     }
 
     fn problem(&self) -> Result<Problem> {
@@ -134,7 +198,14 @@ impl Op for Attention {
             check.dtype("lengths", lengths, &[DType::I32])?;
             check.has_shape("lengths", lengths, &[batch])?;
         }
-        check.shape(dim > 0, || "the dim of `q` and `k` is empty".into())?;
+        if let Some(mask) = &self.mask {
+            check.dtype("mask", mask, &[DType::FLOATS, &[DType::Bool]].concat())?;
+            check.broadcast("mask", mask, &[batch, heads, queries, keys])?;
+        }
+        self.options.check(check, batch * heads * queries)?;
+        check.shape(dim > 0 && (value_dim > 0 || !self.options.lse), || {
+            "the dim of `q` and `k`, or with `lse` that of `v`, is empty".into()
+        })?;
         let longest = queries.max(keys);
         check.limit(longest, MAX_NARROW, || format!("a length of {longest}"))?;
         let widest = dim.max(value_dim);
@@ -152,6 +223,8 @@ impl Op for Attention {
             causal: self.causal,
             scale,
             ragged: self.lengths.is_some(),
+            masked: self.mask.is_some(),
+            options: self.options,
             suits_tma: self.q.context().device().has_tma()
                 && [&self.q, &self.k.transpose(2, 3)?, &self.v]
                     .iter()
@@ -161,6 +234,11 @@ impl Op for Attention {
 
     fn output(problem: &Problem) -> Output {
         problem.output.clone()
+    }
+
+    fn further_outputs(problem: &Problem) -> Vec<(&'static str, Output)> {
+        let lse = || ("lse", Output { shape: problem.output.shape[..3].to_vec(), dtype: DType::F32 });
+        problem.options.lse.then(lse).into_iter().collect()
     }
 
     fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
@@ -185,7 +263,7 @@ impl Op for Attention {
     }
 
     fn cost_is_exact(problem: &Problem) -> bool {
-        !problem.ragged
+        !problem.ragged && problem.options.window.is_none()
     }
 
     fn slack(problem: &Problem, kernel: &Kernel, largest: &dyn Fn(&str) -> f64) -> f64 {
@@ -197,11 +275,11 @@ impl Op for Attention {
             (Kernel::Mma(..) | Kernel::Hopper(_), _) => 2f64.powi(-8),
             _ => return 0.0,
         };
-        rounding * largest("v")
+        rounding * largest("v") * problem.options.boost()
     }
 
     fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
-        vec![("causal", problem.causal.into())]
+        [("causal", problem.causal.into())].into_iter().chain(problem.options.settings()).collect()
     }
 
     fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
@@ -220,8 +298,7 @@ impl Op for Attention {
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
-        let lengths = self.lengths.as_ref().map_or(Ok(vec![problem.keys as f64]), Tensor::to_f64)?;
-        Ok(reference::attend(&self.q.to_f64()?, &self.k.to_f64()?, &self.v.to_f64()?, &lengths, problem))
+        Ok(Host::new(self, problem)?.forward())
     }
 }
 
@@ -232,6 +309,9 @@ impl Listed for Attention {
             k: args.tensor("k")?,
             v: args.tensor("v")?,
             lengths: args.optional_tensor("lengths"),
+            mask: args.optional_tensor("mask"),
+            pages: None,
+            options: Options::from_args(args)?,
             causal: args.optional_attr("causal")?.unwrap_or(false),
             scale: args.optional_attr("scale")?,
         })

@@ -66,14 +66,22 @@ impl Variant for Kernel {
 
 impl Problem {
     pub(super) fn plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
-        let lanes = device.lanes();
-        let (many, few) = match device.kind {
-            DeviceKind::Cpu(cpu) => {
-                (vec![cores::plan(self, cpu, lanes)], vec![step_cores::plan(self, cpu, lanes)])
-            }
-            DeviceKind::Gpu(gpu) => (self.many_queries(device, gpu), step_cubes::plans(self, device, gpu)),
-        };
+        let (few, many) = (
+            self.step_plans(device),
+            match device.kind {
+                DeviceKind::Cpu(cpu) => vec![cores::plan(self, cpu, device.lanes())],
+                DeviceKind::Gpu(gpu) => self.many_queries(device, gpu),
+            },
+        );
         if self.rows() <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
+    }
+
+    /// The plans that take a query at a time.
+    pub(super) fn step_plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
+        match device.kind {
+            DeviceKind::Cpu(cpu) => vec![step_cores::plan(self, cpu, device.lanes())],
+            DeviceKind::Gpu(gpu) => step_cubes::plans(self, device, gpu),
+        }
     }
 
     fn many_queries(&self, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {

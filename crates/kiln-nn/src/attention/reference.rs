@@ -1,22 +1,121 @@
-//! Attention on the host, in `f64`.
+//! Attention and its gradients on the host, in `f64`.
 
-use super::Problem;
+use kiln_launch::{DType, Result, Tensor};
+use kiln_tile::random::host_uniform;
 
-pub(super) fn attend(q: &[f64], k: &[f64], v: &[f64], lengths: &[f64], problem: &Problem) -> Vec<f64> {
-    let Problem { queries, keys, dim, value_dim, causal, scale, .. } = *problem;
-    let mut out = vec![0.0; problem.output.numel()];
-    for (row, (query, result)) in q.chunks(dim).zip(out.chunks_mut(value_dim)).enumerate() {
-        let first_key = row / problem.rows() * keys;
-        let length = lengths[row / problem.rows() * lengths.len() / problem.key_heads] as usize;
-        let seen = if causal { (row % queries + 1 + length).saturating_sub(queries) } else { length };
-        let score = |key: &[f64]| f64::from(scale) * query.iter().zip(key).map(|(q, k)| q * k).sum::<f64>();
-        let scores: Vec<f64> = k[first_key * dim..].chunks(dim).take(seen).map(score).collect();
-        let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
-        for (score, value) in scores.iter().zip(v[first_key * value_dim..].chunks(value_dim)) {
-            let weight = (score - peak).exp() / total;
-            result.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
-        }
+use super::{Attention, Problem};
+
+pub(super) struct Host<'a> {
+    problem: &'a Problem,
+    q: Vec<f64>,
+    k: Vec<f64>,
+    v: Vec<f64>,
+    lengths: Vec<f64>,
+    /// What is added to each score.
+    bias: Option<Vec<f64>>,
+}
+
+/// A key that a query sees.
+struct Term {
+    /// Its number among the keys of all heads.
+    key: usize,
+    /// Its score, and then its weight.
+    weight: f64,
+    /// What dropout multiplies that by.
+    kept: f64,
+    /// The slope of the score in the dot product.
+    slope: f64,
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn add_scaled(sums: &mut [f64], factor: f64, values: &[f64]) {
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+}
+
+impl<'a> Host<'a> {
+    pub fn new(op: &Attention, problem: &'a Problem) -> Result<Self> {
+        let bias = |mask: &Tensor| {
+            let values =
+                mask.broadcast_to([&problem.output.shape[..3], &[problem.keys]].concat())?.to_f64()?;
+            Ok(if mask.dtype() == DType::Bool { values.into_iter().map(f64::ln).collect() } else { values })
+        };
+        let lengths = op.lengths.as_ref().map_or(Ok(vec![problem.keys as f64]), Tensor::to_f64)?;
+        Ok(Self {
+            problem,
+            q: op.q.to_f64()?,
+            k: op.k.to_f64()?,
+            v: op.v.to_f64()?,
+            lengths,
+            bias: op.mask.as_ref().map(bias).transpose()?,
+        })
     }
-    out
+
+    /// The keys that a query sees, and the logarithm of the sum of `exp` of their scores.
+    fn terms(&self, query: usize) -> (Vec<Term>, f64) {
+        let Problem { queries, keys, dim, causal, scale, options, .. } = *self.problem;
+        let (head, scale) = (query / self.problem.rows(), f64::from(scale));
+        let length = self.lengths[head * self.lengths.len() / self.problem.key_heads] as usize;
+        let term = |key: usize| {
+            let age = (query % queries + length) as i128 - (queries + key) as i128;
+            let bias = self.bias.as_ref().map_or(0.0, |bias| bias[query * keys + key]);
+            if causal && age < 0
+                || options.window.is_some_and(|window| age >= window as i128)
+                || bias == f64::NEG_INFINITY
+            {
+                return None;
+            }
+            let score = scale * dot(&self.q[query * dim..][..dim], &self.k[(head * keys + key) * dim..]);
+            let capped = |cap: f64| (cap * (score / cap).tanh(), (score / cap).cosh().powi(-2));
+            let (score, slope) = options.softcap.map_or((score, 1.0), |cap| capped(cap.into()));
+            let dropped = options.dropout.is_some_and(|(rate, seed)| {
+                host_uniform(seed, (query as u64) << 32 | key as u64) < rate.into()
+            });
+            Some(Term {
+                key: head * keys + key,
+                weight: score + bias,
+                kept: if dropped { 0.0 } else { options.boost() },
+                slope: slope * scale,
+            })
+        };
+        let mut terms: Vec<_> = (0..length).filter_map(term).collect();
+        let peak = terms.iter().map(|term| term.weight).fold(f64::NEG_INFINITY, f64::max);
+        let total: f64 = terms.iter().map(|term| (term.weight - peak).exp()).sum();
+        terms.iter_mut().for_each(|term| term.weight = (term.weight - peak).exp() / total);
+        (terms, peak + total.ln())
+    }
+
+    pub fn forward(&self) -> Vec<f64> {
+        let (width, mut out, mut logs) =
+            (self.problem.value_dim, vec![0.0; self.problem.output.numel()], Vec::new());
+        for (query, result) in out.chunks_mut(width).enumerate() {
+            let (terms, lse) = self.terms(query);
+            terms
+                .iter()
+                .for_each(|term| add_scaled(result, term.weight * term.kept, &self.v[term.key * width..]));
+            logs.extend(self.problem.options.lse.then_some(lse));
+        }
+        [out, logs].concat()
+    }
+
+    pub fn backward(&self, grad: &[f64]) -> Vec<f64> {
+        let Problem { dim, value_dim, .. } = *self.problem;
+        let [mut grad_q, mut grad_k, mut grad_v] =
+            [&self.q, &self.k, &self.v].map(|values| vec![0.0; values.len()]);
+        for (query, q) in self.q.chunks(dim).enumerate() {
+            let ((terms, _), grad) = (self.terms(query), &grad[query * value_dim..][..value_dim]);
+            let grads: Vec<_> =
+                terms.iter().map(|term| term.kept * dot(grad, &self.v[term.key * value_dim..])).collect();
+            let mean: f64 = terms.iter().zip(&grads).map(|(term, grad)| term.weight * grad).sum();
+            for (term, own) in terms.iter().zip(grads) {
+                let slope = term.weight * (own - mean) * term.slope;
+                add_scaled(&mut grad_q[query * dim..][..dim], slope, &self.k[term.key * dim..]);
+                add_scaled(&mut grad_k[term.key * dim..], slope, q);
+                add_scaled(&mut grad_v[term.key * value_dim..], term.weight * term.kept, grad);
+            }
+        }
+        [grad_q, grad_k, grad_v].concat()
+    }
 }

@@ -7,11 +7,14 @@
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
 use kiln_tile::{
-    math::{Fold, fold_lanes, minus_infinity},
+    math::{Fold, counting, fold_lanes, minus_infinity},
     spread::{Spread, core_grid, share},
 };
 
-use super::{Attention, Kernel, Problem, sizes::Sizes};
+use super::{
+    Attention, Kernel, Problem,
+    sizes::{Sight, Sizes},
+};
 
 /// The keys in a block: a multiple of any vector width.
 const KEY_BLOCK: usize = 32;
@@ -73,30 +76,27 @@ fn step_cores_kernel<E: Numeric, N: Size>(
             let start = select(at % state_len == 0, f32::min_value(), 0.0f32);
             scratch.write::<N>(states_at + at, Vector::new(start));
         }
-        let (k_top, v_top) = (k.start(head), v.start(head));
-        for first in range_stepped(0, sizes.seen(head, top + rows - 1), KEY_BLOCK) {
+        let (k_top, v_top) = (sizes.top::<E>(k, head), sizes.top::<E>(v, head));
+        let begin = sizes.first_by(head, top / sizes.group, KEY_BLOCK);
+        for first in range_stepped(begin, sizes.seen(head, top + rows - 1), KEY_BLOCK) {
             for row in 0..rows {
-                let count = min(KEY_BLOCK, max(sizes.seen(head, top + row), first) - first);
-                let q_row = q.start(sizes.query(head, top + row));
+                let sight = sizes.row_sight(head, top + row);
+                let (count, q_row) = (min(KEY_BLOCK, max(sight.seen, first) - first), q.start(sight.query));
                 for key in 0..count {
-                    let score = dot::<E, N>(q, q_row, k, k_top + (first + key) * k.pitch);
-                    scratch.set(scores_at * lanes + key, score * sizes.scale);
+                    let score = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + key));
+                    scratch
+                        .set(scores_at * lanes + key, sizes.adjust(score * sizes.scale, &sight, first + key));
                 }
-                absorb::<E, N>(
-                    v,
-                    v_top + first * v.pitch,
-                    count,
-                    scratch,
-                    scores_at,
-                    states_at + row * state_len,
-                );
+                let block = Block { head, top: v_top, first, count };
+                absorb::<E, N>(v, &*sizes, &sight, &block, scratch, scores_at, states_at + row * state_len);
             }
         }
         for row in 0..rows {
-            let state_at = states_at + row * state_len;
+            let (state_at, sight) = (states_at + row * state_len, sizes.row_sight(head, top + row));
             let total = fold_lanes::<f32, N>(scratch.read::<N>(state_at + 1), Fold::Sum);
-            let scale = Vector::new(sizes.normalizer(head, top + row, total));
-            let to = out.start(sizes.query(head, top + row));
+            let scale = Vector::new(sizes.normalizer(&sight, total));
+            sizes.record(&sight, scratch.get(state_at * lanes), total);
+            let to = out.start(sight.query);
             for vector in 0..v.len.div_ceil(lanes) {
                 out.store::<f32, N>(to, vector * lanes, scratch.read::<N>(state_at + STATE + vector) * scale);
             }
@@ -105,17 +105,27 @@ fn step_cores_kernel<E: Numeric, N: Size>(
     }
 }
 
-/// Takes `count` scores, and the values that begin at `v_top`, into one row's state.
+/// The `count` values of a key head from number `first` on. `top` is from [`Sizes::top`].
+#[derive(CubeType)]
+struct Block {
+    head: usize,
+    top: usize,
+    first: usize,
+    count: usize,
+}
+
+/// Takes a block's scores and values into one row's state.
 #[cube]
 fn absorb<E: Numeric, N: Size>(
     v: &View<E>,
-    v_top: usize,
-    count: usize,
+    sizes: &Sizes,
+    sight: &Sight,
+    block: &Block,
     scratch: &mut Scratch,
     scores_at: usize,
     state_at: usize,
 ) {
-    let lanes = N::value();
+    let (lanes, count) = (N::value(), block.count);
     for key in count..KEY_BLOCK {
         scratch.set(scores_at * lanes + key, minus_infinity());
     }
@@ -131,14 +141,16 @@ fn absorb<E: Numeric, N: Size>(
     for at in 0..KEY_BLOCK / lanes {
         let weights = (scratch.read::<N>(scores_at + at) - peak).exp();
         totals += weights;
-        scratch.write::<N>(scores_at + at, weights);
+        let keys = counting::<N>(block.first + at * lanes);
+        scratch.write::<N>(scores_at + at, sizes.kept::<N>(weights, Vector::new(sight.query as u32), keys));
     }
     scratch.write::<N>(state_at, peak);
     scratch.write::<N>(state_at + 1, totals);
     for vector in 0..v.len.div_ceil(lanes) {
         let mut sums = Vector::<f32, N>::new(0.0f32);
         for key in 0..count {
-            let values = v.load::<N>(v_top + key * v.pitch, vector * lanes);
+            let values =
+                v.load::<N>(sizes.key_row::<E>(v, block.top, block.head, block.first + key), vector * lanes);
             sums = fma(Vector::new(scratch.get(scores_at * lanes + key)), values, sums);
         }
         let at = state_at + STATE + vector;

@@ -33,7 +33,7 @@ pub(super) fn plans(problem: &Problem, device: &Device, gpu: Gpu) -> Vec<Plan<Ke
         scratch: if shares > 1 { rows * shares * (problem.value_dim + 2) } else { 0 },
     };
     let shares = (8 * gpu.multiprocessors / rows.max(1)).min(problem.keys / LEAST_KEYS).min(MOST_SHARES);
-    (shares > 1).then_some(shares).into_iter().chain([1]).map(plan).collect()
+    (shares > 1 && problem.is_plain()).then_some(shares).into_iter().chain([1]).map(plan).collect()
 }
 
 pub(super) fn launch(
@@ -98,17 +98,19 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
     for task in range_stepped(CUBE_POS, sizes.key_heads * shares * sizes.rows, CUBE_COUNT) {
         // Neighbouring cubes read the same keys.
         let (head, share, row) = (task / sizes.rows / shares, task / sizes.rows % shares, task % sizes.rows);
-        let (query, all) = (sizes.query(head, row), sizes.seen(head, row));
+        let sight = sizes.row_sight(head, row);
+        let (query, all) = (sight.query, sight.seen);
         let each = all.div_ceil(shares * CUBE_UNITS) * CUBE_UNITS;
         let seen = min(all, share * each + each);
-        let (q_row, k_top, v_top) = (q.start(query), k.start(head), v.start(head));
+        let (q_row, k_top, v_top) = (q.start(query), sizes.top::<E>(k, head), sizes.top::<E>(v, head));
         let mut peak = f32::min_value();
         let mut own_total = 0.0f32;
         let mut sums = zeros(OWN);
-        for first in range_stepped(share * each, seen, CUBE_UNITS) {
+        for first in range_stepped(max(share * each, sight.first), seen, CUBE_UNITS) {
             let mut score = minus_infinity();
             if first + unit < seen {
-                score = dot::<E, N>(q, q_row, k, k_top + (first + unit) * k.pitch) * sizes.scale;
+                let product = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + unit));
+                score = sizes.adjust(product * sizes.scale, &sight, first + unit);
             }
             // The barriers in this reduction also keep the last block's weights until all are read.
             let own_peak = Vector::new(max(score, peak));
@@ -116,7 +118,7 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
             let (fade, weight) = ((peak - new_peak).exp(), (score - new_peak).exp());
             peak = new_peak;
             own_total = fma(own_total, fade, weight);
-            weights[unit] = weight;
+            weights[unit] = sizes.keep(weight, &sight, first + unit);
             sync_cube();
             #[unroll]
             for own in 0..OWN {
@@ -124,7 +126,11 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
                 if col < v.len {
                     let mut sum = 0.0f32;
                     for key in 0..min(CUBE_UNITS, seen - first) {
-                        sum = fma(weights[key], v.get::<f32>(v_top + (first + key) * v.pitch, col), sum);
+                        sum = fma(
+                            weights[key],
+                            v.get::<f32>(sizes.key_row::<E>(v, v_top, head, first + key), col),
+                            sum,
+                        );
                     }
                     sums[own] = fma(sums[own], fade, sum);
                 }
@@ -132,7 +138,10 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
         }
         let total = team::reduce::<f32, Const<1>>(Vector::new(own_total), Fold::Sum, Team::Cube);
         let to = out.start(query * shares + share);
-        let mut factor = sizes.normalizer(head, row, total);
+        let mut factor = sizes.normalizer(&sight, total);
+        if unit == 0 {
+            sizes.record(&sight, peak, total);
+        }
         if comptime!(split) {
             factor = 1.0f32;
             if unit < 2 {

@@ -82,11 +82,12 @@ fn tiles_kernel<E: Numeric>(
         let key_head = head / sizes.group;
         let rows = min(QUERIES, sizes.queries - top);
         let seen = sizes.seen_by(key_head, top + rows - 1);
-        let own_seen = sizes.seen_by(key_head, top + min(unit, rows - 1));
+        let position = top + min(unit, rows - 1);
+        let sight = sizes.sight(key_head, position, head * sizes.queries + position);
         let mut peak = f32::min_value();
         let mut total = 0.0f32;
         let mut sums = zeros(comptime!(value_tiles * OWN));
-        for first in range_stepped(0, seen, KEYS) {
+        for first in range_stepped(sizes.first_by(key_head, top, KEYS), seen, KEYS) {
             let count = min(KEYS, seen - first);
             let mut scores = zeros(OWN_ROWS);
             for feature in range_stepped(0, q.cols(), FEATURES) {
@@ -107,17 +108,19 @@ fn tiles_kernel<E: Numeric>(
             sync_cube();
 
             if unit < QUERIES {
-                let visible = min(max(own_seen, first) - first, KEYS);
+                let visible = min(max(sight.seen, first) - first, KEYS);
                 let old_peak = peak;
                 for key in 0..visible {
-                    peak = max(peak, weights.get::<f32>(unit, key));
+                    let score = sizes.adjust(weights.get::<f32>(unit, key), &sight, first + key);
+                    weights.set::<f32>(unit, key, score);
+                    peak = max(peak, score);
                 }
                 let fade = (old_peak - peak).exp();
                 total *= fade;
                 for key in 0..count {
                     let weight = select(key < visible, (weights.get::<f32>(unit, key) - peak).exp(), 0.0f32);
                     total += weight;
-                    weights.set::<f32>(unit, key, weight);
+                    weights.set::<f32>(unit, key, sizes.keep(weight, &sight, first + key));
                 }
                 factors[unit] = fade;
             }
@@ -136,8 +139,9 @@ fn tiles_kernel<E: Numeric>(
         }
 
         sync_cube();
-        if unit < QUERIES {
-            factors[unit] = select(own_seen == 0, 0.0f32, 1.0f32 / total);
+        if unit < rows {
+            factors[unit] = sizes.normalizer(&sight, total);
+            sizes.record(&sight, peak, total);
         }
         sync_cube();
         #[unroll]

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use kiln::{
     DType, Error, Session, Tensor,
-    ops::{Add, Attention, Linear, Matmul, RmsNorm, Rope, Weight},
+    ops::{Add, Attention, Expr, Linear, Matmul, Pad, Reduce, Reduction, RmsNorm, Rope, Weight},
 };
 
 use crate::SESSIONS;
@@ -54,11 +54,19 @@ fn types_and_values_that_make_no_sense_are_named() {
     let (floats, ints) = (ones(s, &[2]), s.tensor(&[0, 1], [2]).unwrap());
     refused(s.add(&floats, &ints), &["add", "`b` is i32", "f32"]);
     refused(s.index_select(&floats, 0, &floats), &["index_select", "`index` is f32"]);
-    refused(s.cast(&floats, DType::I32), &["f32 to i32"]);
+    refused(s.eval(Expr::from(&floats) + &ints), &["map", "f32 and i32"]);
+    refused(s.eval(Expr::from(&ints).exp()), &["`exp`", "i32"]);
+    refused(s.eval(Expr::product()), &["`product`"]);
+    refused(s.run(&Pad::new(&ints, [[1, 1]]).value(0.5)), &["pad", "0.5", "i32"]);
+    let endless = (0..100_000).fold(Expr::from(&floats), |x, _| x.abs());
+    refused(s.run(&Reduce::new(Reduction::Sum, endless, [0])), &["reduce", "steps", "256"]);
     refused(floats.to_vec::<i32>(), &["f32", "i32"]);
     refused(s.run(&RmsNorm::new(&floats, f32::NAN)), &["rms_norm", "`eps`"]);
     let q = ones(s, &[1, 1, 1, 2]);
     refused(s.run(&Attention::new(&q, &q, &q).scale(f32::INFINITY)), &["attention", "`scale`"]);
+    refused(s.run(&Attention::new(&q, &q, &q).softcap(0.0)), &["attention", "`softcap`"]);
+    refused(s.run(&Attention::new(&q, &q, &q).dropout(1.0, 0)), &["attention", "`dropout`"]);
+    refused(s.run(&Attention::new(&q, &q, &q).mask(&floats)), &["attention", "`mask`", "[1, 1, 1, 1]"]);
     refused(s.context().run(&Add::new(&floats, &floats), None, Some("fastest")), &["add", "`fastest`"]);
 }
 

@@ -1,5 +1,8 @@
 //! Rotary position embedding.
 
+mod backward;
+
+pub use backward::RopeBackward;
 use cubecl::prelude::*;
 use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, Output, Plan, Result,
@@ -35,13 +38,24 @@ pub struct Rope {
     pairing: Pairing,
     turned_heads: Option<usize>,
     cache: Option<Tensor>,
+    /// What the sines are multiplied by: -1 turns back.
+    direction: f32,
 }
 
 impl Rope {
     /// `x`, turned by the rows `positions` of the tables.
     pub fn new(x: &Tensor, cos: &Tensor, sin: &Tensor, positions: &Tensor) -> Self {
         let [x, cos, sin, positions] = [x, cos, sin, positions].map(Tensor::clone);
-        Self { x, cos, sin, positions, pairing: Pairing::Halves, turned_heads: None, cache: None }
+        Self {
+            x,
+            cos,
+            sin,
+            positions,
+            pairing: Pairing::Halves,
+            turned_heads: None,
+            cache: None,
+            direction: 1.0,
+        }
     }
 
     /// Chooses which features turn together.
@@ -175,6 +189,7 @@ impl Op for Rope {
                 capacity.into(),
                 x_partner,
                 out_partner,
+                self.direction,
                 *spread,
                 [launch.elem(&out)?, launch.elem(&self.cos)?, launch.elem(&self.positions)?],
             );
@@ -201,7 +216,8 @@ impl Op for Rope {
                     Pairing::Halves => (pair, pair + pairs),
                     Pairing::Interleaved => (2 * pair, 2 * pair + 1),
                 };
-                let (cos, sin) = (cos[position * pairs + pair], sin[position * pairs + pair]);
+                let (cos, sin) =
+                    (cos[position * pairs + pair], sin[position * pairs + pair] * f64::from(self.direction));
                 let (a, b) = (features[i], features[j]);
                 (features[i], features[j]) = (a * cos - b * sin, b * cos + a * sin);
             }
@@ -224,6 +240,7 @@ impl Listed for Rope {
             positions: args.tensor("positions")?,
             turned_heads: args.optional_attr("turned_heads")?,
             cache: args.optional_tensor("cache"),
+            direction: 1.0,
             pairing: if interleaved { Pairing::Interleaved } else { Pairing::Halves },
         })
     }
@@ -284,6 +301,7 @@ fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     capacity: ComptimeOption<usize>,
     x_partner: usize,
     out_partner: usize,
+    direction: f32,
     #[comptime] spread: Spread,
     #[define(E, T, I)] _elems: [ElemType; 3],
 ) {
@@ -304,7 +322,8 @@ fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
         let turns = piece.row / length % heads < turned_heads;
         for col in range_stepped(piece.start, piece.end, N::value()) {
             let (a, b) = (x.load::<N>(from, col), x.load::<N>(from + x_partner, col));
-            let (cos, sin) = (cos.load::<N>(cos_row, col), sin.load::<N>(sin_row, col));
+            let (cos, sin) =
+                (cos.load::<N>(cos_row, col), sin.load::<N>(sin_row, col) * Vector::new(direction));
             out.store::<f32, N>(to, col, select(turns, a * cos - b * sin, a));
             out.store::<f32, N>(to + out_partner, col, select(turns, b * cos + a * sin, b));
         }

@@ -38,7 +38,7 @@ struct Entry {
 }
 
 /// The tensors of a model that have not been taken yet.
-pub(crate) struct Checkpoint {
+pub struct Checkpoint {
     entries: BTreeMap<String, Entry>,
 }
 
@@ -70,6 +70,7 @@ impl Checkpoint {
         Ok(Self { entries })
     }
 
+    /// Whether it has the tensor `name`.
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
     }
@@ -77,6 +78,13 @@ impl Checkpoint {
     /// The names of the tensors that have not been taken.
     pub fn remaining(self) -> impl Iterator<Item = String> {
         self.entries.into_keys()
+    }
+
+    /// Uploads the tensor `name`, whatever its shape.
+    pub fn take_one(&mut self, session: &Session, name: &str) -> Result<Tensor> {
+        let shape = self.entries.get(name).map_or(Vec::new(), |entry| entry.info.shape.clone());
+        let (rows, row) = shape.split_first().unwrap_or((&1, &[]));
+        self.take(session, &[(name.into(), *rows)], row)
     }
 
     /// Uploads the tensors `parts`, each given with its number of rows, stacked into one. `row` is

@@ -52,7 +52,7 @@ impl Source {
     }
 
     /// The path of the file `name`, downloaded if need be, if the model has one.
-    pub(crate) fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
         // An index of shards supplies names, and must not reach outside the model.
         let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(inside, "the file `{name}` lies outside the model's folder");
@@ -63,7 +63,7 @@ impl Source {
     }
 
     /// The text of the file `name`, if the model has one.
-    pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
         let Some(path) = self.find(name)? else { return Ok(None) };
         let read = || {
             let mut file = File::open(&path)?;
@@ -79,18 +79,18 @@ impl Source {
     }
 
     /// The JSON file `name`, if the model has one.
-    pub(crate) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: String| serde_json::from_str(&text).with_context(|| self.unreadable(name));
         self.text(name)?.map(parse).transpose()
     }
 
     /// The message for a file that must be there and is not.
-    pub(crate) fn lacks(&self, name: &str) -> String {
+    pub fn lacks(&self, name: &str) -> String {
         format!("the model `{}` has no {name}", self.name)
     }
 
     /// The message that leads an error about the contents of a file.
-    pub(crate) fn unreadable(&self, name: &str) -> String {
+    pub fn unreadable(&self, name: &str) -> String {
         format!("cannot read {}", self.folder().join(name).display())
     }
 }

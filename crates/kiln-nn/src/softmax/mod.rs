@@ -1,5 +1,8 @@
 //! Softmax along one dimension.
 
+mod backward;
+
+pub use backward::SoftmaxBackward;
 use cubecl::{ir::FloatKind, prelude::*};
 use kiln_launch::{
     Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor, View,
@@ -7,6 +10,7 @@ use kiln_launch::{
 };
 use kiln_tile::{
     axis::Axis,
+    expr::log,
     math::{Fold, minus_infinity},
     row::{Passes, Row},
     team::{self, Team},
@@ -20,12 +24,18 @@ use kiln_tile::{
 pub struct Softmax {
     x: Tensor,
     dim: isize,
+    log: bool,
 }
 
 impl Softmax {
     /// The softmax of `x` along `dim`.
     pub fn new(x: &Tensor, dim: isize) -> Self {
-        Self { x: x.clone(), dim }
+        Self { x: x.clone(), dim, log: false }
+    }
+
+    /// Gives the logarithm, as `x - log(sum(exp(x)))`, which does not underflow.
+    pub fn log(self) -> Self {
+        Self { log: true, ..self }
     }
 }
 
@@ -34,6 +44,7 @@ impl Softmax {
 pub struct Problem {
     axis: Axis,
     output: Output,
+    log: bool,
 }
 
 impl Op for Softmax {
@@ -47,7 +58,11 @@ impl Op for Softmax {
     }
 
     fn problem(&self) -> Result<Problem> {
-        Ok(Problem { axis: Axis::check(Self::NAME, &self.x, self.dim)?, output: Output::like(&self.x) })
+        Ok(Problem {
+            axis: Axis::check(Self::NAME, &self.x, self.dim)?,
+            output: Output::like(&self.x),
+            log: self.log,
+        })
     }
 
     fn output(problem: &Problem) -> Output {
@@ -69,6 +84,7 @@ impl Op for Softmax {
                 launch.rows(&axis.last(&self.x)?),
                 launch.rows(&axis.last(out)?),
                 axis.rows(),
+                self.log,
                 *passes,
                 launch.elem(out)?,
             );
@@ -81,7 +97,7 @@ impl Op for Softmax {
     }
 
     fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
-        vec![("dim", problem.axis.dim)]
+        vec![("dim", problem.axis.dim), ("log", problem.log.into())]
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
@@ -89,15 +105,19 @@ impl Op for Softmax {
         for row in problem.axis.positions() {
             let peak = row.iter().map(|&at| x[at]).fold(f64::NEG_INFINITY, f64::max);
             let total: f64 = row.iter().map(|&at| (x[at] - peak).exp()).sum();
-            row.iter().for_each(|&at| x[at] = (x[at] - peak).exp() / total);
+            let result = |x: f64| if self.log { x - peak - total.ln() } else { (x - peak).exp() / total };
+            row.iter().for_each(|&at| x[at] = result(x[at]));
         }
         Ok(x)
     }
 }
 
 impl Listed for Softmax {
+    const ALIASES: &[&str] = &["log_softmax"];
+
     fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")? })
+        let log = args.optional_alias(&["log_softmax", "log_softmax_backward"])?.is_some();
+        Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")?, log })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -110,6 +130,8 @@ impl Listed for Softmax {
             case(dtype, &[5, 37, 12], 1),
             Case::new().filled("x", dtype, [64, 64], Fill::Diagonal(1000.0)).attr("dim", -1),
             Case::new().filled("x", dtype, [5, 3], Fill::Values(specials.concat())).attr("dim", -1),
+            logged(case(dtype, &[7, 5003], 1)),
+            logged(Case::new().values("x", dtype, [5, 3], &specials.concat()).attr("dim", -1)),
         ]
     }
 
@@ -122,12 +144,32 @@ impl Listed for Softmax {
         if device.is_large() {
             return [DType::BF16, DType::F32].map(|dtype| case(dtype, &[16384, 4096], 1)).into();
         }
-        vec![case(DType::F32, &[4096, 2048], 1)]
+        let sized = |shape: [usize; 2]| case(DType::F32, &shape, 1);
+        vec![sized([256, 512]), sized([4096, 2048]), logged(sized([4096, 2048]))]
     }
 }
 
 fn case(dtype: DType, shape: &[usize], dim: usize) -> Case {
     Case::new().filled("x", dtype, shape, Fill::Uniform(8.0)).attr("dim", dim)
+}
+
+fn logged(case: Case) -> Case {
+    case.attr("function", "log_softmax")
+}
+
+/// The greatest value of a row of `x`, in every lane.
+#[cube]
+pub(crate) fn peak_of<E: Numeric, N: Size>(
+    row: &Row<N>,
+    x: &View<E>,
+    #[comptime] held: bool,
+) -> Vector<f32, N> {
+    let mut peaks = Vector::<f32, N>::new(minus_infinity());
+    #[unroll(held)]
+    for index in 0..row.count() {
+        peaks = max(peaks, row.get::<E>(x, index));
+    }
+    Vector::new(row.reduce(peaks, Fold::Max))
 }
 
 /// A team takes a row, and passes over it for the peak, the sum and the result. The exponentials
@@ -138,44 +180,43 @@ fn softmax_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     out: &mut View<E>,
     count: usize,
+    #[comptime] logs: bool,
     #[comptime] passes: Passes,
     #[define(E)] elem: ElemType,
 ) {
     let team = comptime!(passes.team);
     let held = comptime!(passes.held.is_some());
-    let park = comptime!(team == Team::Core && elem == ElemType::Float(FloatKind::F32));
+    let park = comptime!(!logs && team == Team::Core && elem == ElemType::Float(FloatKind::F32));
     let rows = team::rows(count, team);
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (mut row, to) = (Row::<N>::new::<E>(x, number, minus_infinity(), passes), out.start(number));
-        let mut peaks = Vector::<f32, N>::new(minus_infinity());
-        #[unroll(held)]
-        for index in 0..row.count() {
-            peaks = max(peaks, row.get::<E>(x, index));
-        }
-        let peak = Vector::new(row.reduce(peaks, Fold::Max));
+        let peak = peak_of::<E, N>(&row, x, held);
         let mut sums = Vector::<f32, N>::new(0.0f32);
         #[unroll(held)]
         for index in 0..row.count() {
             let weights = (row.get::<E>(x, index) - peak).exp();
             sums += weights;
-            if comptime!(held) {
+            if comptime!(held && !logs) {
                 row.set(index, weights);
             } else if comptime!(park) {
                 out.store::<f32, N>(to, row.col(index), weights);
             }
         }
-        let scale = Vector::new(1.0f32 / row.reduce(sums, Fold::Sum));
+        let total = row.reduce(sums, Fold::Sum);
+        let (scale, shift) = (Vector::new(1.0f32 / total), log::<N>(Vector::new(total)));
         #[unroll(held)]
         for index in 0..row.count() {
-            let weights = if comptime!(held) {
-                row.get::<E>(x, index)
+            let results = if comptime!(logs) {
+                row.get::<E>(x, index) - peak - shift
+            } else if comptime!(held) {
+                row.get::<E>(x, index) * scale
             } else if comptime!(park) {
-                out.load::<N>(to, row.col(index))
+                out.load::<N>(to, row.col(index)) * scale
             } else {
-                (row.get::<E>(x, index) - peak).exp()
+                (row.get::<E>(x, index) - peak).exp() * scale
             };
             if row.has(index) {
-                out.store::<f32, N>(to, row.col(index), weights * scale);
+                out.store::<f32, N>(to, row.col(index), results);
             }
         }
     }

@@ -1,0 +1,176 @@
+"""kiln's operators in PyTorch, into a ready output wherever PyTorch takes one.
+
+Each task takes kiln's arguments, and gives a call whose result is kiln's first. A backward task times only the
+backward pass, with all that the forward one saved.
+"""
+
+import contextlib
+import time
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+chosen_backend = contextlib.ExitStack()
+
+
+def into(function, *args, **options):
+    out = function(*args, **options)
+    return lambda: function(*args, **options, out=out)
+
+
+def first(call):
+    return lambda: call()[0]
+
+
+def attention(q, k, v, causal=False, mask=None):
+    # `is_causal` lines up the first query with the first key, and one query sees every key.
+    causal = causal and q.shape[2] > 1
+
+    def call():
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+
+    def seconds(backend):
+        times = []
+        with sdpa_kernel(backend), contextlib.suppress(RuntimeError):
+            for _ in range(5):
+                start = time.perf_counter()
+                call().flatten()[0].item()
+                times.append(time.perf_counter() - start)
+        return min(times, default=float("inf"))
+
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    chosen_backend.close()
+    chosen_backend.enter_context(sdpa_kernel(min(fused, key=seconds)))
+    return call
+
+
+def paged_attention(q, k_pages, v_pages, block_table, query_offsets, lengths):
+    """PyTorch has no pages, so each sequence gets its keys in one piece beforehand. Each has one query."""
+    tables = [(table[: -(-length // k_pages.shape[2])], length) for table, length in zip(block_table, lengths.tolist())]
+    caches = [[pool[table].transpose(0, 1).flatten(1, 2)[None, :, :length] for pool in (k_pages, v_pages)] for table, length in tables]
+    pairs = list(zip(q[:, None, :, None], caches))
+    chosen_backend.close()
+    return lambda: torch.cat([F.scaled_dot_product_attention(query, *cache, enable_gqa=True) for query, cache in pairs])
+
+
+def copy(x, dtype):
+    out = torch.empty_like(x, dtype={"f32": torch.float, "f16": torch.half, "bf16": torch.bfloat16}[dtype])
+    return lambda: out.copy_(x)
+
+
+def rope(x, cos, sin, positions):
+    def call():
+        c, s = cos[positions][:, None], sin[positions][:, None]
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * c - b * s, b * c + a * s], -1)
+
+    return call
+
+
+def elementwise(function=None, expr=None, **tensors):
+    if expr:
+        assert expr == "a b mul c add sigmoid a mul", expr
+        a, b, c = (tensors[name] for name in "abc")
+        out = torch.empty_like(a)
+        return lambda: torch.addcmul(c, a, b, out=out).sigmoid_().mul_(a)
+    return into(F.gelu if function == "gelu" else getattr(torch, function), *tensors.values())
+
+
+def norm(function):
+    def task(x, weight, eps, residual=None):
+        if residual is None:
+            return lambda: function(x, weight.shape, weight, eps=eps)
+        add = into(torch.add, x, residual)
+        return lambda: function(add(), weight.shape, weight, eps=eps)
+
+    return task
+
+
+def image(function):
+    """Lets a task on images take them with the channels last."""
+
+    def task(x, channels_last=False, **arguments):
+        if not channels_last:
+            return function(x, **arguments)
+        if "weight" in arguments:
+            arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
+        call = function(x.permute(0, 3, 1, 2), **arguments)
+        return lambda: call().permute(0, 2, 3, 1)
+
+    return task
+
+
+def pool(x, function, size, stride, padding):
+    return lambda: getattr(F, function)(x, size, stride, padding)
+
+
+def scatter_add(x, index, source, dim, function="scatter_add"):
+    return into(getattr(torch, function), x, dim, index, source)
+
+
+def sort(x, dim, function=None, k=None):
+    return first(into(torch.topk, x, k, dim) if k else into(torch.sort, x, dim=dim, stable=True))
+
+
+def adamw(param, grad, m, v, step, **settings):
+    steps = [torch.tensor(float(step), device=param.device)]
+
+    def call():
+        torch._fused_adamw_([param], [grad], [m], [v], [], steps, **settings, amsgrad=False, maximize=False)
+        return param
+
+    return call
+
+
+def backward(forward, *leaves):
+    """`forward` takes a task's arguments and gives its call. `leaves` name those that get gradients."""
+
+    def task(grad, **arguments):
+        with torch.inference_mode(False):
+            arguments |= {name: value.clone() for name, value in arguments.items() if torch.is_tensor(value)}
+            wanted, grad = [arguments[name].requires_grad_() for name in leaves if name in arguments], grad.clone()
+            result = forward(**arguments)()
+        return lambda: torch.autograd.grad(result, wanted, grad, retain_graph=True)[0]
+
+    return task
+
+
+TASKS = {
+    "adamw": adamw,
+    "add": lambda a, b: into(torch.add, a, b),
+    "argmax": lambda x, dim: into(torch.argmax, x, dim),
+    "attention": attention,
+    "concat": lambda dim, **parts: into(torch.cat, list(parts.values()), dim),
+    "conv": image(lambda x, **arguments: lambda: F.conv2d(x, **arguments)),
+    "copy": copy,
+    "cross_entropy": lambda logits, target: lambda: F.cross_entropy(logits, target, reduction="none"),
+    "cumsum": lambda x, dim: into(torch.cumsum, x, dim),
+    "gather": lambda x, dim, index: into(torch.gather, x, dim, index),
+    "group_norm": lambda x, groups, **arguments: lambda: F.group_norm(x, groups, **arguments),
+    "index_select": lambda x, dim, index: into(torch.index_select, x, dim, index),
+    "layer_norm": norm(F.layer_norm),
+    "linear": lambda x, weight, packed=False: into(torch.matmul, x, weight.T),
+    "map": elementwise,
+    "matmul": lambda a, b: into(torch.matmul, a, b),
+    "pad": lambda x, widths, value: lambda: F.pad(x, sum(reversed(widths), []), value=value),
+    "paged_attention": paged_attention,
+    "pool": image(pool),
+    "reduce": lambda x, function, dim: into(getattr(torch, function), x, dim),
+    "rms_norm": norm(F.rms_norm),
+    "rope": rope,
+    "scatter_add": scatter_add,
+    "softmax": lambda x, dim, function="softmax": into(getattr(torch, function), x, dim),
+    "sort": sort,
+    "swiglu": lambda gate, up: lambda: F.silu(gate).mul_(up),
+}
+TASKS |= {
+    f"{name}_backward": backward(TASKS[name], "x", "logits", "q", "k", "v", "weight", "bias")
+    for name in ("attention", "conv", "cross_entropy", "group_norm", "layer_norm", "pool", "rms_norm")
+}
+TASKS |= {
+    "linear_backward": backward(lambda x, weight, bias: lambda: F.linear(x, weight, bias), "x", "weight", "bias"),
+    "softmax_backward": backward(lambda x, dim: lambda: x.softmax(dim), "x"),
+    "swiglu_backward": backward(lambda gate, up: lambda: F.silu(gate) * up, "gate", "up"),
+    "unary_backward": backward(lambda x, function: lambda: getattr(F, function.removesuffix("_backward"))(x), "x"),
+}

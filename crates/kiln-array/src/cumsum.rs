@@ -1,0 +1,212 @@
+//! Running sums, in linear work.
+//!
+//! A unit walks a chunk of some lines. Where lines are too few or too long, each is cut into several chunks: a
+//! first pass adds up each chunk, those totals are scanned in turn, and a second pass starts from them.
+
+use cubecl::prelude::*;
+use kiln_launch::{
+    Args, Case, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary,
+    Tensor, View, launch,
+};
+use kiln_tile::{
+    axis::Axis,
+    spread::{Spread, share},
+};
+
+use crate::other_types;
+
+/// The most values that are added one after another. A chunk has at most this many such runs.
+const RUN: usize = 64;
+
+/// The vectors of lines that a core takes at once, so that it reads long stretches.
+const CORE_BLOCK: usize = 16;
+
+/// The running sums of `x` along `dim`. Those of integers and bools are i64.
+///
+/// Sums are made in short runs, in `f32` or `f64`, so their error is at most about 100 roundings of the sum of
+/// the terms' sizes, at any length. NaN and infinity reach all later sums.
+#[derive(Clone, Debug)]
+pub struct Cumsum {
+    x: Tensor,
+    dim: isize,
+}
+
+impl Cumsum {
+    /// The running sums of `x` along `dim`.
+    pub fn new(x: &Tensor, dim: isize) -> Self {
+        Self { x: x.clone(), dim }
+    }
+}
+
+impl Stepwise for Cumsum {
+    const NAME: &str = "cumsum";
+    const ERROR_FLOOR: f64 = 0.1;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("x", &self.x)]
+    }
+
+    fn describe(&self) -> Result<Summary> {
+        Axis::of(Self::NAME, &self.x, self.dim)?;
+        let dtype = if self.x.dtype().is_float() { self.x.dtype() } else { DType::I64 };
+        Ok(Summary::new(Output { dtype, ..Output::like(&self.x) }, self.x.numel()))
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        let [x, out] = Axis::of(Self::NAME, &self.x, self.dim)?.upright([&self.x, &outs[0]])?;
+        scan(launch, &x, &out)
+    }
+
+    fn reference(&self) -> Result<Vec<f64>> {
+        let mut x = self.x.to_f64()?;
+        for row in Axis::of(Self::NAME, &self.x, self.dim)?.positions() {
+            row.windows(2).for_each(|pair| x[pair[1]] += x[pair[0]]);
+        }
+        Ok(x)
+    }
+}
+
+/// Queues the running sums down the columns of the matrices `x`.
+fn scan(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
+    let (device, arithmetic) = (launch.device().clone(), out.dtype().arithmetic());
+    let [len, cols] = [2, 1].map(|back| x.shape()[x.rank() - back]);
+    let (matrices, lanes) = (x.numel() / (len * cols), if cols > 1 { device.lanes() } else { 1 });
+    let block = if cols > 1 && matches!(device.kind, DeviceKind::Cpu(_)) { CORE_BLOCK } else { 1 };
+    let lines = matrices * cols.div_ceil(block * lanes);
+    let chunk = len.div_ceil((Spread::enough(&device) / 4 / lines).max(1)).clamp(RUN / 2, RUN * RUN);
+    let chunks = len.div_ceil(chunk);
+    let pass = |launch: &mut Launch, carries: Option<&Tensor>, to: &Tensor, totals: bool| -> Result<()> {
+        let spread = Spread::tasks(launch, lines * chunks, x.numel(), lanes)?;
+        let elems = [launch.elem(x)?, device.storage_type(arithmetic)?, launch.elem(to)?];
+        let (from, carries, to) =
+            (launch.matrices(x), carries.map(|carries| launch.matrices(carries)), launch.matrices(to));
+        // SAFETY: `carries` and the totals have a row for each chunk, and the result the shape of `x`.
+        unsafe {
+            launch!(
+                launch,
+                scan_kernel::launch_unchecked,
+                lanes,
+                from,
+                carries.into(),
+                to,
+                matrices,
+                len,
+                chunk,
+                block,
+                totals,
+                spread,
+                elems
+            )
+        };
+        Ok(())
+    };
+    if chunks == 1 {
+        return pass(launch, None, out, false);
+    }
+    let (totals, carries) = (
+        launch.temporary(&[matrices, chunks, cols], arithmetic)?,
+        launch.temporary(&[matrices, chunks, cols], arithmetic)?,
+    );
+    pass(launch, None, &totals, true)?;
+    scan(launch, &totals, &carries)?;
+    pass(launch, Some(&carries), out, false)
+}
+
+/// With `totals`, `out` gets only each chunk's sum.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
+    x: &View<E>,
+    carries: &ComptimeOption<View<T>>,
+    out: &mut View<O>,
+    matrices: usize,
+    len: usize,
+    chunk: usize,
+    #[comptime] block: usize,
+    #[comptime] totals: bool,
+    #[comptime] spread: Spread,
+    #[define(E, T, O)] _elems: [ElemType; 3],
+) {
+    let (lanes, zero) = (N::value(), T::from_int(0));
+    let (blocks, chunks) = (x.len.div_ceil(block * lanes), len.div_ceil(chunk));
+    let (mut before, mut sums) = (Array::<Vector<T, N>>::new(block), Array::<Vector<T, N>>::new(block));
+    let tasks = share(matrices * chunks * blocks, spread);
+    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
+        let (first, number, matrix) =
+            (task % blocks * block * lanes, task / blocks % chunks, task / blocks / chunks);
+        let count = if comptime!(block == 1) {
+            1usize.runtime()
+        } else {
+            min(block.runtime(), (x.len - first).div_ceil(lanes))
+        };
+        let (from, to, end) = (x.start(matrix), out.start(matrix), min((number + 1) * chunk, len));
+        for at in 0..count {
+            before[at] = Vector::new(zero);
+            sums[at] = Vector::new(zero);
+            #[comptime]
+            if let ComptimeOption::Some(carries) = carries {
+                if number > 0 {
+                    before[at] = carries.load_or::<T, N>(
+                        carries.start(matrix) + (number - 1) * carries.pitch,
+                        first + at * lanes,
+                        zero,
+                    );
+                }
+            }
+        }
+        for top in range_stepped(number * chunk, end, RUN) {
+            for row in top..min(top + RUN, end) {
+                for at in 0..count {
+                    let sum = sums[at] + x.load_or::<T, N>(from + row * x.pitch, first + at * lanes, zero);
+                    sums[at] = sum;
+                    if comptime!(!totals) {
+                        out.store::<T, N>(to + row * out.pitch, first + at * lanes, before[at] + sum);
+                    }
+                }
+            }
+            for at in 0..count {
+                before[at] = before[at] + sums[at];
+                sums[at] = Vector::new(zero);
+            }
+        }
+        if comptime!(totals) {
+            for at in 0..count {
+                out.store::<T, N>(to + number * out.pitch, first + at * lanes, before[at]);
+            }
+        }
+    }
+}
+
+impl Listed for Cumsum {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(Self { x: args.tensor("x")?, dim: args.attr("dim")? })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let fixed = [
+            case(dtype, &[3, 20_011], Fill::Values(vec![0.1; 60_033]), 1),
+            case(dtype, &[150, 700], Fill::Below(3), 0),
+            case(dtype, &[4], Fill::Values(vec![1.0, f64::INFINITY, f64::NAN, 2.0]), 0),
+            case(dtype, &[], Fill::Below(3), 0),
+            case(dtype, &[2, 0], Fill::Below(3), 1),
+        ];
+        fixed
+            .into_iter()
+            .chain(other_types(dtype).map(|dtype| case(dtype, &[70_001], Fill::Below(1 << 31), 0)))
+            .collect()
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let shape = draw.shape(1..=3);
+        case(dtype, &shape, Fill::Uniform(1.0), draw.size(0..=shape.len() - 1))
+    }
+
+    fn benchmarks(_: &Device) -> Vec<Case> {
+        [([256, 512], 1), ([4096, 2048], 1), ([4096, 2048], 0)]
+            .map(|(shape, dim)| case(DType::F32, &shape, Fill::Below(9), dim))
+            .into()
+    }
+}
+
+fn case(dtype: DType, shape: &[usize], fill: Fill, dim: usize) -> Case {
+    Case::new().filled("x", dtype, shape, fill).attr("dim", dim)
+}

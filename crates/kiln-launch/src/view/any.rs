@@ -1,0 +1,87 @@
+//! A view whose element type is no part of the kernel's signature.
+
+use cubecl::{intrinsic, ir::ElemType, prelude::*};
+
+use super::{Class, View, ViewArg};
+
+// Every such view has this element type. It is given its meaning anew before each use.
+define_scalar!(Stored);
+
+/// A [`View`] of any element type, so that a kernel can take a list of unlike tensors. Elements are converted
+/// as they are read and written.
+#[derive(CubeType)]
+pub struct AnyView {
+    view: View<Stored>,
+    #[cube(comptime)]
+    elem: ElemType,
+}
+
+#[cube]
+impl AnyView {
+    /// The number of elements in a row.
+    pub fn cols(&self) -> usize {
+        self.view.len
+    }
+
+    /// [`View::start`].
+    pub fn start(&self, index: usize) -> usize {
+        store_as(self.elem);
+        self.view.start(index)
+    }
+
+    /// [`View::get`].
+    pub fn get<T: Numeric>(&self, row: usize, col: usize) -> T {
+        store_as(self.elem);
+        self.view.get::<T>(row, col)
+    }
+
+    /// [`View::set`].
+    pub fn set<T: Numeric>(&mut self, row: usize, col: usize, value: T) {
+        store_as(self.elem);
+        self.view.set::<T>(row, col, value);
+    }
+
+    /// [`View::load_or`] zero.
+    pub fn load<T: Numeric, N: Size>(&self, row: usize, col: usize) -> Vector<T, N> {
+        store_as(self.elem);
+        self.view.load_or::<T, N>(row, col, T::from_int(0))
+    }
+
+    /// [`View::store`].
+    pub fn store<T: Numeric, N: Size>(&mut self, row: usize, col: usize, value: Vector<T, N>) {
+        store_as(self.elem);
+        self.view.store::<T, N>(row, col, value);
+    }
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses it")]
+fn store_as(#[comptime] elem: ElemType) {
+    intrinsic!(|scope| scope.register_type::<Stored>(elem))
+}
+
+/// The launch argument of an [`AnyView`]. [`Launch::any_rows`](crate::Launch::any_rows) makes one.
+#[derive(Clone)]
+pub struct AnyViewArg(pub(crate) ViewArg, pub(crate) ElemType);
+
+impl AnyViewArg {
+    /// [`ViewArg::scalar`].
+    pub fn scalar(self) -> Self {
+        Self(self.0.scalar(), self.1)
+    }
+}
+
+impl LaunchArg for AnyView {
+    type RuntimeArg = AnyViewArg;
+    type CompilationArg = (Class, ElemType);
+
+    fn register(AnyViewArg(view, elem): AnyViewArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
+        launcher.with_scope(|scope| scope.register_type::<Stored>(elem));
+        (View::<Stored>::register(view, launcher), elem)
+    }
+
+    fn expand(&(class, elem): &Self::CompilationArg, builder: &mut KernelBuilder) -> AnyViewExpand {
+        builder.scope.register_type::<Stored>(elem);
+        AnyViewExpand { view: View::<Stored>::expand(&class, builder), elem }
+    }
+}

@@ -1,0 +1,248 @@
+//! The gradients of attention, for a band of queries at a time, so that memory stays linear in the length.
+//!
+//! Two products give a band's scores and the gradient of its weights. A kernel over their rows makes of these the
+//! weights and the gradient of the scores, in place. Three more products give the results.
+
+use std::{cmp::Reverse, ops::Range};
+
+use cubecl::prelude::*;
+use kiln_array::{Cast, Expr, Map};
+use kiln_launch::{
+    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Op, Output, Result, Stepwise,
+    Summary, Tensor, View, launch,
+};
+use kiln_linalg::Matmul;
+use kiln_tile::{
+    math::{Fold, counting, minus_infinity},
+    team::{self, Team},
+};
+
+use super::{
+    Attention, Host, Problem, cases,
+    sizes::{Sight, Sizes},
+};
+
+/// The queries in a band, on a CPU and on a GPU.
+const BANDS: [usize; 2] = [128, 256];
+
+/// A band's keys start and end at multiples of this, so that bands share their kernels.
+const ALIGNMENT: usize = 32;
+
+/// The gradients `grad_q`, `grad_k` and `grad_v` of an [`Attention`] with no `lengths` and no `lse`.
+///
+/// The weights are computed again, and all is in `f32` until each result is rounded once. Beside copies of the tensors, it
+/// takes 8 bytes for each key and each of up to 256 queries of every head. A query that sees no key adds nothing. All four tensors must be finite.
+#[derive(Clone, Debug)]
+pub struct AttentionBackward {
+    forward: Attention,
+    grad: Tensor,
+}
+
+impl Attention {
+    /// Its gradients, given `grad` for its result.
+    pub fn backward(self, grad: &Tensor) -> AttentionBackward {
+        AttentionBackward { forward: self, grad: grad.clone() }
+    }
+}
+
+impl Problem {
+    /// The keys that any of these queries sees, and a few more.
+    fn keys_of(&self, band: &Range<usize>) -> Range<usize> {
+        let own = |query: usize| (query + self.keys).saturating_sub(self.queries);
+        let end =
+            if self.causal { own(band.end).next_multiple_of(ALIGNMENT).min(self.keys) } else { self.keys };
+        let start = self.options.window.map_or(0, |window| own(band.start + 1).saturating_sub(window));
+        start.min(end) / ALIGNMENT * ALIGNMENT..end
+    }
+}
+
+impl AttentionBackward {
+    /// `wide` is `k` and `v` as `f32`, and `sums` their gradients so far.
+    fn band(
+        &self,
+        launch: &mut Launch,
+        problem: &Problem,
+        band: Range<usize>,
+        wide: &[Tensor; 2],
+        sums: &[Tensor; 2],
+        grad_q: &Tensor,
+    ) -> Result<()> {
+        let (keys, grad_q) = (problem.keys_of(&band), grad_q.slice(2, band.clone())?);
+        if keys.is_empty() {
+            return launch.run(&Map::like(0, &grad_q), &[&grad_q]).map(drop);
+        }
+        let [k, v, grad_k, grad_v] =
+            [&wide[0], &wide[1], &sums[0], &sums[1]].map(|all| all.slice(2, keys.clone()));
+        let (k, rows) = (k?, problem.group * band.len());
+        // The queries of a group's heads are the rows of one matrix.
+        let [q, grad] = [&self.forward.q, &self.grad].map(|all| {
+            Cast::dense(launch, &all.slice(2, band.clone())?, DType::F32)?.reshape([
+                k.shape()[0],
+                k.shape()[1],
+                rows,
+                all.shape()[3],
+            ])
+        });
+        let (q, grad) = (q?, grad?);
+        let scores = launch.run(&Matmul::new(&q, &k.transpose(2, 3)?), &[])?;
+        let slopes = launch.run(&Matmul::new(&grad, &v?.transpose(2, 3)?), &[])?;
+
+        let plan = Team::plans(problem.key_heads * rows, keys.len(), launch.device()).swap_remove(0);
+        launch.replan(&plan)?;
+        let sizes = self.forward.sizes(launch, problem)?;
+        // SAFETY: both views have a row of these keys for each of these queries.
+        unsafe {
+            launch!(
+                launch,
+                weights_kernel::launch_unchecked,
+                plan.lanes,
+                launch.rows(&scores),
+                launch.rows(&slopes),
+                sizes,
+                band.start,
+                band.len(),
+                keys.start,
+                plan.variant
+            );
+        }
+
+        let wide_grad_q = launch.run(&Matmul::new(&slopes, &k), &[])?;
+        Cast::store(launch, &wide_grad_q.reshape(grad_q.shape())?, &grad_q)?;
+        [(slopes, q, grad_k?), (scores, grad, grad_v?)].iter().try_for_each(|(left, right, sums)| {
+            launch
+                .run(&Matmul::new(&left.transpose(2, 3)?, right).then(Expr::product() + sums), &[sums])
+                .map(drop)
+        })
+    }
+}
+
+impl Stepwise for AttentionBackward {
+    const NAME: &str = "attention_backward";
+    const OUTPUT: &str = "grad_q";
+    const ERROR_FLOOR: f64 = 0.1;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        Op::inputs(&self.forward).into_iter().chain([("grad", &self.grad)]).collect()
+    }
+
+    fn describe(&self) -> Result<Summary> {
+        let (check, problem, Attention { q, k, v, .. }) =
+            (Check(<Self as Stepwise>::NAME), self.forward.problem()?, &self.forward);
+        check.argument(!problem.ragged && !problem.options.lse, || {
+            "the forward pass must have no `lengths`, for which a mask serves, and no `lse`".into()
+        })?;
+        check.like("grad", &self.grad, &problem.output)?;
+        let summary = Summary::new(Output::like(q), problem.work().saturating_mul(5));
+        let summary = summary.and("grad_k", Output::like(k)).and("grad_v", Output::like(v));
+        Ok(if problem.options.window.is_some() { summary.at_most() } else { summary })
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        let (problem, Attention { q, k, v, .. }) = (self.forward.problem()?, &self.forward);
+        let wide = [Cast::dense(launch, k, DType::F32)?, Cast::dense(launch, v, DType::F32)?];
+        let [grad_k, grad_v] = [k, v].map(|like| launch.run(&Map::new(0).shape(like.shape()), &[]));
+        let (sums, height) =
+            ([grad_k?, grad_v?], BANDS[usize::from(matches!(launch.device().kind, DeviceKind::Gpu(_)))]);
+        let ends = (1..=problem.queries).rev().step_by(height).filter(|_| q.numel() > 0);
+        let mut bands: Vec<_> = ends.map(|end| end.saturating_sub(height)..end).collect();
+        // The largest goes first, so that the others fit its temporaries.
+        bands.sort_by_key(|band| Reverse(band.len() * problem.keys_of(band).len()));
+        for band in bands {
+            launch.scope(|launch| self.band(launch, &problem, band, &wide, &sums, &outs[0]))?;
+        }
+        sums.iter().zip(&outs[1..]).try_for_each(|(sums, out)| Cast::store(launch, sums, out))
+    }
+
+    fn reference(&self) -> Result<Vec<f64>> {
+        Ok(Host::new(&self.forward, &self.forward.problem()?)?.backward(&self.grad.to_f64()?))
+    }
+}
+
+/// The scores of the keys from `key` on, given their dot products.
+#[cube]
+fn scores_of<N: Size>(sizes: &Sizes, sight: &Sight, products: Vector<f32, N>, key: usize) -> Vector<f32, N> {
+    let scores = sizes.adjusted::<N>(products * Vector::new(sizes.scale), sight, key);
+    select_many(
+        counting::<N>(key).less_than(&Vector::new(sight.seen as u32)),
+        scores,
+        Vector::new(minus_infinity()),
+    )
+}
+
+/// A team takes a row. `products` become the weights as they meet `v`, and `slopes` the gradient of the products.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn weights_kernel<N: Size>(
+    products: &mut View<f32>,
+    slopes: &mut View<f32>,
+    sizes: &Sizes,
+    top: usize,
+    height: usize,
+    first: usize,
+    #[comptime] team: Team,
+) {
+    let (rows, cols) =
+        (team::rows(sizes.key_heads * sizes.group * height, team), team::columns::<N>(products.len, team));
+    for row in range_stepped(rows.start, rows.end, rows.step) {
+        let (head, position, start) = (row / height, top + row % height, products.start(row));
+        let sight = sizes.sight(head / sizes.group, position, head * sizes.queries + position);
+        let (query, boost) =
+            (Vector::<u32, N>::new(sight.query as u32), Vector::<f32, N>::new(sizes.boost()));
+        let mut peaks = Vector::<f32, N>::min_value();
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            peaks = max(peaks, scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col));
+        }
+        let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
+        let mut totals = Vector::<f32, N>::new(0.0f32);
+        let mut sums = Vector::<f32, N>::new(0.0f32);
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            let weights =
+                (scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col) - peak).exp();
+            totals += weights;
+            sums = fma(
+                sizes.kept::<N>(weights, query, counting::<N>(first + col)),
+                slopes.load::<N>(start, col),
+                sums,
+            );
+        }
+        let inverse = Vector::new(sizes.inverse(&sight, team::reduce::<f32, N>(totals, Fold::Sum, team)));
+        let mean = Vector::new(team::reduce::<f32, N>(sums, Fold::Sum, team)) * inverse * boost;
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            let (own, scale) = (products.load::<N>(start, col), Vector::new(sizes.scale));
+            let weights = (scores_of::<N>(sizes, &sight, own, first + col) - peak).exp() * inverse;
+            let kept = sizes.kept::<N>(weights, query, counting::<N>(first + col)) * boost;
+            let slope = (kept * slopes.load::<N>(start, col) - weights * mean)
+                * sizes.cap_slope::<N>(own * scale)
+                * scale;
+            products.store::<f32, N>(start, col, kept);
+            slopes.store::<f32, N>(start, col, slope);
+        }
+    }
+}
+
+impl Listed for AttentionBackward {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(Attention::from_args(args)?.backward(&args.tensor("grad")?))
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let edges = [cases::causal(dtype, [1, 1], [300, 32], 32), cases::causal(dtype, [2, 1], [0, 32], 32)];
+        let options = cases::with_options(dtype).into_iter().take(if dtype == DType::F32 { 3 } else { 1 });
+        options.chain(edges).map(with_grad).collect()
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        with_grad(
+            cases::case(dtype, 2, [4, 2], [32, 32 * draw.size(1..=3)], [32; 2]).attr("causal", draw.flag()),
+        )
+    }
+
+    fn benchmarks(_: &Device) -> Vec<Case> {
+        [256, 1024].map(|length| with_grad(cases::causal(DType::F32, [8, 8], [length; 2], 64))).into()
+    }
+}
+
+fn with_grad(case: Case) -> Case {
+    let (dtype, shape) =
+        (case.inputs[0].dtype, [&case.inputs[0].shape[..3], &case.inputs[2].shape[3..]].concat());
+    case.random("grad", dtype, shape)
+}

@@ -1,0 +1,179 @@
+//! Attention over a pool of pages. Each token counts as a sequence of one query, so the kernels are those of
+//! decoding, with another way to find a key.
+
+mod append;
+mod table;
+
+pub use append::PagedAppend;
+use kiln_launch::{
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+};
+pub use table::PageTable;
+pub(super) use table::{Pages, Resolved};
+
+use super::{Attention, Kernel, Problem};
+
+/// Causal attention for the newest tokens of several sequences, over their keys and values in a shared pool.
+///
+/// `q` is [tokens, heads, dim], and the pools are [page, heads, slot, dim], of one float type. Slots that no sequence
+/// uses may hold anything, and padding tokens give zeros. All else is as in [`Attention`]. It is shaped for
+/// decoding: a long prompt is faster through that.
+#[derive(Clone, Debug)]
+pub struct PagedAttention {
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    table: PageTable,
+    scale: Option<f32>,
+}
+
+impl PagedAttention {
+    /// The tokens' own keys and values must be in the pools already: see [`PagedAppend`].
+    pub fn new(q: &Tensor, k_pages: &Tensor, v_pages: &Tensor, table: &PageTable) -> Self {
+        Self {
+            q: q.clone(),
+            k_pages: k_pages.clone(),
+            v_pages: v_pages.clone(),
+            table: table.clone(),
+            scale: None,
+        }
+    }
+
+    /// Scales the scores by `scale`, in place of `1 / sqrt(dim)`.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    fn attention(&self, k: &Tensor, v: &Tensor) -> Result<Attention> {
+        Ok(Attention { scale: self.scale, ..Attention::new(&one_each(&self.q)?, k, v) })
+    }
+}
+
+/// The view of [tokens, heads, dim] as sequences of one token.
+fn one_each(tensor: &Tensor) -> Result<Tensor> {
+    let shape = tensor.shape();
+    tensor.reshape([shape[0], shape[1], 1, shape[2]])
+}
+
+impl Op for PagedAttention {
+    const NAME: &str = "paged_attention";
+    const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Kernel;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        [("q", &self.q), ("k_pages", &self.k_pages), ("v_pages", &self.v_pages)]
+            .into_iter()
+            .chain(self.table.inputs())
+            .collect()
+    }
+
+    fn problem(&self) -> Result<Problem> {
+        let check = Check(Self::NAME);
+        let [tokens, ..] = check.dims("q", &self.q, ["tokens", "heads", "dim"])?;
+        let keys = self.table.check(check, [&self.k_pages, &self.v_pages], tokens)?;
+        // The first slot stands in for each token's keys.
+        let [k, v] = [&self.k_pages, &self.v_pages]
+            .map(|pool| pool.as_strided([tokens, pool.shape()[1], 1, pool.shape()[3]], [0; 4], 0));
+        Ok(Problem { keys, ragged: true, suits_tma: false, ..self.attention(&k?, &v?)?.problem()? })
+    }
+
+    fn output(Problem { output, .. }: &Problem) -> Output {
+        Output { shape: [0, 1, 3].map(|dim| output.shape[dim]).into(), dtype: output.dtype }
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Kernel>> {
+        problem.step_plans(device)
+    }
+
+    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+        let pages = self.table.resolve(launch, &self.k_pages, self.q.shape()[0])?;
+        let attention = self.attention(&self.k_pages, &self.v_pages)?.lengths(&pages.seen);
+        Attention { pages: Some(pages), ..attention }.launch(launch, problem, kernel, &one_each(out)?)
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        Attention::cost(problem)
+    }
+
+    fn cost_is_exact(_: &Problem) -> bool {
+        false
+    }
+
+    fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
+        let own = self.table.sample(input, &self.k_pages, self.q.shape()[0]);
+        own.or_else(|| Attention::new(&self.q, &self.q, &self.q).sample(problem, input))
+    }
+
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
+        let Problem { dim, value_dim, group, scale, .. } = *problem;
+        let (q, k, v) = (self.q.to_f64()?, self.k_pages.to_f64()?, self.v_pages.to_f64()?);
+        let (heads, slots) = (self.q.shape()[1], self.k_pages.shape()[2]);
+        let (places, mut out) =
+            (self.table.places(self.q.shape()[0], slots)?, vec![0.0; problem.output.numel()]);
+        for (row, (query, result)) in q.chunks(dim).zip(out.chunks_mut(value_dim)).enumerate() {
+            let keys = places[row / heads]
+                .iter()
+                .map(|(page, slot)| ((page * heads + row % heads) / group) * slots + slot);
+            let score = |key: usize| {
+                f64::from(scale) * query.iter().zip(&k[key * dim..]).map(|(q, k)| q * k).sum::<f64>()
+            };
+            let peak = keys.clone().map(score).fold(f64::NEG_INFINITY, f64::max);
+            let total: f64 = keys.clone().map(|key| (score(key) - peak).exp()).sum();
+            for key in keys {
+                let weight = (score(key) - peak).exp() / total;
+                result.iter_mut().zip(&v[key * value_dim..]).for_each(|(sum, value)| *sum += weight * value);
+            }
+        }
+        Ok(out)
+    }
+}
+
+impl Listed for PagedAttention {
+    const VARIANTS: &[&str] = &["step_cores", "step_cubes", "step_split"];
+
+    fn from_args(args: &mut Args) -> Result<Self> {
+        let paged = Self::new(
+            &args.tensor("q")?,
+            &args.tensor("k_pages")?,
+            &args.tensor("v_pages")?,
+            &PageTable::from_args(args)?,
+        );
+        Ok(Self { scale: args.optional_attr("scale")?, ..paged })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        vec![
+            case(dtype, DType::I32, [4, 2, 16, 64], &[(1, 70), (0, 9), (21, 21), (5, 33), (3, 2)], 2),
+            case(dtype, DType::I64, [2, 1, 5, 7], &[(1, 300)], 0),
+            case(dtype, DType::I32, [4, 2, 16, 64], &[(0, 0)], 1),
+        ]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let sequences: Vec<_> =
+            (0..draw.size(1..=3)).map(|_| (draw.size(0..=3), draw.size(0..=70))).collect();
+        case(dtype, DType::I32, [4, 2, 16, draw.width()], &sequences, 1)
+    }
+
+    fn benchmarks(_: &Device) -> Vec<Case> {
+        let sequences: Vec<_> = (1..=16).map(|at| (1, 128 * at)).collect();
+        vec![case(DType::F32, DType::I32, [9, 3, 16, 64], &sequences, 0)]
+    }
+}
+
+fn case(
+    dtype: DType,
+    index: DType,
+    [heads, key_heads, slots, dim]: [usize; 4],
+    sequences: &[(usize, usize)],
+    padding: usize,
+) -> Case {
+    let tokens = sequences.iter().map(|(count, _)| count).sum::<usize>() + padding;
+    PageTable::case(
+        Case::new().filled("q", dtype, [tokens, heads, dim], Fill::Uniform(4.0)),
+        index,
+        [key_heads, slots, dim],
+        sequences,
+    )
+}

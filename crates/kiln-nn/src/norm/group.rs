@@ -1,0 +1,243 @@
+//! Group normalization and its gradients, from reductions and expressions. These take any layout, and fill the
+//! device however few the groups are. Dense channels on a CPU have [kernels of their own](group_cores).
+
+use std::ops::Range;
+
+use kiln_array::{Expr, Map, Reduce, Reduction};
+use kiln_launch::{
+    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, MAX_RANK, Output, Result, Stepwise,
+    Summary, Tensor,
+};
+
+use super::{Host, backward::summary, check_affine, group_cores};
+use crate::named;
+
+/// `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over each group of channels of each sample.
+///
+/// `x` is [batch, channels, ..] with any strides. `weight` and `bias` have a float for each channel. It is computed
+/// in `f32` and rounded once, but for the mean, which is off by a few roundings. NaN spoils its own group.
+#[derive(Clone, Debug)]
+pub struct GroupNorm {
+    pub(super) x: Tensor,
+    pub(super) groups: usize,
+    pub(super) weight: Option<Tensor>,
+    pub(super) bias: Option<Tensor>,
+    pub(super) eps: f32,
+}
+
+/// The gradients `grad_x` and, where the [`GroupNorm`] has those, `grad_weight` and `grad_bias`, each with the
+/// type of its tensor. They are computed from `x` in `f32`, and rounded once.
+#[derive(Clone, Debug)]
+pub struct GroupNormBackward {
+    norm: GroupNorm,
+    grad: Tensor,
+}
+
+impl GroupNorm {
+    /// With the channels of `x` in this many groups.
+    pub fn new(x: &Tensor, groups: usize, eps: f32) -> Self {
+        Self { x: x.clone(), groups, weight: None, bias: None, eps }
+    }
+
+    /// Scales each channel.
+    pub fn weight<'a>(self, weight: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { weight: weight.into().cloned(), ..self }
+    }
+
+    /// Then adds to each channel.
+    pub fn bias<'a>(self, bias: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { bias: bias.into().cloned(), ..self }
+    }
+
+    /// Its gradients, given `grad` for its result.
+    pub fn backward(self, grad: &Tensor) -> GroupNormBackward {
+        GroupNormBackward { norm: self, grad: grad.clone() }
+    }
+
+    /// The view of a tensor like `x` as [batch, group, channel, ..].
+    fn grouped(&self, tensor: &Tensor) -> Result<Tensor> {
+        let shape = tensor.shape();
+        tensor.reshape([&[shape[0], self.groups, shape[1] / self.groups], &shape[2..]].concat())
+    }
+
+    /// The view of a value for each channel that broadcasts to that.
+    fn by_channel(&self, tensor: &Tensor) -> Result<Tensor> {
+        tensor.reshape(
+            [vec![1, self.groups, tensor.numel() / self.groups], vec![1; self.x.rank() - 2]].concat(),
+        )
+    }
+
+    fn weighted(&self, values: Expr) -> Result<Expr> {
+        Ok(match &self.weight {
+            Some(weight) => values * self.by_channel(weight)?,
+            None => values,
+        })
+    }
+
+    /// The mean of `values` over each group.
+    fn mean(&self, launch: &mut Launch, values: Expr) -> Result<Expr> {
+        let mean = Reduce::new(Reduction::Mean, values, 2..=self.x.rank() as isize);
+        launch.run(&mean.keep_dims(true).dtype(DType::F32), &[]).map(Expr::from)
+    }
+
+    /// The normalized `x`, and what each group is multiplied by.
+    fn normalized(&self, launch: &mut Launch) -> Result<[Expr; 2]> {
+        let x = Expr::from(self.grouped(&self.x)?);
+        let centered = &x - self.mean(launch, x.clone())?;
+        let variance = self.mean(launch, &centered * &centered)?;
+        let scale = Expr::from(launch.run(&Map::new((variance + self.eps).rsqrt()), &[])?);
+        Ok([centered * &scale, scale])
+    }
+
+    fn host(&self) -> Host {
+        let (channels, spread) = (self.x.shape()[1], self.x.shape()[2..].iter().product());
+        Host { len: channels / self.groups * spread, spread, channels, centered: true, eps: self.eps }
+    }
+}
+
+impl Stepwise for GroupNorm {
+    const NAME: &str = "group_norm";
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        named([("x", &self.x)], [("weight", &self.weight), ("bias", &self.bias)])
+    }
+
+    fn describe(&self) -> Result<Summary> {
+        let (check, shape, groups) = (Check(Self::NAME), self.x.shape(), self.groups);
+        check.float("x", &self.x)?;
+        check.limit(shape.len(), MAX_RANK - 1, || format!("a rank of {}", shape.len()))?;
+        check.shape(shape.len() >= 2 && groups > 0 && shape[1].is_multiple_of(groups), || {
+            format!("`x` has shape {shape:?}, but must be [batch, channels, ..] with the channels in {groups} groups")
+        })?;
+        check_affine(check, &self.weight, &self.bias, shape[1])?;
+        check.not_negative("eps", self.eps)?;
+        Ok(Summary::new(Output::like(&self.x), 8 * self.x.numel()))
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        if let Some(rows) = group_cores::rows(launch, self, [&self.x, &outs[0]]) {
+            return group_cores::forward(launch, self, &rows);
+        }
+        let ([normalized, _], out) = (self.normalized(launch)?, self.grouped(&outs[0])?);
+        let mut result = self.weighted(normalized)?;
+        if let Some(bias) = &self.bias {
+            result = result + self.by_channel(bias)?;
+        }
+        launch.run(&Map::like(result, &out), &[&out]).map(drop)
+    }
+
+    fn reference(&self) -> Result<Vec<f64>> {
+        self.host().forward(self.x.to_f64()?, &self.weight, &self.bias)
+    }
+}
+
+fn sum(
+    launch: &mut Launch,
+    values: Expr,
+    dims: Range<isize>,
+    dtype: DType,
+    outs: &[&Tensor],
+) -> Result<Tensor> {
+    launch.run(&Reduce::new(Reduction::Sum, values, dims).keep_dims(true).dtype(dtype), outs)
+}
+
+impl GroupNormBackward {
+    /// Queues `grad_x`, and gives two sums over each channel's pixels, from which all else follows: of `grad`
+    /// times the normalized `x`, and of `grad`.
+    fn by_reductions(&self, launch: &mut Launch, grad_x: &Tensor) -> Result<[Tensor; 2]> {
+        let norm = &self.norm;
+        let ([normalized, scale], grad, out) =
+            (norm.normalized(launch)?, Expr::from(norm.grouped(&self.grad)?), norm.grouped(grad_x)?);
+        let pixels = 3..norm.x.rank() as isize + 1;
+        let products = sum(launch, &normalized * &grad, pixels.clone(), DType::F32, &[])?;
+        let sums = sum(launch, grad.clone(), pixels, DType::F32, &[])?;
+        let share = (norm.host().len as f64).recip();
+        let [slope, mean] = [&products, &sums]
+            .map(|sums| sum(launch, norm.weighted(Expr::from(sums) * share)?, 2..3, DType::F32, &[]));
+        launch
+            .run(&Map::like((norm.weighted(grad)? - mean? - normalized * slope?) * scale, &out), &[&out])?;
+        Ok([products, sums])
+    }
+}
+
+impl Stepwise for GroupNormBackward {
+    const NAME: &str = "group_norm_backward";
+    const OUTPUT: &str = "grad_x";
+    const ERROR_FLOOR: f64 = 0.1;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        self.norm.inputs().into_iter().chain([("grad", &self.grad)]).collect()
+    }
+
+    fn describe(&self) -> Result<Summary> {
+        Check(Self::NAME).like("grad", &self.grad, self.norm.describe()?.output())?;
+        Ok(summary(&self.norm.x, &self.norm.weight, &self.norm.bias))
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        let norm = &self.norm;
+        let [products, sums] = match group_cores::rows(launch, norm, [&norm.x, &self.grad, &outs[0]]) {
+            Some(rows) => {
+                let [batch, channels] = [0, 1].map(|dim| norm.x.shape()[dim]);
+                let totals = launch.temporary(&[2, batch * channels], DType::F32)?;
+                group_cores::backward(launch, norm, &rows, &totals)?;
+                let shape = [vec![batch, channels], vec![1; norm.x.rank() - 2]].concat();
+                let part = |at: usize| norm.grouped(&totals.slice(0, at..at + 1)?.reshape(&shape)?);
+                [part(0)?, part(1)?]
+            }
+            None => self.by_reductions(launch, &outs[0])?,
+        };
+        let terms = [norm.weight.as_ref().map(|_| products), norm.bias.as_ref().map(|_| sums)];
+        terms.into_iter().flatten().zip(&outs[1..]).try_for_each(|(term, out)| {
+            sum(launch, term.into(), 0..1, out.dtype(), &[&norm.by_channel(out)?]).map(drop)
+        })
+    }
+
+    fn reference(&self) -> Result<Vec<f64>> {
+        self.norm.host().backward(&self.norm.x, &self.grad, &self.norm.weight, &self.norm.bias)
+    }
+}
+
+impl Listed for GroupNorm {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        let [weight, bias] = ["weight", "bias"].map(|name| args.optional_tensor(name));
+        Ok(Self { x: args.tensor("x")?, groups: args.attr("groups")?, weight, bias, eps: args.attr("eps")? })
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let tiny =
+            Case::new().filled("x", dtype, [3, 40], Fill::Uniform(1e-3)).attr("groups", 2).attr("eps", 1e-5);
+        vec![case(dtype, &[2, 12, 9, 7], 4), case(dtype, &[1, 6, 9, 7], 1), case(dtype, &[0, 4, 3], 2), tiny]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        case(dtype, &[2, 6, 32 * draw.size(1..=2)], draw.pick(&[2, 3]))
+    }
+
+    fn benchmarks(_: &Device) -> Vec<Case> {
+        vec![case(DType::F32, &[8, 256, 64, 64], 32)]
+    }
+}
+
+impl Listed for GroupNormBackward {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(GroupNorm::from_args(args)?.backward(&args.tensor("grad")?))
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        GroupNorm::cases(dtype).into_iter().map(|case| case.another("grad")).collect()
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        GroupNorm::arbitrary(dtype, draw).another("grad")
+    }
+
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        GroupNorm::benchmarks(device).into_iter().map(|case| case.another("grad")).collect()
+    }
+}
+
+fn case(dtype: DType, shape: &[usize], groups: usize) -> Case {
+    let case = Case::new().random("x", dtype, shape).attr("groups", groups).attr("eps", 1e-5);
+    case.random("weight", dtype, [shape[1]]).random("bias", dtype, [shape[1]])
+}

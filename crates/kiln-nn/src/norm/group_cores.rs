@@ -1,0 +1,214 @@
+//! Group normalization on a CPU. A core takes a whole group, so all passes but the first find it in the cache.
+//!
+//! A row is one channel of one sample, and a group is `each` rows that follow each other.
+
+use cubecl::prelude::*;
+use kiln_launch::{AnyView, DeviceKind, Launch, Result, Tensor, View, launch};
+use kiln_tile::{
+    math::{Fold, first_lanes, fold_lanes},
+    spread::{Spread, share},
+};
+
+use super::{GroupNorm, kernels::Moments};
+
+/// The longest row. Longer ones fit no cache, and their sums would drift.
+const LONGEST: usize = 1 << 16;
+
+/// The most rows in a group, for the same reasons.
+const MOST_ROWS: usize = 1 << 10;
+
+/// `tensors`, which are like `x`, as [batch, channel, pixel], if they suit these kernels.
+pub(super) fn rows<const K: usize>(
+    launch: &Launch,
+    norm: &GroupNorm,
+    tensors: [&Tensor; K],
+) -> Option<[Tensor; K]> {
+    let (DeviceKind::Cpu(cpu), shape) = (launch.device().kind, norm.x.shape()) else { return None };
+    let pixels = shape[2..].iter().product();
+    let fits = (launch.device().lanes()..=LONGEST).contains(&pixels) && shape[1] / norm.groups <= MOST_ROWS;
+    if !fits || norm.x.numel() == 0 || shape[0] * norm.groups < cpu.cores {
+        return None;
+    }
+    let rows = |tensor: &&Tensor| {
+        tensor.reshape([shape[0], shape[1], pixels]).ok().filter(|rows| rows.layout().strides()[2] == 1)
+    };
+    tensors.iter().map(rows).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+fn plan(launch: &mut Launch, norm: &GroupNorm) -> Result<GroupsLaunch> {
+    let ([batch, channels], lanes) = ([0, 1].map(|dim| norm.x.shape()[dim]), launch.device().lanes());
+    Spread::tasks(launch, batch * norm.groups, norm.x.numel(), lanes)?;
+    let weight = norm.weight.as_ref().map(|weight| launch.any_rows(weight)).transpose()?;
+    let weight = weight.map(|weight| weight.scalar()).into();
+    Ok(GroupsLaunch::new(batch * norm.groups, channels / norm.groups, channels, norm.eps, weight))
+}
+
+pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: &[Tensor; 2]) -> Result<()> {
+    let groups = plan(launch, norm)?;
+    let bias = norm.bias.as_ref().map(|bias| launch.any_rows(bias)).transpose()?;
+    // SAFETY: both views have a row for each channel of each sample, and `weight` and `bias` a value for each channel.
+    unsafe {
+        launch!(
+            launch,
+            forward_kernel::launch_unchecked,
+            launch.lanes(),
+            launch.rows(x),
+            bias.map(|bias| bias.scalar()).into(),
+            launch.rows(out),
+            groups,
+            launch.elem(x)?
+        );
+    }
+    Ok(())
+}
+
+/// `totals` is [2, rows]. It gets each row's sum of `grad` times the normalized `x`, and of `grad`.
+pub(super) fn backward(
+    launch: &mut Launch,
+    norm: &GroupNorm,
+    [x, grad, out]: &[Tensor; 3],
+    totals: &Tensor,
+) -> Result<()> {
+    let groups = plan(launch, norm)?;
+    // SAFETY: as in `forward`, and `totals` has two values for each row.
+    unsafe {
+        launch!(
+            launch,
+            backward_kernel::launch_unchecked,
+            launch.lanes(),
+            launch.rows(x),
+            launch.rows(grad),
+            launch.rows(out),
+            launch.rows(totals).scalar(),
+            groups,
+            launch.elem(x)?
+        );
+    }
+    Ok(())
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Groups {
+    count: usize,
+    each: usize,
+    channels: usize,
+    eps: f32,
+    weight: ComptimeOption<AnyView>,
+}
+
+#[cube]
+impl Groups {
+    /// The value of `values` for the channel of `row`.
+    fn of_channel(&self, values: &ComptimeOption<AnyView>, row: usize, otherwise: f32) -> f32 {
+        let mut value = otherwise;
+        #[comptime]
+        if let ComptimeOption::Some(values) = values {
+            value = values.get::<f32>(values.start(0usize), row % self.channels);
+        }
+        value
+    }
+
+    fn weight_of(&self, row: usize) -> f32 {
+        self.of_channel(&self.weight, row, 1.0f32)
+    }
+
+    /// The sums of the distances from `center` in the group that starts at row `first`, and of their squares.
+    fn sums<E: Numeric, N: Size>(&self, x: &View<E>, first: usize, center: f32) -> (f32, f32) {
+        let mut sum = 0.0f32;
+        let mut square = 0.0f32;
+        for row in first..first + self.each {
+            let from = x.start(row);
+            let mut sums = Vector::<f32, N>::new(0.0f32);
+            let mut squares = Vector::<f32, N>::new(0.0f32);
+            for col in range_stepped(0, x.len, N::value()) {
+                let values =
+                    first_lanes::<f32, N>(x.load::<N>(from, col) - Vector::new(center), x.len - col, 0.0f32);
+                sums += values;
+                squares = fma(values, values, squares);
+            }
+            sum += fold_lanes::<f32, N>(sums, Fold::Sum);
+            square += fold_lanes::<f32, N>(squares, Fold::Sum);
+        }
+        (sum, square)
+    }
+
+    fn moments<E: Numeric, N: Size>(&self, x: &View<E>, first: usize) -> Moments {
+        let len = f32::cast_from(self.each * x.len);
+        let (sum, _squares) = self.sums::<E, N>(x, first, 0.0f32);
+        let (rests, squares) = self.sums::<E, N>(x, first, sum / len);
+        Moments::new(sum / len, rests / len, squares / len, self.eps)
+    }
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn forward_kernel<E: Numeric, N: Size>(
+    x: &View<E>,
+    bias: &ComptimeOption<AnyView>,
+    out: &mut View<E>,
+    groups: &Groups,
+    #[define(E)] _elem: ElemType,
+) {
+    let own = share(groups.count, Spread::Cores);
+    for group in own.start..own.end {
+        let first = group * groups.each;
+        let moments = groups.moments::<E, N>(x, first);
+        for row in first..first + groups.each {
+            let (from, to) = (x.start(row), out.start(row));
+            let (weight, shift) =
+                (Vector::new(groups.weight_of(row)), Vector::new(groups.of_channel(bias, row, 0.0f32)));
+            for col in range_stepped(0, x.len, N::value()) {
+                out.store::<f32, N>(
+                    to,
+                    col,
+                    fma(moments.normalize::<N>(x.load::<N>(from, col)), weight, shift),
+                );
+            }
+        }
+    }
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn backward_kernel<E: Numeric, N: Size>(
+    x: &View<E>,
+    grad: &View<E>,
+    out: &mut View<E>,
+    totals: &mut View<f32>,
+    groups: &Groups,
+    #[define(E)] _elem: ElemType,
+) {
+    let (own, len) = (share(groups.count, Spread::Cores), f32::cast_from(groups.each * x.len));
+    let (products_at, sums_at) = (totals.start(0usize), totals.start(1usize));
+    for group in own.start..own.end {
+        let first = group * groups.each;
+        let moments = groups.moments::<E, N>(x, first);
+        let mut slope = 0.0f32;
+        let mut mean = 0.0f32;
+        for row in first..first + groups.each {
+            let (from, given) = (x.start(row), grad.start(row));
+            let mut products = Vector::<f32, N>::new(0.0f32);
+            let mut sums = Vector::<f32, N>::new(0.0f32);
+            for col in range_stepped(0, x.len, N::value()) {
+                let grads = grad.load::<N>(given, col);
+                products = fma(grads, moments.normalize::<N>(x.load::<N>(from, col)), products);
+                sums += grads;
+            }
+            let (product, sum) =
+                (fold_lanes::<f32, N>(products, Fold::Sum), fold_lanes::<f32, N>(sums, Fold::Sum));
+            totals.set::<f32>(products_at, row, product);
+            totals.set::<f32>(sums_at, row, sum);
+            let part = groups.weight_of(row) / len;
+            slope += product * part;
+            mean += sum * part;
+        }
+        for row in first..first + groups.each {
+            let (from, given, to) = (x.start(row), grad.start(row), out.start(row));
+            let weight = Vector::new(groups.weight_of(row));
+            for col in range_stepped(0, x.len, N::value()) {
+                let normalized = moments.normalize::<N>(x.load::<N>(from, col));
+                let rest =
+                    grad.load::<N>(given, col) * weight - Vector::new(mean) - normalized * Vector::new(slope);
+                out.store::<f32, N>(to, col, rest * Vector::new(moments.scale));
+            }
+        }
+    }
+}

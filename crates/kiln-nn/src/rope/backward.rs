@@ -1,0 +1,64 @@
+//! The gradient of a rotary position embedding.
+
+use kiln_launch::{
+    Args, Case, Check, DType, Draw, Launch, Listed, Op, Output, Result, Stepwise, Summary, Tensor,
+};
+
+use super::{Rope, case};
+
+/// The gradient `grad_x` of a [`Rope`] with no cache: `grad`, turned back. Its error and its checks of positions
+/// are those of the forward pass.
+#[derive(Clone, Debug)]
+pub struct RopeBackward {
+    back: Rope,
+    forward: Output,
+}
+
+impl Rope {
+    /// Its gradient, given `grad` for its result. It does not read `x`.
+    pub fn backward(self, grad: &Tensor) -> RopeBackward {
+        RopeBackward {
+            forward: Output::like(&self.x),
+            back: Self { x: grad.clone(), direction: -1.0, ..self },
+        }
+    }
+}
+
+impl Stepwise for RopeBackward {
+    const NAME: &str = "rope_backward";
+    const OUTPUT: &str = "grad_x";
+    const ERROR_FLOOR: f64 = 0.1;
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        [("grad", &self.back.x)].into_iter().chain(Op::inputs(&self.back).split_off(1)).collect()
+    }
+
+    fn describe(&self) -> Result<Summary> {
+        let check = Check(<Self as Stepwise>::NAME);
+        check.argument(self.back.cache.is_none(), || "the forward pass must have no `cache`".into())?;
+        check.like("grad", &self.back.x, &self.forward)?;
+        Ok(Summary::new(self.forward.clone(), Rope::cost(&self.back.problem()?).flops))
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        launch.run(&self.back, &[&outs[0]]).map(drop)
+    }
+
+    fn reference(&self) -> Result<Vec<f64>> {
+        self.back.reference(&self.back.problem()?)
+    }
+}
+
+impl Listed for RopeBackward {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        Ok(Rope::from_args(args)?.backward(&args.tensor("grad")?))
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        vec![case([dtype, dtype, DType::I64], [2, 3, 11, 64], 12).attr("interleaved", true).another("grad")]
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        case([dtype, DType::F32, DType::I32], [2, 2, draw.size(1..=9), 64], 32).another("grad")
+    }
+}

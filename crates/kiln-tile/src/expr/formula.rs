@@ -1,0 +1,315 @@
+//! An expression as a list of steps, with its shape and types.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use kiln_launch::{Check, DType, Error, Output, Result, Tensor, broadcast_shapes};
+
+use super::{Binary, Constant, Expr, Node, Unary, function::Domain};
+use crate::random::{host_uniform, words};
+
+/// The most steps in an expression.
+pub const MAX_STEPS: usize = 256;
+
+/// The most tensors in an expression.
+pub const MAX_TENSORS: usize = 12;
+
+/// The names of an operator's tensors, where it takes any number.
+pub const NUMBERED: [&str; 32] = [
+    "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
+    "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30",
+    "x31",
+];
+
+/// One value. Numbers are places among the tensors, the constants or the earlier steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Step {
+    Tensor(usize),
+    Constant(usize),
+    Product,
+    Position,
+    /// With the place of its seed among the constants.
+    Uniform(usize),
+    Unary(Unary, usize),
+    Binary(Binary, usize, usize),
+    Select(usize, usize, usize),
+}
+
+/// What a kernel is compiled for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Program {
+    pub(super) steps: Arc<[Step]>,
+    /// The steps that are results.
+    pub(super) roots: Arc<[usize]>,
+}
+
+impl Program {
+    /// A number that tells programs apart, and is the same in every process.
+    pub fn fingerprint(&self) -> usize {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        hasher.finish() as u32 as usize
+    }
+}
+
+/// Some expressions over the same elements, as one list of steps.
+#[derive(Clone, Debug)]
+pub struct Formula {
+    pub(super) program: Program,
+    tensors: Vec<Tensor>,
+    /// Each number, and whether it is a seed.
+    constants: Vec<(Constant, bool)>,
+    too_long: bool,
+}
+
+#[derive(Default)]
+struct Lowering {
+    steps: Vec<Step>,
+    nodes: Vec<(*const Node, usize)>,
+    tensors: Vec<Tensor>,
+    constants: Vec<(Constant, bool)>,
+    too_long: bool,
+}
+
+impl Lowering {
+    /// The step of `expr`. Equal steps are made once. Equal constants are not, so that their values do not
+    /// decide what is compiled.
+    fn lower(&mut self, expr: &Expr) -> usize {
+        if let Some(&(_, at)) = self.nodes.iter().find(|(node, _)| *node == Arc::as_ptr(&expr.node)) {
+            return at;
+        }
+        self.too_long |= self.nodes.len() >= 4 * MAX_STEPS;
+        let mut constant = |constant| {
+            self.constants.push(constant);
+            self.constants.len() - 1
+        };
+        let step = match &*expr.node {
+            _ if self.too_long => return 0,
+            Node::Tensor(tensor) => {
+                Step::Tensor(self.tensors.iter().position(|other| other.is(tensor)).unwrap_or_else(|| {
+                    self.tensors.push(tensor.clone());
+                    self.tensors.len() - 1
+                }))
+            }
+            Node::Constant(value) => Step::Constant(constant((*value, false))),
+            Node::Uniform(seed) => Step::Uniform(constant((Constant::Whole(*seed as i64), true))),
+            Node::Product => Step::Product,
+            Node::Position => Step::Position,
+            Node::Unary(function, x) => Step::Unary(*function, self.lower(x)),
+            Node::Binary(function, [a, b]) => Step::Binary(*function, self.lower(a), self.lower(b)),
+            Node::Select([condition, a, b]) => {
+                Step::Select(self.lower(condition), self.lower(a), self.lower(b))
+            }
+            Node::TooLong => {
+                self.too_long = true;
+                return 0;
+            }
+        };
+        let at = self.steps.iter().position(|other| *other == step).unwrap_or_else(|| {
+            self.steps.push(step);
+            self.steps.len() - 1
+        });
+        self.nodes.push((Arc::as_ptr(&expr.node), at));
+        at
+    }
+}
+
+impl Formula {
+    /// That of `roots`. What they share is computed once.
+    pub fn new<'a>(roots: impl IntoIterator<Item = &'a Expr>) -> Self {
+        let mut lowering = Lowering::default();
+        let roots = roots.into_iter().map(|root| lowering.lower(root)).collect();
+        let Lowering { steps, tensors, constants, too_long, .. } = lowering;
+        Self {
+            too_long: too_long || steps.len() > MAX_STEPS,
+            program: Program { steps: steps.into(), roots },
+            tensors,
+            constants,
+        }
+    }
+
+    /// That of `function(a, b)`, with no graph to walk.
+    pub fn binary(function: Binary, a: &Tensor, b: &Tensor) -> Self {
+        let steps = [Step::Tensor(0), Step::Tensor(1), Step::Binary(function, 0, 1)];
+        let program = Program { steps: steps.into(), roots: [2].into() };
+        Self { program, tensors: vec![a.clone(), b.clone()], constants: Vec::new(), too_long: false }
+    }
+
+    /// Its steps, without its arguments.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// Its tensors, in the order that they first appear.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// Those, as an operator's inputs: `x0`, `x1` and so on.
+    pub fn inputs(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
+        NUMBERED.into_iter().zip(&self.tensors)
+    }
+
+    /// The operations for each element.
+    pub fn flops(&self) -> usize {
+        self.program
+            .steps
+            .iter()
+            .filter(|step| matches!(step, Step::Unary(..) | Step::Binary(..) | Step::Select(..)))
+            .count()
+    }
+
+    /// Refuses [`Expr::product`] unless there is a `product`, and positions unless there are `positions`.
+    pub fn check_leaves(&self, check: Check, product: bool, positions: bool) -> Result<()> {
+        let has = |wanted: fn(&Step) -> bool| self.program.steps.iter().any(wanted);
+        check.argument(product || !has(|step| *step == Step::Product), || {
+            "only an epilogue has a `product`".into()
+        })?;
+        check.argument(positions || !has(|step| matches!(step, Step::Position | Step::Uniform(_))), || {
+            "only `Map` takes positions and random numbers".into()
+        })
+    }
+
+    /// Checks it, and gives the shape that its tensors broadcast to and the widest of their types. With no
+    /// tensor but bools, that is `otherwise`.
+    pub fn check(&self, check: Check, otherwise: DType) -> Result<Output> {
+        if self.too_long {
+            return Err(Error::TooLarge {
+                op: check.0,
+                what: "the number of steps".into(),
+                limit: MAX_STEPS,
+            });
+        }
+        check.limit(self.tensors.len(), MAX_TENSORS, || {
+            format!("an expression of {} tensors", self.tensors.len())
+        })?;
+        let mut shape = Vec::new();
+        for tensor in &self.tensors {
+            shape = broadcast_shapes(&shape, tensor.shape()).ok_or_else(|| Error::Shape {
+                op: check.0,
+                reason: format!("shapes {shape:?} and {:?} do not broadcast", tensor.shape()),
+            })?;
+        }
+        let mut dtypes = self.tensors.iter().map(Tensor::dtype).filter(|&dtype| dtype != DType::Bool);
+        let first = dtypes.next().unwrap_or(otherwise);
+        let widest = dtypes.try_fold(first, |a, b| {
+            check.argument(a.is_float() == b.is_float(), || {
+                format!("{a} and {b} do not mix; cast one of them")
+            })?;
+            Ok(if a.size() > b.size() || a == b {
+                a
+            } else if a.size() < b.size() {
+                b
+            } else {
+                DType::F32
+            })
+        })?;
+        self.check_domain(check, widest.arithmetic())?;
+        Output::new(shape, widest)
+    }
+
+    fn check_domain(&self, check: Check, arithmetic: DType) -> Result<()> {
+        for &step in self.program.steps.iter() {
+            let domain = match step {
+                Step::Unary(function, _) => function.domain(),
+                Step::Binary(function, ..) => function.domain(),
+                Step::Uniform(_) => Domain::Floats,
+                _ => Domain::All,
+            };
+            let fits = match domain {
+                Domain::All => true,
+                Domain::Floats => arithmetic.is_float(),
+                Domain::Single => arithmetic == DType::F32,
+            };
+            check.argument(fits, || {
+                let name = match step {
+                    Step::Unary(function, _) => format!("{function:?}"),
+                    Step::Binary(function, ..) => format!("{function:?}"),
+                    _ => "uniform".into(),
+                };
+                format!("there is no `{}` in {arithmetic}; cast to f32 first", name.to_lowercase())
+            })?;
+        }
+        self.constants.iter().filter(|(_, seed)| !seed).try_for_each(|&(constant, _)| {
+            check.argument(bits(constant, arithmetic).is_some(), || {
+                format!("the constant {} is no {arithmetic}", constant.value())
+            })
+        })
+    }
+
+    /// Whether the first result is always 0 or 1, and so by default a bool.
+    pub fn is_truth(&self) -> bool {
+        let mut truths = Vec::new();
+        for step in self.program.steps.iter() {
+            truths.push(match *step {
+                Step::Tensor(at) => self.tensors[at].dtype() == DType::Bool,
+                Step::Binary(Binary::Mul | Binary::Maximum | Binary::Minimum, a, b)
+                | Step::Select(_, a, b) => truths[a] && truths[b],
+                Step::Binary(function, ..) => function.is_comparison(),
+                _ => false,
+            });
+        }
+        truths.get(self.program.roots[0]) == Some(&true)
+    }
+
+    /// Two words for each constant.
+    pub fn words(&self, arithmetic: DType) -> impl Iterator<Item = u32> {
+        let of =
+            move |&(constant, seed)| bits(constant, if seed { DType::I64 } else { arithmetic }).unwrap_or(0);
+        self.constants.iter().map(of).flat_map(words)
+    }
+
+    /// The first result over `shape`, on the host. `product` has the values of [`Expr::product`].
+    pub fn reference(&self, shape: &[usize], product: &[f64]) -> Result<Vec<f64>> {
+        let inputs = self
+            .tensors
+            .iter()
+            .map(|tensor| tensor.broadcast_to(shape)?.to_f64())
+            .collect::<Result<Vec<_>>>()?;
+        let mut values = Vec::new();
+        let element = |at: usize| {
+            values.clear();
+            for step in self.program.steps.iter() {
+                values.push(match *step {
+                    Step::Tensor(input) => inputs[input][at],
+                    Step::Constant(index) => self.constants[index].0.value(),
+                    Step::Product => product[at],
+                    Step::Position => at as f64,
+                    Step::Uniform(index) => {
+                        host_uniform(bits(self.constants[index].0, DType::I64).unwrap_or(0), at as u64)
+                    }
+                    Step::Unary(function, x) => function.reference(values[x]),
+                    Step::Binary(function, a, b) => function.reference(values[a], values[b]),
+                    Step::Select(condition, a, b) => values[if values[condition] != 0.0 { a } else { b }],
+                });
+            }
+            values[self.program.roots[0]]
+        };
+        Ok((0..shape.iter().product()).map(element).collect())
+    }
+}
+
+impl Constant {
+    fn value(self) -> f64 {
+        match self {
+            Self::Float(value) => value,
+            Self::Whole(value) => value as f64,
+        }
+    }
+}
+
+/// Its bits as `arithmetic`, unless that is an integer type which does not hold it.
+fn bits(constant: Constant, arithmetic: DType) -> Option<u64> {
+    let whole = match constant {
+        Constant::Whole(value) => Some(value),
+        Constant::Float(value) => Some(value as i64).filter(|&whole| whole as f64 == value),
+    };
+    match arithmetic {
+        DType::F64 => Some(constant.value().to_bits()),
+        DType::F32 => Some((constant.value() as f32).to_bits().into()),
+        DType::I64 => whole.map(|whole| whole as u64),
+        _ => i32::try_from(whole?).ok().map(|whole| u64::from(whole as u32)),
+    }
+}

@@ -1,0 +1,89 @@
+//! Comparing values in the same way on every device. Devices disagree on how floats compare with NaN; on
+//! integers they cannot.
+
+use cubecl::{
+    ir::{ElemType, FloatKind},
+    prelude::*,
+};
+use kiln_launch::{DType, Device, Result};
+
+/// The type that values of `dtype` are compared in, and that of their [`rank`]s.
+pub fn elems(dtype: DType, device: &Device) -> Result<[ElemType; 2]> {
+    let ranks = if dtype.size() == 8 { DType::I64 } else { DType::I32 };
+    Ok([device.storage_type(dtype.arithmetic())?, device.storage_type(ranks)?])
+}
+
+/// Which lanes hold NaN. `T` is one of the types of [`DType::arithmetic`].
+#[cube]
+pub fn is_nan<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<bool, N> {
+    let elem = elem_type_of::<T>();
+    if comptime!(elem == ElemType::Float(FloatKind::F32)) {
+        let size = Vector::<u32, N>::reinterpret(value) & Vector::new(0x7fff_ffffu32);
+        size.greater_than(&Vector::new(0x7f80_0000u32))
+    } else if comptime!(elem == ElemType::Float(FloatKind::F64)) {
+        let size = Vector::<i64, N>::reinterpret(value) & Vector::new(0x7fff_ffff_ffff_ffffi64);
+        size.greater_than(&Vector::new(0x7ff0_0000_0000_0000i64))
+    } else {
+        Vector::new(false)
+    }
+}
+
+/// The greatest value of `T` if `upper`, and else the least. For floats those are the infinities.
+#[cube]
+pub fn extreme<T: Numeric>(#[comptime] upper: bool) -> T {
+    let elem = elem_type_of::<T>();
+    if comptime!(matches!(elem, ElemType::Float(_))) {
+        T::cast_from(f32::reinterpret(
+            comptime!(if upper { 0x7f80_0000u32 } else { 0xff80_0000u32 }).runtime(),
+        ))
+    } else if comptime!(upper) {
+        T::max_value()
+    } else {
+        T::min_value()
+    }
+}
+
+/// An integer as wide as `T` that orders as the value does, with every NaN on top and both zeros equal.
+#[cube]
+pub fn rank<T: Numeric, K: Int, N: Size>(value: Vector<T, N>) -> Vector<K, N> {
+    let elem = elem_type_of::<T>();
+    if comptime!(matches!(elem, ElemType::Float(_))) {
+        let (bits, zero) = (Vector::<K, N>::reinterpret(value), Vector::new(K::from_int(0)));
+        let size = bits & Vector::max_value();
+        select_many(
+            is_nan::<T, N>(value),
+            Vector::max_value(),
+            select_many(bits.less_than(&zero), zero - size, size),
+        )
+    } else {
+        Vector::cast_from(value)
+    }
+}
+
+/// Ranks in the opposite order.
+#[cube]
+pub fn reversed<K: Int, N: Size>(ranks: Vector<K, N>) -> Vector<K, N> {
+    Vector::new(K::from_int(-1)) - ranks
+}
+
+/// The greater of each pair if `upper`, and else the lesser. NaN wins.
+#[cube]
+pub fn winner<T: Numeric, N: Size>(
+    a: Vector<T, N>,
+    b: Vector<T, N>,
+    #[comptime] upper: bool,
+) -> Vector<T, N> {
+    let plain = if comptime!(upper) { max(a, b) } else { min(a, b) };
+    select_many(is_nan::<T, N>(a), a, select_many(is_nan::<T, N>(b), b, plain))
+}
+
+/// The same, on the host.
+pub fn host_winner(a: f64, b: f64, upper: bool) -> f64 {
+    if a.is_nan() || b.is_nan() {
+        f64::NAN
+    } else if upper {
+        a.max(b)
+    } else {
+        a.min(b)
+    }
+}
