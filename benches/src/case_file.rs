@@ -7,24 +7,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use kiln::{DType, Session, Tensor};
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use kiln::{
+    Session, Tensor,
+    convert::{from_safetensors, to_safetensors},
+};
+use safetensors::SafeTensors;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 /// The size of the largest case file, which is read whole.
 const MAX_BYTES: u64 = 4 << 30;
-
-const TYPES: [(DType, Dtype); 8] = [
-    (DType::F64, Dtype::F64),
-    (DType::Bool, Dtype::BOOL),
-    (DType::F32, Dtype::F32),
-    (DType::F16, Dtype::F16),
-    (DType::BF16, Dtype::BF16),
-    (DType::I32, Dtype::I32),
-    (DType::I8, Dtype::I8),
-    (DType::I64, Dtype::I64),
-];
 
 /// A case file, on a device.
 pub struct CaseFile {
@@ -67,7 +59,7 @@ impl CaseFile {
         let mut views: BTreeMap<String, View> = json(&metadata, "views")?;
         let mut case = Self { op, attrs: json(&metadata, "attrs")?, inputs: BTreeMap::new(), out: None };
         for (name, stored) in SafeTensors::deserialize(&bytes)?.iter() {
-            let storage = upload(session, &stored).with_context(|| format!("`{name}`"))?;
+            let storage = from_safetensors(session, &stored).with_context(|| format!("`{name}`"))?;
             let view = match views.remove(name) {
                 Some(View { offset, shape, strides }) => storage
                     .as_strided(shape, strides, offset)
@@ -91,23 +83,11 @@ pub fn write<'a>(
     tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     metadata: &[(&str, &str)],
 ) -> Result<()> {
-    let download = |(name, tensor): (&'a str, &'a Tensor)| Ok((name, tensor, tensor.to_bytes()?));
-    let tensors = tensors.into_iter().map(download).collect::<kiln::Result<Vec<_>>>()?;
-    let mut views = Vec::new();
-    for (name, tensor, bytes) in &tensors {
-        let known = TYPES.iter().find(|(ours, _)| *ours == tensor.dtype());
-        let (_, dtype) = known.with_context(|| format!("a file cannot hold {}", tensor.dtype()))?;
-        views.push((name, TensorView::new(*dtype, tensor.shape().to_vec(), bytes)?));
-    }
+    let download = |(name, tensor)| Ok((name, to_safetensors(tensor)?));
+    let views = tensors.into_iter().map(download).collect::<kiln::Result<Vec<_>>>()?;
     let metadata = metadata.iter().map(|&(key, value)| (key.into(), value.into())).collect::<HashMap<_, _>>();
     let bytes = safetensors::serialize(views, Some(metadata).filter(|metadata| !metadata.is_empty()))?;
     fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn upload(session: &Session, stored: &TensorView) -> Result<Tensor> {
-    let known = TYPES.iter().find(|(_, theirs)| *theirs == stored.dtype());
-    let (dtype, _) = known.ok_or_else(|| UnknownType(stored.dtype()))?;
-    Ok(session.tensor_from_bytes(stored.data().to_vec(), stored.shape(), *dtype)?)
 }
 
 fn json<T: DeserializeOwned + Default>(metadata: &HashMap<String, String>, key: &str) -> Result<T> {
@@ -116,8 +96,3 @@ fn json<T: DeserializeOwned + Default>(metadata: &HashMap<String, String>, key: 
     };
     metadata.get(key).map_or_else(|| Ok(T::default()), parse)
 }
-
-/// A file holds an element type that kiln has on no device.
-#[derive(Debug, thiserror::Error)]
-#[error("kiln has no type {0}")]
-pub struct UnknownType(Dtype);

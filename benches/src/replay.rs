@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use kiln::{Error, Session, Tensor, ops};
 
-use crate::case_file::{self, CaseFile, UnknownType};
+use crate::case_file::{self, CaseFile};
 
 /// What became of a case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,9 +84,9 @@ fn answer(session: &Session, variant: Option<&str>, file: &Path, results: &Path)
     let Err(error) = ran else { return Ok(Outcome::Ran) };
     let lacking = matches!(
         error.downcast_ref(),
-        Some(Error::UnsupportedDType { .. } | Error::UnsupportedVariant { .. })
+        Some(Error::UnknownDType { .. } | Error::UnsupportedDType { .. } | Error::UnsupportedVariant { .. })
     );
-    let outcome = if lacking || error.is::<UnknownType>() { Outcome::Unsupported } else { Outcome::Refused };
+    let outcome = if lacking { Outcome::Unsupported } else { Outcome::Refused };
     let path = path(outcome);
     fs::write(&path, format!("{error:#}\n")).with_context(|| format!("cannot write {}", path.display()))?;
     Ok(outcome)

@@ -11,7 +11,17 @@ use crate::{
 const BACKENDS: &[&str] =
     if cfg!(target_vendor = "apple") { &["cpu", "wgpu"] } else { &["cpu", "cuda", "wgpu"] };
 
-fn cargo(subcommand: &str) -> Command {
+/// The packages that need Burn, which takes long to build.
+const BURN: [&str; 2] = ["kiln-burn", "kiln-train"];
+
+/// Whether a command takes those in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Burn {
+    With,
+    Without,
+}
+
+pub fn cargo(subcommand: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root()).arg(subcommand);
     // `cargo run` describes xtask in these. Build scripts that watch them would run again whenever
@@ -26,10 +36,14 @@ fn cargo(subcommand: &str) -> Command {
 }
 
 /// `subcommand`, on the whole workspace with every backend.
-pub fn workspace(subcommand: &str) -> Command {
-    let features: Vec<_> = BACKENDS.iter().map(|backend| format!("kiln/{backend}")).collect();
+pub fn workspace(subcommand: &str, burn: Burn) -> Command {
+    let top = if burn == Burn::With { BURN[1] } else { "kiln" };
+    let features: Vec<_> = BACKENDS.iter().map(|backend| format!("{top}/{backend}")).collect();
     let mut command = cargo(subcommand);
     command.args(["--workspace", "--features", &features.join(",")]);
+    if burn == Burn::Without {
+        command.args(BURN.map(|package| format!("--exclude={package}")));
+    }
     command
 }
 
@@ -39,7 +53,8 @@ pub fn build(name: &str) -> Result<PathBuf> {
     if !path.exists() {
         eprintln!("setup: building {name}; the first build takes about 15 minutes on two cores");
     }
-    run(workspace("build").args(["--bin", name]))?;
+    run(workspace("build", if BURN.contains(&name) { Burn::With } else { Burn::Without })
+        .args(["--bin", name]))?;
     Ok(path)
 }
 
@@ -52,10 +67,11 @@ pub fn run_tests_with(command: &mut Command, variables: &Variables) {
     }
 }
 
-/// Checks formatting, clippy on all targets, and each backend alone.
+/// Checks formatting, clippy on all targets, the documentation, and each backend alone.
 pub fn lint() -> Result<()> {
     run(cargo("fmt").args(["--all", "--check"]))?;
-    run(workspace("clippy").args(["--all-targets", "--", "--deny", "warnings"]))?;
+    run(workspace("clippy", Burn::With).args(["--all-targets", "--", "--deny", "warnings"]))?;
+    run(workspace("doc", Burn::With).args(["--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
     for backend in BACKENDS {
         run(cargo("check").args(["--package", "kiln", "--no-default-features", "--features", backend]))?;
     }

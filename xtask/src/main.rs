@@ -3,6 +3,7 @@
 mod cargo;
 mod conda;
 mod cuda;
+mod install;
 mod lavapipe;
 mod llvm;
 mod pack;
@@ -15,27 +16,30 @@ use std::{
     process::{Command, ExitCode},
 };
 
+use cargo::Burn;
 use system::{Result, run};
 
 const USAGE: &str = "\
 Usage: cargo xtask TASK [OPTIONS]
 
-  generate   Run a language model on kiln's kernels
-  classify   Say what an IMAGE shows, with a ResNet on kiln's kernels
-  test       Run all tests; options go to `cargo test`
-  bench      Time the operators and the model, with --peers beside other libraries
-  devices    Show each device, its measured figures, and the one that is chosen
-  tune       Fill the tuning cache ahead of time
-  replay     Run case files through kiln
-  new-op     Start a crate for an operator NAME, in examples/ or with --in FOLDER
-  lint       Check formatting, clippy, and each backend feature alone
-  lint-cuda  Compile every CUDA plan with no GPU, and check the machine code
-  pack       Make an archive that tests and times kiln on a GPU machine; --out FILE
-  setup      Install what the other tasks need; they do so themselves too
-             --peers: also the benchmark's peers
-             --undo-llvm: remove the link from CubeCL to the system's LLVM
+  generate       Run a language model on kiln's kernels
+  classify       Say what an IMAGE shows, with a ResNet on kiln's kernels
+  train          Train a small transformer in Burn, with its operators and with kiln's
+  test           Run the tests, with --burn first also the adapter's; other options go to `cargo test`
+  bench          Time the operators and the models, with --peers beside other libraries
+  devices        Show each device, its measured figures, and the one that is chosen
+  tune           Fill the tuning cache ahead of time
+  replay         Run case files through kiln
+  new-op         Start a crate for an operator NAME, in examples/ or with --in FOLDER
+  lint           Check formatting, clippy, the documentation, and each backend feature alone
+  lint-cuda      Compile every CUDA plan with no GPU, and check the machine code
+  check-install  Build and run new projects that take kiln from git and from its archives
+  pack           Make an archive that tests and times kiln on a GPU machine; --out FILE
+  setup          Install what the other tasks need; they do so themselves too
+                 --peers: also the benchmark's peers
+                 --undo-llvm: remove the link from CubeCL to the system's LLVM
 
-generate, classify, bench, devices, tune, replay and lint-cuda explain their options with --help.";
+The tasks up to replay, and lint-cuda, explain their options with --help.";
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1);
@@ -44,6 +48,8 @@ fn main() -> ExitCode {
     let outcome = match task.to_str() {
         Some("generate") => program("kiln-llama", &options),
         Some("classify") => program("kiln-resnet", &options),
+        Some("train") => program("kiln-train", &options),
+        Some("check-install") => install::check(&options).map(|()| ExitCode::SUCCESS),
         Some("bench") => program("kiln-bench", &options),
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
@@ -108,7 +114,14 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
 
 fn test(options: &[OsString]) -> Result<ExitCode> {
     llvm::ensure()?;
-    let mut command = cargo::workspace("test");
+    let (burn, options) = match options {
+        [first, rest @ ..] if first == "--burn" => (Burn::With, rest),
+        _ => (Burn::Without, options),
+    };
+    if burn == Burn::Without {
+        eprintln!("test: the Burn adapter is NOT RUN; `cargo xtask test --burn` takes it in");
+    }
+    let mut command = cargo::workspace("test", burn);
     // Tests neither read the user's tuning cache nor change it.
     let cache = std::env::current_exe()?.with_file_name("test-tuning");
     let _ = std::fs::remove_dir_all(&cache);

@@ -14,12 +14,33 @@ use svg::{Anchor, Axis, COLOURS, GRID, INK, Svg, WIDTH};
 
 use crate::report::Row;
 
-/// Writes those of the two charts that have something to show, and gives their paths. They hold the rows of
-/// the operators and of the model.
+/// The operators and models of the short chart.
+const HEADLINES: [&str; 12] = [
+    "matmul",
+    "linear",
+    "attention",
+    "attention_backward",
+    "conv",
+    "map",
+    "rms_norm",
+    "cross_entropy",
+    "adamw",
+    "classify",
+    "prefill",
+    "decode",
+];
+
+/// Writes those of the three charts that have something to show, and gives their paths. They hold the rows of
+/// the operators and of the models.
 pub fn write(folder: &Path, device: &str, figures: Figures, rows: &[Row]) -> Result<Vec<PathBuf>> {
-    let is_kernel = |row: &&Row| row.tokens.is_some() || ops::ALL.iter().any(|op| op.name == row.label.op);
+    let is_kernel =
+        |row: &&Row| HEADLINES.contains(&row.label.op) || ops::ALL.iter().any(|op| op.name == row.label.op);
     let rows: Vec<_> = rows.iter().filter(is_kernel).collect();
-    let charts = [("roofline.svg", roofline(device, figures, &rows)), ("peers.svg", peers(device, &rows))];
+    let charts = [
+        ("roofline.svg", roofline(device, figures, &rows)),
+        ("peers.svg", peers(device, &rows)),
+        ("headlines.svg", headlines(device, &rows)),
+    ];
     let save = |(name, chart): (&str, Option<Svg>)| {
         let path = folder.join(name);
         let written =
@@ -31,7 +52,7 @@ pub fn write(folder: &Path, device: &str, figures: Figures, rows: &[Row]) -> Res
 
 /// Each row's rate over its operations for each byte, under the device's two limits.
 fn roofline(device: &str, figures: Figures, rows: &[&Row]) -> Option<Svg> {
-    let (left, right, top, bottom) = (70.0, WIDTH - 150.0, 64.0, 500.0);
+    let (left, right, top, bottom) = (70.0, WIDTH - 200.0, 64.0, 500.0);
     let point = |row: &Row| [row.flops as f64 / row.bytes as f64, row.flops as f64 / row.seconds / 1e9];
     let rows: Vec<_> = rows.iter().filter(|row| row.flops > 0 && row.bytes > 0).collect();
     rows.first()?;
@@ -42,7 +63,9 @@ fn roofline(device: &str, figures: Figures, rows: &[&Row]) -> Option<Svg> {
     let y =
         Axis::around(rows.iter().map(|row| point(row)[1]).chain([peak, least * slope]), 10.0, bottom..top);
 
-    let mut svg = Svg::new(bottom + 50.0, &format!("Roofline of {device}"));
+    let ops: BTreeSet<_> = rows.iter().map(|row| row.label.op).collect();
+    let height = (top + 20.0 * ops.len() as f64).max(bottom) + 50.0;
+    let mut svg = Svg::new(height, &format!("Roofline of {device}"));
     for tick in x.ticks() {
         svg.line([x.at(tick), top], [x.at(tick), bottom], GRID, 1.0);
         svg.text([x.at(tick), bottom + 18.0], Anchor::Middle, &tick.to_string());
@@ -61,7 +84,7 @@ fn roofline(device: &str, figures: Figures, rows: &[&Row]) -> Option<Svg> {
         Anchor::Middle,
         &format!("{slope:.0} GB/s, {peak:.0} GFLOP/s in f32"),
     );
-    for (series, op) in rows.iter().map(|row| row.label.op).collect::<BTreeSet<_>>().into_iter().enumerate() {
+    for (series, op) in ops.into_iter().enumerate() {
         let level = top + 8.0 + 20.0 * series as f64;
         svg.dot([right + 24.0, level], series, op);
         svg.text([right + 36.0, level + 4.0], Anchor::Start, op);
@@ -73,14 +96,33 @@ fn roofline(device: &str, figures: Figures, rows: &[&Row]) -> Option<Svg> {
     Some(svg)
 }
 
-/// A bar for each row: the time of its fastest peer over kiln's.
+/// A label, a peer, and the peer's time over kiln's.
+type Bar = (String, String, f64);
+
+fn fastest(row: &&Row) -> Option<Bar> {
+    let (peer, seconds) = row.peers.iter().min_by(|a, b| a.1.total_cmp(b.1))?;
+    Some((row.label.to_string(), peer.to_string(), seconds / row.seconds))
+}
+
+/// A bar for each row, beside its fastest peer.
 fn peers(device: &str, rows: &[&Row]) -> Option<Svg> {
-    let (left, right, top, pitch) = (500.0, WIDTH - 130.0, 48.0, 20.0);
-    let fastest = |row: &&Row| {
-        let (peer, seconds) = row.peers.iter().min_by(|a, b| a.1.total_cmp(b.1))?;
-        Some((row.label.to_string(), *peer, seconds / row.seconds))
+    bar_chart(device, 500.0, &rows.iter().filter_map(fastest).collect::<Vec<_>>())
+}
+
+/// A bar for each headline: the geometric mean of all its rows.
+fn headlines(device: &str, rows: &[&Row]) -> Option<Svg> {
+    let bar = |op: &str| {
+        let own: Vec<_> = rows.iter().filter(|row| row.label.op == op).filter_map(fastest).collect();
+        let mean = (own.iter().map(|bar| bar.2.ln()).sum::<f64>() / own.len() as f64).exp();
+        let peers: Vec<_> = own.iter().map(|bar| &*bar.1).collect::<BTreeSet<_>>().into_iter().collect();
+        let label = if own.len() > 1 { format!("{op}, mean of {} problems", own.len()) } else { op.into() };
+        (!own.is_empty()).then(|| (label, peers.join(", "), mean))
     };
-    let bars: Vec<_> = rows.iter().filter_map(fastest).collect();
+    bar_chart(device, 300.0, &HEADLINES.into_iter().filter_map(bar).collect::<Vec<_>>())
+}
+
+fn bar_chart(device: &str, left: f64, bars: &[Bar]) -> Option<Svg> {
+    let (right, top, pitch) = (WIDTH - 170.0, 48.0, 20.0);
     bars.first()?;
     let x = Axis::around(bars.iter().map(|bar| bar.2).chain([1.0]), 2.0, left..right);
     let bottom = top + pitch * bars.len() as f64;

@@ -65,6 +65,12 @@ pub struct StandIn {
 }
 
 impl Contest<'_> {
+    /// Whether it sees one imported buffer as two types, which no stand-in can be.
+    fn puns_types(&self) -> bool {
+        let all = || self.inputs.iter().copied().chain(self.outs.iter()).map(|(_, tensor)| tensor);
+        all().any(|a| all().any(|b| a.dtype != b.dtype && Arc::ptr_eq(&a.storage, &b.storage)))
+    }
+
     /// [`Op::sample`].
     pub fn sample(&self, input: &str) -> Option<Fill> {
         self.entrants.sample(input)
@@ -191,7 +197,9 @@ impl Context {
             (Want::Named(name), _) => (Some(name), None),
             (Want::Best { calls }, Some(chooser)) if plans.len() > 1 && !outs.hold_nothing() => {
                 let field = Field { context: self, op, problem, plans: &plans, outs };
-                chooser.choose(&field.contest(calls)).map(|choice| (choice.variant, choice.problem)).unzip()
+                let contest = Some(field.contest(calls)).filter(|contest| !contest.puns_types());
+                let choice = contest.and_then(|contest| chooser.choose(&contest));
+                choice.map(|choice| (choice.variant, choice.problem)).unzip()
             }
             _ => (None, None),
         };

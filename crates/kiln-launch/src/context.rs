@@ -6,7 +6,7 @@ use cubecl::client::Client;
 
 use crate::{
     Check, DType, Device, Element, Error, Grid, KernelHandle, Launch, Layout, Op, Outputs, Plan, Result,
-    Tensor, choice::Planned, job::Job, queue::Queue, storage::Storage, stream::Stream,
+    Tensor, choice::Planned, job::Job, lanes::Lanes, queue::Queue, storage::Storage, stream::Stream,
 };
 
 /// A stream of work on a device, to create tensors and run operators on. Clones are the same stream.
@@ -17,7 +17,14 @@ impl Context {
     /// A context that runs on `client` and plans for `device`, which is [`Device::of`] that client
     /// or a corrected copy.
     pub fn new(client: Client, device: Device) -> Self {
-        Self(Arc::new(Stream::first(client, device)))
+        Self(Arc::new(Stream::first(Lanes::new(&client, None), device)))
+    }
+
+    /// Like [`new`](Self::new), on the stream that `client` has on this thread, in place of one of kiln's.
+    pub fn inside(client: Client, device: Device) -> Self {
+        // A client does not tell its stream, but its buffers do.
+        let stream = client.empty(1).stream;
+        Self(Arc::new(Stream::first(Lanes::new(&client, Some(stream)), device)))
     }
 
     /// The properties that plans are made for.

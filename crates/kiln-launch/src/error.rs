@@ -39,6 +39,9 @@ pub enum Error {
     /// The device cannot hold this element type.
     #[error("{device} has no {dtype}")]
     UnsupportedDType { device: String, dtype: DType },
+    /// Another library's tensor has an element type that kiln lacks.
+    #[error("kiln has no type {name}")]
+    UnknownDType { name: String },
     /// The variant that was asked for cannot run this problem on this device.
     #[error("{op}: the variant `{variant}` cannot run this problem here; these can: {available}")]
     UnsupportedVariant { op: &'static str, variant: String, available: String },

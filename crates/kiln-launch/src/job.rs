@@ -37,7 +37,11 @@ impl Effect {
             note: Note::default(),
             inputs: inputs.iter().map(|(_, input)| input.storage.clone()).collect(),
             outputs: outs.iter().map(|(_, out)| out.storage.clone()).collect(),
-            overwrites: !outs.is_empty() && outs.iter().all(|(_, out)| out.bytes() == out.storage.bytes),
+            overwrites: !outs.is_empty()
+                && outs.iter().all(|(_, out)| {
+                    out.layout.span().end * out.dtype.size() == out.bytes()
+                        && out.bytes() >= out.storage.used_bytes()
+                }),
             scratch: Vec::new(),
         }
     }

@@ -14,7 +14,7 @@ use crate::storage::Storage;
 /// The number of lanes. Each has a memory pool of its own, so further streams share them.
 pub(crate) const LANES: usize = 4;
 
-/// All sessions use the same lanes, and so the same pools.
+/// All sessions use the same lanes, and so the same pools. One inside a framework has that one's as its first.
 static STREAMS: LazyLock<[StreamId; LANES]> = LazyLock::new(|| [(); LANES].map(|()| StreamId::allocate()));
 
 /// For each lane, one more than the number of times that it has been waited for.
@@ -28,6 +28,7 @@ pub(crate) struct Uses {
 }
 
 pub(crate) struct Lanes {
+    streams: [StreamId; LANES],
     clients: [Client; LANES],
     current: usize,
     /// Uses are tracked only once there is work on a second lane.
@@ -35,14 +36,16 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(client: &Client) -> Self {
-        let clients = STREAMS.map(|stream| {
+    pub fn new(client: &Client, first: Option<StreamId>) -> Self {
+        let mut streams = *STREAMS;
+        streams[0] = first.unwrap_or(streams[0]);
+        let clients = streams.map(|stream| {
             let mut client = client.clone();
             // SAFETY: `order` makes a lane wait for the others that use the same buffers.
             unsafe { client.set_stream(stream) };
             client
         });
-        Self { clients, current: 0, epochs: None }
+        Self { streams, clients, current: 0, epochs: None }
     }
 
     /// The client of the current lane.
@@ -56,7 +59,7 @@ impl Lanes {
 
     /// Whether `storage` is from the current lane's pool, or will be.
     pub fn allocated(&self, storage: &Storage) -> bool {
-        storage.stream().is_none_or(|stream| stream == STREAMS[self.current])
+        storage.stream().is_none_or(|stream| stream == self.streams[self.current])
     }
 
     pub fn switch_to(&mut self, lane: usize) {
@@ -72,13 +75,27 @@ impl Lanes {
         let Some(epochs) = self.epochs else { return };
         for lane in (0..LANES).filter(|&lane| lane != self.current).collect::<Vec<_>>() {
             let stale = inputs.iter().any(|input| input.uses().written[lane] == epochs[lane]);
-            if stale || outputs.iter().any(|output| output.uses().touched[lane] == epochs[lane]) {
+            // The first lane also has the work of the framework that kiln shares buffers with.
+            let shared = lane == 0 && inputs.iter().chain(outputs).any(|storage| storage.is_shared());
+            if stale || shared || outputs.iter().any(|output| output.uses().touched[lane] == epochs[lane]) {
                 self.wait_for(lane);
             }
         }
         let now = epochs[self.current];
         inputs.iter().chain(outputs).for_each(|storage| storage.uses().touched[self.current] = now);
         outputs.iter().for_each(|output| output.uses().written[self.current] = now);
+    }
+
+    /// Whether a lane other than the first has had work.
+    pub fn are_several(&self) -> bool {
+        self.epochs.is_some()
+    }
+
+    /// Puts all that follows on the first lane after all that came before on the others.
+    pub fn gather(&mut self) {
+        if self.are_several() {
+            (1..LANES).for_each(|lane| self.wait_for(lane));
+        }
     }
 
     /// Puts all that follows after all that came before, on whichever lanes.

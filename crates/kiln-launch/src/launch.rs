@@ -164,7 +164,10 @@ impl<'a> Launch<'a> {
         let span = tensor.layout.span();
         let within = |out: &Tensor| {
             let all = out.layout.span();
-            Arc::ptr_eq(&out.storage, &tensor.storage) && all.start <= span.start && span.end <= all.end
+            Arc::ptr_eq(&out.storage, &tensor.storage)
+                && out.dtype == tensor.dtype
+                && all.start <= span.start
+                && span.end <= all.end
         };
         self.frame.outs.iter().any(within) && tensor.layout.is_injective()
     }

@@ -73,6 +73,8 @@ impl Outputs {
 
 /// Views of one buffer count as overlapping if their spans do.
 fn overlap(a: &Tensor, b: &Tensor) -> bool {
-    let meet = |a: std::ops::Range<usize>, b: std::ops::Range<usize>| a.start < b.end && b.start < a.end;
-    Arc::ptr_eq(&a.storage, &b.storage) && meet(a.layout.span(), b.layout.span())
+    let starts_before_end = |a: &Tensor, b: &Tensor| {
+        a.layout.span().start * a.dtype.size() < b.layout.span().end * b.dtype.size()
+    };
+    Arc::ptr_eq(&a.storage, &b.storage) && starts_before_end(a, b) && starts_before_end(b, a)
 }

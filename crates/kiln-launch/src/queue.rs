@@ -9,14 +9,16 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use cubecl::client::Client;
+use cubecl::{client::Client, server::Handle};
 
 use crate::{
     Error, Result, Timing, catch_panic,
     job::Job,
+    lanes::Lanes,
     mark::Mark,
     meter::Meter,
     runner::{Captured, Runner, failed},
+    shared::Shared,
     storage::Storage,
     stream::Track,
 };
@@ -52,12 +54,13 @@ pub(crate) struct Queue {
     synchronous: bool,
     steps: Vec<Step>,
     bytes: usize,
+    shared: Shared,
 }
 
 impl Queue {
-    pub fn new(client: Client, synchronous: bool, track: Arc<Track>) -> Self {
-        let runner = Runner::new(&client, track.clone());
-        Self { runner, track, synchronous, steps: Vec::new(), bytes: 0 }
+    pub fn new(lanes: Lanes, synchronous: bool, track: Arc<Track>) -> Self {
+        let runner = Runner::new(lanes, track.clone());
+        Self { runner, track, synchronous, steps: Vec::new(), bytes: 0, shared: Shared::default() }
     }
 
     /// The client of the current stream.
@@ -163,6 +166,28 @@ impl Queue {
             }
             _ => self.submit("tensor", |runner| runner.allocate(storage, contents)),
         }
+    }
+
+    /// The storage of `handle`, which is a whole allocation. Its first `used` bytes may hold elements.
+    pub fn import(&mut self, handle: Handle, used: usize) -> Arc<Storage> {
+        let storage = self.shared.storage(&handle, || Storage::of(handle.clone()));
+        storage.share(used);
+        storage
+    }
+
+    /// Hands over what is queued, and gives the buffer of `storage` or its failure.
+    pub fn export(&mut self, storage: &Arc<Storage>) -> Result<Handle> {
+        let is_settled = self.steps.is_empty() && !self.runner.lanes.are_several();
+        if !is_settled || storage.handle().is_none() || storage.health().suspects != 0 {
+            self.submit("export", |runner| runner.export(storage))?;
+        }
+        if let Some(failure) = &storage.health().failure {
+            return Err(failure.clone());
+        }
+        let handle = storage.bound();
+        self.shared.storage(&handle, || storage.clone());
+        storage.share(0);
+        Ok(handle)
     }
 
     /// Waits for this stream's work.

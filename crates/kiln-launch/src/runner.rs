@@ -40,9 +40,9 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    pub fn new(client: &Client, track: Arc<Track>) -> Self {
+    pub fn new(lanes: Lanes, track: Arc<Track>) -> Self {
         let summary = track.summary().clone();
-        Self { lanes: Lanes::new(client), faults: Faults::new(), track, summary, meter: None }
+        Self { lanes, faults: Faults::new(), track, summary, meter: None }
     }
 
     /// The client of the current stream.
@@ -170,6 +170,18 @@ impl Runner {
         download(self.client(), storage, span)
     }
 
+    /// Readies `storage` for work on the first lane that is not kiln's.
+    pub fn export(&mut self, storage: &Storage) -> Result<()> {
+        if storage.health().suspects != 0 {
+            self.resolve_faults();
+        }
+        self.lanes.gather();
+        guarded("export", || {
+            storage.allocate(self.lanes.client_of(0));
+            Ok(())
+        })
+    }
+
     /// Clears or fails every buffer that depends on a fault flag.
     pub fn resolve_faults(&mut self) {
         if self.faults.is_armed() {
@@ -252,9 +264,9 @@ pub(crate) fn download<T: bytemuck::Pod>(
     }
     let (start, end) = (span.start * size_of::<T>(), span.end * size_of::<T>());
     let skipped = start / GRANULE * GRANULE;
-    let unread = storage.padded_bytes() - end.next_multiple_of(GRANULE);
     let handle = storage.allocate(client).clone();
-    let handle = handle.offset_start(skipped as u64).offset_end(unread as u64);
+    let unread = handle.size_in_used().saturating_sub(end.next_multiple_of(GRANULE) as u64);
+    let handle = handle.offset_start(skipped as u64).offset_end(unread);
     let bytes = client.read_one(handle).map_err(|error| failed("read", error))?;
     // On the CPU `bytes` is the live buffer, so it is copied before any other launch.
     Ok(bytemuck::pod_collect_to_vec(&bytes[start - skipped..end - skipped]))

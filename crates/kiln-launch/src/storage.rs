@@ -1,6 +1,9 @@
 //! A device buffer, and whether its contents can be trusted.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{
+    Arc, Mutex, MutexGuard, OnceLock, PoisonError,
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+};
 
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
@@ -36,6 +39,9 @@ impl Health {
 /// temporaries of queued operators reuse each other's space.
 pub(crate) struct Storage {
     pub bytes: usize,
+    /// The first bytes, which hold all elements. In another's allocation that is as far as any import reaches.
+    used: AtomicUsize,
+    shared: AtomicBool,
     handle: OnceLock<Handle>,
     health: Mutex<Health>,
     uses: Mutex<Uses>,
@@ -43,10 +49,44 @@ pub(crate) struct Storage {
 
 impl Storage {
     pub fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { bytes, handle: OnceLock::new(), health: Mutex::default(), uses: Mutex::default() })
+        Arc::new(Self {
+            bytes,
+            used: bytes.into(),
+            shared: false.into(),
+            handle: OnceLock::new(),
+            health: Mutex::default(),
+            uses: Mutex::default(),
+        })
     }
 
-    /// The size of the device buffer. It is never empty, so that it can always be bound.
+    /// All of an allocation of someone else's. It may lack the padding.
+    pub fn of(handle: Handle) -> Arc<Self> {
+        let storage = Self::new(handle.size() as usize);
+        storage.used.store(0, Relaxed);
+        storage.handle.get_or_init(|| handle);
+        storage
+    }
+
+    /// Notes that another framework can reach it, and has elements in its first `used` bytes.
+    pub fn share(&self, used: usize) {
+        self.shared.store(true, Relaxed);
+        self.used.fetch_max(used, Relaxed);
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.shared.load(Relaxed)
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    /// The buffer, if it has been allocated.
+    pub fn handle(&self) -> Option<&Handle> {
+        self.handle.get()
+    }
+
+    /// The size that kiln gives the device buffer. It is never empty, so that it can always be bound.
     pub fn padded_bytes(&self) -> usize {
         self.bytes.max(1).next_multiple_of(GRANULE)
     }

@@ -5,10 +5,11 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use cubecl::client::Client;
-
 use crate::{
-    Check, Chooser, Context, Device, DeviceKind, Event, Result, event::Events, lanes::LANES, queue::Queue,
+    Check, Chooser, Context, Device, DeviceKind, Event, Result,
+    event::Events,
+    lanes::{LANES, Lanes},
+    queue::Queue,
     storage::Storage,
 };
 
@@ -44,9 +45,9 @@ impl Track {
 }
 
 impl Stream {
-    pub fn first(client: Client, device: Device) -> Self {
+    pub fn first(lanes: Lanes, device: Device) -> Self {
         let track = Track::new(0);
-        let queue = Mutex::new(Queue::new(client, matches!(device.kind, DeviceKind::Cpu(_)), track.clone()));
+        let queue = Mutex::new(Queue::new(lanes, matches!(device.kind, DeviceKind::Cpu(_)), track.clone()));
         let family = Arc::new(Family {
             device,
             queue,

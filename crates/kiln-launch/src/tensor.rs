@@ -55,7 +55,7 @@ impl Tensor {
 
     /// Whether `other` is the very same view of the same memory.
     pub fn is(&self, other: &Tensor) -> bool {
-        Arc::ptr_eq(&self.storage, &other.storage) && self.layout == other.layout
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout == other.layout && self.dtype == other.dtype
     }
 
     /// The view with two dimensions swapped.

@@ -78,10 +78,15 @@ impl Stepwise for LinearBackward {
                 Cast::store(launch, &wide.reshape(outs[0].shape())?, &outs[0])?;
             }
         }
-        let (product, direct) = (Matmul::new(&grad.transpose(0, 1)?, &x), outs[1].dtype() == dtype);
-        let sums = launch.run(&product, direct.then_some(&outs[1]).as_slice())?;
+        // A product is fastest into rows, which in some frameworks run along the outputs.
+        let (product, out) = match outs[1].layout().strides() {
+            [1, _] => (Matmul::new(&x.transpose(0, 1)?, &grad), outs[1].transpose(0, 1)?),
+            _ => (Matmul::new(&grad.transpose(0, 1)?, &x), outs[1].clone()),
+        };
+        let direct = out.dtype() == dtype;
+        let sums = launch.run(&product, direct.then_some(&out).as_slice())?;
         if !direct {
-            launch.run(&Map::like(&sums, &outs[1]), &[&outs[1]])?;
+            launch.run(&Map::like(&sums, &out), &[&out])?;
         }
         outs.get(2).map_or(Ok(()), |out| {
             launch.run(&Reduce::new(Reduction::Sum, &grad, [0]).dtype(out.dtype()), &[out]).map(drop)

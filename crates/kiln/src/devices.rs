@@ -58,16 +58,19 @@ fn candidate(
     Candidate {
         identity,
         software,
-        open: Box::new(move || in_turn(&known.backend, || context(client()?, &known))),
+        open: Box::new(move || in_turn(&known.backend, || context(client()?, &known, Context::new))),
     }
 }
 
+/// [`Context::new`] or [`Context::inside`].
+type Make = fn(Client, Device) -> Context;
+
 /// Opens a device that is known only by its client.
-pub(crate) fn open(label: &str, client: impl FnOnce() -> Client) -> Result<(Context, Identity)> {
+pub(crate) fn open(label: &str, client: impl FnOnce() -> Client, make: Make) -> Result<(Context, Identity)> {
     in_turn(label, || {
         let client = client();
         let identity = identify(&client);
-        Ok((context(client, &identity)?, identity))
+        Ok((context(client, &identity, make)?, identity))
     })
 }
 
@@ -101,10 +104,10 @@ fn processor_model() -> String {
     first_core.filter_map(number).collect()
 }
 
-fn context(client: Client, identity: &Identity) -> Result<Context> {
+fn context(client: Client, identity: &Identity, make: Make) -> Result<Context> {
     let mut device = Device::of(&client);
     lavapipe::correct(&mut device, &client, &identity.driver)?;
-    Ok(Context::new(client, device))
+    Ok(make(client, device))
 }
 
 /// Calls into a driver, with a panic as an error. Vulkan loaders are not safe against two threads making

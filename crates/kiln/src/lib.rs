@@ -1,20 +1,25 @@
 //! Portable compute kernels for ML frameworks, on CPU, CUDA and wgpu.
 //!
 //! ```
-//! # fn main() -> kiln::Result<()> {
-//! let session = kiln::Session::auto()?;
-//! let a = session.tensor(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;
-//! let gram = session.matmul(&a, &a.transpose(0, 1)?)?;
-//! assert_eq!(gram.to_vec::<f32>()?, [14.0, 32.0, 32.0, 77.0]);
-//! # Ok(())
-//! # }
+//! use kiln::{Session, ops::Expr};
+//!
+//! fn main() -> kiln::Result<()> {
+//!     let session = Session::auto()?;
+//!     let a = session.tensor(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;
+//!     let gram = session.matmul(&a, &a.transpose(0, 1)?)?;
+//!     let fused = session.eval((Expr::from(&gram) * 0.1 - 2.0).gelu())?; // one kernel
+//!     println!("{gram}\n{fused:.2}");
+//!     Ok(())
+//! }
 //! ```
 //!
-//! The cargo features `cpu` (the default), `cuda` and `wgpu` choose which backends are linked.
+//! The cargo features `cpu` (the default), `cuda` and `wgpu` choose which backends are linked, and `ndarray`
+//! and `safetensors` add [conversions](convert). [`ops`] has an example of each operator.
 
 mod adapters;
 mod auto;
 mod backend;
+pub mod convert;
 mod cuda;
 mod devices;
 mod lavapipe;
@@ -25,7 +30,8 @@ pub use backend::Backend;
 pub use cubecl;
 pub use half::{bf16, f16};
 pub use kiln_launch::{
-    Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Outputs, Recording, Result, Tensor,
+    Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Output, Outputs, Recording, Result,
+    Tensor,
 };
 pub use kiln_tune as tune;
 pub use session::Session;

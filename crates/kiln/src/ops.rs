@@ -1,4 +1,4 @@
-//! The operators. Pass one to [`Session::run`](crate::Session::run).
+#![doc = include_str!("ops.md")]
 
 pub use kiln_array::*;
 use kiln_launch::Operator;
@@ -48,3 +48,19 @@ pub const ALL: &[Operator] = &[
     Operator::of::<SwiGluBackward>(),
     Operator::of::<UnaryBackward>(),
 ];
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_operator_has_an_example() {
+        let examples: String = include_str!("ops.md").split("```").skip(1).step_by(2).collect();
+        for operator in super::ALL {
+            let named = examples.lines().filter_map(|line| line.strip_prefix("// "));
+            assert!(
+                named.flat_map(|line| line.split([',', ':', ' '])).any(|word| word == operator.name),
+                "{}",
+                operator.name
+            );
+        }
+    }
+}

@@ -2,9 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
+use cubecl::{client::Client, server::Handle};
 use cubecl_runtime::runtime::Runtime;
 use kiln_launch::{
-    Context, DType, Device, Element, Event, KernelHandle, Op, Outputs, Recording, Result, Tensor, Timing,
+    Context, DType, Device, Element, Event, KernelHandle, Layout, Op, Outputs, Recording, Result, Tensor,
+    Timing,
 };
 use kiln_tune::{Cache, Identity, PerformanceCounters, Policy, Tuner};
 
@@ -40,8 +42,23 @@ impl Session {
     /// Opens a device of any CubeCL runtime.
     pub fn on<R: Runtime>(device: &R::Device) -> Result<Self> {
         let policy = Policy::from_env()?;
-        let (context, identity) = devices::open(std::any::type_name::<R>(), || R::client(device))?;
+        let (context, identity) =
+            devices::open(std::any::type_name::<R>(), || R::client(device), Context::new)?;
         Self::new(context, identity, policy, Cache::from_env())
+    }
+
+    /// Opens the device of a framework's own `client`, on the stream that this has on the calling thread. So its
+    /// work and kiln's stay in order with no waiting, and they share buffers through [`import`](Self::import)
+    /// and [`Tensor::export`].
+    pub fn from_client(client: &Client) -> Result<Self> {
+        let policy = Policy::from_env()?;
+        let (context, identity) = devices::open(client.name(), || client.clone(), Context::inside)?;
+        Self::new(context, identity, policy, Cache::from_env())
+    }
+
+    /// CubeCL's client, on this stream.
+    pub fn client(&self) -> Client {
+        self.context.client()
     }
 
     pub(crate) fn new(context: Context, identity: Identity, policy: Policy, cache: Cache) -> Result<Self> {
@@ -90,6 +107,11 @@ impl Session {
         dtype: DType,
     ) -> Result<Tensor> {
         self.context.tensor_from_bytes(bytes, shape.as_ref(), dtype)
+    }
+
+    /// The tensor that `layout` describes in a buffer of CubeCL's, with no copy. See [`Context::import`].
+    pub fn import(&self, handle: &Handle, dtype: DType, layout: &Layout) -> Result<Tensor> {
+        self.context.import(handle, dtype, layout)
     }
 
     /// A tensor whose contents are unspecified until they are written.

@@ -53,7 +53,11 @@ impl Stepwise for ConvBackward {
         let (grad, grad_x) = (self.conv.image(&self.grad)?, self.conv.image(&outs[0])?);
         let grad_weight = launch.temporary(geometry.weight.shape(), DType::F32)?;
         let is_reversible = |slide: &Slide| slide.stride == 1 && slide.padding <= reach(slide);
-        if geometry.window.0.iter().all(is_reversible) && !geometry.is_depthwise() && grad.numel() > 0 {
+        // Both ways to skip the taps work on as many pixels as the padded image has.
+        let (slides, size) = (geometry.window.0, geometry.size);
+        let is_thrifty =
+            (size[0] + reach(&slides[0])) * (size[1] + reach(&slides[1])) <= 2 * size[0] * size[1];
+        if slides.iter().all(is_reversible) && is_thrifty && !geometry.is_depthwise() && grad.numel() > 0 {
             launch.scope(|launch| geometry.grad_x_by_convolution(launch, &grad, &grad_x))?;
             launch.scope(|launch| geometry.grad_weight_by_shifts(launch, &grad, &grad_weight))?;
         } else {

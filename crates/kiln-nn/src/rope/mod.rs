@@ -13,6 +13,8 @@ use kiln_tile::{
     spread::Spread,
 };
 
+use crate::named;
+
 /// Which features [`Rope`] turns together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pairing {
@@ -34,7 +36,7 @@ pub struct Rope {
     x: Tensor,
     cos: Tensor,
     sin: Tensor,
-    positions: Tensor,
+    positions: Option<Tensor>,
     pairing: Pairing,
     turned_heads: Option<usize>,
     cache: Option<Tensor>,
@@ -45,12 +47,17 @@ pub struct Rope {
 impl Rope {
     /// `x`, turned by the rows `positions` of the tables.
     pub fn new(x: &Tensor, cos: &Tensor, sin: &Tensor, positions: &Tensor) -> Self {
-        let [x, cos, sin, positions] = [x, cos, sin, positions].map(Tensor::clone);
+        Self { positions: Some(positions.clone()), ..Self::in_order(x, cos, sin) }
+    }
+
+    /// `x`, with token `i` turned by row `i` of the tables. Slice them to start at a later position.
+    pub fn in_order(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Self {
+        let [x, cos, sin] = [x, cos, sin].map(Tensor::clone);
         Self {
             x,
             cos,
             sin,
-            positions,
+            positions: None,
             pairing: Pairing::Halves,
             turned_heads: None,
             cache: None,
@@ -111,10 +118,10 @@ impl Op for Rope {
     type Variant = Spread;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        let mut inputs =
-            vec![("x", &self.x), ("cos", &self.cos), ("sin", &self.sin), ("positions", &self.positions)];
-        inputs.extend(self.cache.iter().map(|cache| ("cache", cache)));
-        inputs
+        named(
+            [("x", &self.x), ("cos", &self.cos), ("sin", &self.sin)],
+            [("positions", &self.positions), ("cache", &self.cache)],
+        )
     }
 
     fn problem(&self) -> Result<Problem> {
@@ -122,18 +129,26 @@ impl Op for Rope {
         check.float("x", &self.x)?;
         check.float("cos", &self.cos)?;
         check.dtype("sin", &self.sin, &[self.cos.dtype()])?;
-        check.index("positions", &self.positions)?;
         let dims @ [batch, heads, length, dim] =
             check.dims("x", &self.x, ["batch", "heads", "length", "dim"])?;
-        let [_, pairs] = check.dims("cos", &self.cos, ["position", "pair"])?;
+        let [rows, pairs] = check.dims("cos", &self.cos, ["position", "pair"])?;
         check.has_shape("sin", &self.sin, self.cos.shape())?;
-        check.broadcast("positions", &self.positions, &[batch, length])?;
+        match &self.positions {
+            Some(positions) => {
+                check.index("positions", positions)?;
+                check.broadcast("positions", positions, &[batch, length])?;
+            }
+            None => check.shape(length <= rows, || {
+                format!("`x` has {length} tokens, but the tables only {rows} positions")
+            })?,
+        }
         check.shape(2 * pairs <= dim, || {
             format!("the tables have {pairs} pairs, but `x` has only {dim} features")
         })?;
         let turned = self.turned_heads.unwrap_or(heads);
         check.shape(turned <= heads, || format!("{turned} heads are to turn, but `x` has only {heads}"))?;
         if let Some(cache) = &self.cache {
+            check.argument(self.positions.is_some(), || "a `cache` needs `positions`".into())?;
             check.dtype("cache", cache, &[self.x.dtype()])?;
             let [_, _, capacity, _] = check.dims("cache", cache, ["batch", "heads", "capacity", "dim"])?;
             check.has_shape("cache", cache, &[batch, heads, capacity, dim])?;
@@ -167,11 +182,12 @@ impl Op for Rope {
             return Ok(());
         }
         let capacity = self.cache.as_ref().map(|cache| cache.shape()[2]);
-        let fault =
-            launch.index_fault("positions", self.cos.shape()[0].min(capacity.unwrap_or(usize::MAX)))?;
+        let bound = self.cos.shape()[0].min(capacity.unwrap_or(usize::MAX));
+        let positions = self.positions.as_ref().map(|all| all.broadcast_to([batch, length])).transpose()?;
+        let fault = positions.as_ref().map(|_| launch.index_fault("positions", bound)).transpose()?;
         let ((x, x_partner), (out, out_partner)) = (self.firsts(&self.x, pairs)?, self.firsts(out, pairs)?);
         // SAFETY: `problem` checked that both features of every pair lie inside `x` and `out`, and
-        // `fault` keeps every position inside the tables and the cache.
+        // it or `fault` keeps every position inside the tables and the cache.
         unsafe {
             launch!(
                 launch,
@@ -180,10 +196,11 @@ impl Op for Rope {
                 launch.rows(&x).also_shifted_by(x_partner),
                 launch.rows(&self.cos),
                 launch.rows(&self.sin),
-                launch.rows(&self.positions.broadcast_to([batch, length])?).scalar(),
+                positions.as_ref().map(|positions| launch.rows(positions).scalar()).into(),
                 launch.rows(&out).also_shifted_by(out_partner),
-                fault,
+                fault.into(),
                 row_count(&x),
+                length,
                 heads,
                 self.turned_heads.unwrap_or(heads),
                 capacity.into(),
@@ -191,7 +208,11 @@ impl Op for Rope {
                 out_partner,
                 self.direction,
                 *spread,
-                [launch.elem(&out)?, launch.elem(&self.cos)?, launch.elem(&self.positions)?],
+                [
+                    launch.elem(&out)?,
+                    launch.elem(&self.cos)?,
+                    launch.elem(positions.as_ref().unwrap_or(&out))?
+                ],
             );
         }
         Ok(())
@@ -205,7 +226,10 @@ impl Op for Rope {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let Problem { dims: [batch, heads, length, dim], pairs, .. } = *problem;
         let (cos, sin) = (self.cos.to_f64()?, self.sin.to_f64()?);
-        let positions = self.positions.broadcast_to([batch, length])?.to_f64()?;
+        let positions = match &self.positions {
+            Some(positions) => positions.broadcast_to([batch, length])?.to_f64()?,
+            None => (0..batch * length).map(|token| (token % length) as f64).collect(),
+        };
         let mut x = self.x.to_f64()?;
         let mut cache = self.cache.as_ref().map(Tensor::to_f64).transpose()?;
         for (row, features) in x.chunks_mut(dim).enumerate() {
@@ -237,7 +261,7 @@ impl Listed for Rope {
             x: args.tensor("x")?,
             cos: args.tensor("cos")?,
             sin: args.tensor("sin")?,
-            positions: args.tensor("positions")?,
+            positions: args.optional_tensor("positions"),
             turned_heads: args.optional_attr("turned_heads")?,
             cache: args.optional_tensor("cache"),
             direction: 1.0,
@@ -250,6 +274,11 @@ impl Listed for Rope {
             case([dtype, DType::F32, DType::I32], [2, 5, 31, 64], 32),
             case([dtype, dtype, DType::I64], [2, 3, 11, 64], 12).attr("interleaved", true),
             case([dtype, dtype, DType::I32], [1, 1, 2, 3], 0),
+            Case::new().random("x", dtype, [2, 3, 7, 32]).random("cos", dtype, [9, 16]).random(
+                "sin",
+                dtype,
+                [9, 16],
+            ),
             cached(case([dtype, DType::F32, DType::I32], [2, 6, 3, 64], 32)).attr("turned_heads", 3),
         ]
     }
@@ -292,10 +321,11 @@ fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     x: &View<E>,
     cos: &View<T>,
     sin: &View<T>,
-    positions: &View<I>,
+    positions: &ComptimeOption<View<I>>,
     out: &mut View<E>,
-    fault: &mut IndexFault,
+    fault: &mut ComptimeOption<IndexFault>,
     rows: usize,
+    length: usize,
     heads: usize,
     turned_heads: usize,
     capacity: ComptimeOption<usize>,
@@ -305,13 +335,19 @@ fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     #[comptime] spread: Spread,
     #[define(E, T, I)] _elems: [ElemType; 3],
 ) {
-    let length = positions.len;
     let items = pieces::<N>(rows, x.len, spread);
     for item in range_stepped(items.start, items.end, items.step) {
         let piece = piece::<N>(item, x.len, spread);
         let (sequence, token) = (piece.row / (heads * length), piece.row % length);
-        let position = positions.get::<I>(positions.start(sequence), token);
-        let position = fault.checked::<I>(position, sequence * length + token);
+        let mut position = token;
+        #[comptime]
+        if let ComptimeOption::Some(positions) = positions {
+            let given = positions.get::<I>(positions.start(sequence), token);
+            #[comptime]
+            if let ComptimeOption::Some(fault) = fault {
+                position = fault.checked::<I>(given, sequence * length + token);
+            }
+        }
         let (cos_row, sin_row) = (cos.start(position), sin.start(position));
         let mut out_row = piece.row;
         #[comptime]

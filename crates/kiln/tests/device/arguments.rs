@@ -46,6 +46,9 @@ fn shapes_that_clash_are_named() {
         s.run(&Rope::new(&q, &a, &a, &s.tensor(&[0, 1], [2]).unwrap())),
         &["rope", "3 pairs", "4 features"],
     );
+    let [short, table] = [1, 2].map(|rows| ones(s, &[rows, 2]));
+    refused(s.run(&Rope::in_order(&q, &short, &short)), &["rope", "2 tokens", "1 positions"]);
+    refused(s.run(&Rope::in_order(&q, &table, &table).cache(&q)), &["rope", "needs `positions`"]);
 }
 
 #[test]

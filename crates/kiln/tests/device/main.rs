@@ -15,6 +15,7 @@ mod operators;
 mod pages;
 mod recordings;
 mod sessions;
+mod sharing;
 mod streams;
 mod surveys;
 mod tensor_maps;

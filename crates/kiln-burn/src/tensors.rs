@@ -1,0 +1,99 @@
+//! Burn's tensors as kiln's, and back, on the same buffers.
+
+use std::{
+    collections::VecDeque,
+    sync::{Mutex, PoisonError},
+};
+
+use burn::{
+    backend::{DispatchDevice, StreamId},
+    tensor::{BoolStore, DType as Theirs, Device},
+};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use kiln::{DType, Error, Layout, Result, Session, Tensor, cubecl::zspace::metadata::Metadata};
+
+use crate::layer::Layer;
+
+/// The most sessions that are kept. Burn has a stream for each thread, and threads come and go.
+const SESSIONS: usize = 64;
+
+const TYPES: [(DType, Theirs); 10] = [
+    (DType::F32, Theirs::F32),
+    (DType::F16, Theirs::F16),
+    (DType::BF16, Theirs::BF16),
+    (DType::F64, Theirs::F64),
+    (DType::I32, Theirs::I32),
+    (DType::I64, Theirs::I64),
+    (DType::I8, Theirs::I8),
+    (DType::Bool, Theirs::Bool(BoolStore::Native)),
+    (DType::Bool, Theirs::Bool(BoolStore::U8)),
+    (DType::Bool, Theirs::Bool(BoolStore::U32)),
+];
+
+/// The session that this crate's functions use for `device` on this thread, for its tuner and its counters.
+pub fn session(device: &Device) -> Result<Session> {
+    session_on(&cube_device(device)?)
+}
+
+pub(crate) fn cube_device(device: &Device) -> Result<CubeDevice> {
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(device) => Ok(device.clone()),
+        other => Err(Error::Backend {
+            backend: format!("{other:?}"),
+            reason: "kiln needs one of Burn's CubeCL devices, such as `Device::cpu()`".into(),
+        }),
+    }
+}
+
+fn session_on(device: &CubeDevice) -> Result<Session> {
+    static OPEN: Mutex<VecDeque<(CubeDevice, StreamId, Session)>> = Mutex::new(VecDeque::new());
+    let (mut open, stream) = (OPEN.lock().unwrap_or_else(PoisonError::into_inner), StreamId::current());
+    let known = open.iter().position(|known| known.0 == *device && known.1 == stream);
+    let session = match known.and_then(|at| open.remove(at)) {
+        Some((.., session)) => session,
+        None => Session::from_client(&device.client())?,
+    };
+    open.truncate(SESSIONS - 1);
+    open.push_front((device.clone(), stream, session.clone()));
+    Ok(session)
+}
+
+/// [`Layer::run`], on Burn's tensors.
+pub(crate) fn run(layer: Layer, inputs: &[CubeTensor], grad: Option<&CubeTensor>) -> Result<Vec<CubeTensor>> {
+    let (session, (op, names, _)) = (session_on(&inputs[0].device)?, layer.signature());
+    let import = |(tensor, name): (&CubeTensor, &&str)| {
+        import(&session, tensor).map_err(|error| Error::Argument { op, reason: format!("`{name}`: {error}") })
+    };
+    let ours = inputs.iter().zip(names).map(import).collect::<Result<Vec<_>>>()?;
+    let grad = grad.map(|grad| import((grad, &"grad"))).transpose()?;
+    layer.run(&session, &ours, grad.as_ref())?.iter().map(|result| export(result, &inputs[0])).collect()
+}
+
+fn import(session: &Session, tensor: &CubeTensor) -> Result<Tensor> {
+    let known = TYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype);
+    let &(dtype, _) = known.ok_or_else(|| Error::UnknownDType { name: tensor.dtype.name().into() })?;
+    if tensor.meta.is_tiled() {
+        return Err(Error::Shape {
+            op: "import",
+            reason: "it is stored in tiles, which no strides describe".into(),
+        });
+    }
+    // A bool in a word is read from its first byte.
+    let width = tensor.dtype.size() / dtype.size();
+    let strides: Vec<_> = tensor.meta.strides().iter().map(|stride| stride * width).collect();
+    session.import(&tensor.handle, dtype, &Layout::new(tensor.meta.shape(), &strides, 0)?)
+}
+
+/// `tensor`, which starts where its buffer does, on the device of `neighbour`.
+fn export(tensor: &Tensor, neighbour: &CubeTensor) -> Result<CubeTensor> {
+    let known = TYPES.iter().find(|(ours, _)| *ours == tensor.dtype());
+    let &(_, dtype) = known.ok_or_else(|| Error::UnknownDType { name: tensor.dtype().to_string() })?;
+    // kiln gives a length of 1 no stride, which Burn would take for a broadcast.
+    let (mut strides, mut extent) = (tensor.layout().strides().to_vec(), 1);
+    for (stride, &len) in strides.iter_mut().zip(tensor.shape()).rev() {
+        *stride = if *stride == 0 { extent } else { *stride };
+        extent = extent.max(*stride * len);
+    }
+    let metadata = Metadata::new(tensor.shape().to_vec(), strides);
+    Ok(CubeTensor::new(neighbour.client.clone(), tensor.export()?, metadata, neighbour.device.clone(), dtype))
+}

@@ -1,0 +1,173 @@
+//! `check-install`: kiln as a stranger gets it, in new projects with no lock file.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::{
+    cargo::cargo,
+    lavapipe, llvm,
+    system::{Result, at, output, root, run, spell},
+};
+
+/// A folder outside the checkout, where projects share their builds.
+struct Scratch(PathBuf);
+
+pub fn check(options: &[OsString]) -> Result<()> {
+    if !options.is_empty() {
+        return Err("check-install takes no options".into());
+    }
+    let changes = output(Command::new("git").current_dir(root()).args(["status", "--porcelain"]));
+    if !changes.ok_or("check-install needs git, and a checkout made with it")?.is_empty() {
+        eprintln!("warning: the projects that use git see only what is committed");
+    }
+    llvm::ensure()?;
+    let (vulkan, readme) = (lavapipe::ensure()?, root().join("README.md"));
+    let program = first_example(&at(&readme, fs::read_to_string(&readme))?)?;
+    let scratch = Scratch::new()?;
+    let url = format!("file://{}", root().display());
+    let sources = [
+        ("git", format!("git = {url:?}"), String::new()),
+        ("archives", format!("version = \"{}\"", env!("CARGO_PKG_VERSION")), scratch.unpack_archives()?),
+    ];
+    for backend in ["cpu", "wgpu"] {
+        for (name, source, patches) in &sources {
+            let dependency =
+                format!("kiln = {{ {source}, default-features = false, features = [\"{backend}\"] }}");
+            let project = scratch.project(
+                &format!("{name}-{backend}"),
+                &format!("{dependency}\n{patches}"),
+                &program,
+            )?;
+            run(scratch.cargo("build").current_dir(&project))?;
+            let packages = read(scratch.cargo("tree").current_dir(&project))?;
+            if packages.contains("llvm") != (backend == "cpu") {
+                return Err(
+                    format!("only `cpu` must need LLVM, but `{backend}` builds these:\n{packages}").into()
+                );
+            }
+            let printed =
+                read(scratch.program(&format!("target/debug/{name}-{backend}")).envs(vulkan.clone()))?;
+            expect(&printed, "[[14, 32],\n [32, 77]]")?;
+            eprintln!("check-install: the README's example runs from {name}, with `{backend}` alone");
+        }
+    }
+    let mut install = scratch.cargo("install");
+    run(install.args(["--debug", "--git", &url, "kiln-llama", "--root"]).arg(&scratch.0))?;
+    let prompt = ["--prompt", "What is the capital of France?", "--tokens", "16"];
+    expect(&read(scratch.program("bin/kiln-llama").args(prompt))?, "Paris")?;
+    eprintln!("check-install: `cargo install` gives a kiln-llama that generates text");
+    Ok(())
+}
+
+/// The first block of Rust in `readme`.
+fn first_example(readme: &str) -> Result<String> {
+    let lines =
+        readme.lines().skip_while(|line| *line != "```rust").skip(1).take_while(|line| *line != "```");
+    let program: String = lines.flat_map(|line| [line, "\n"]).collect();
+    if program.contains("fn main") {
+        Ok(program)
+    } else {
+        Err("the README's first example is no program".into())
+    }
+}
+
+fn read(command: &mut Command) -> Result<String> {
+    output(command.stderr(std::io::stderr())).ok_or_else(|| format!("`{}` failed", spell(command)).into())
+}
+
+fn expect(printed: &str, wanted: &str) -> Result<()> {
+    if printed.contains(wanted) {
+        Ok(())
+    } else {
+        Err(format!("it printed {printed:?}, with no {wanted:?}").into())
+    }
+}
+
+impl Scratch {
+    fn new() -> Result<Self> {
+        let folder = env::temp_dir().join(format!("kiln-install-{}", std::process::id()));
+        at(&folder, fs::create_dir(&folder)).map(|()| Self(folder))
+    }
+
+    /// Builds are not optimized, to be quick.
+    fn cargo(&self, subcommand: &str) -> Command {
+        let mut command = cargo(subcommand);
+        command.current_dir(&self.0).env("CARGO_TARGET_DIR", self.0.join("target"));
+        command.envs([("CARGO_PROFILE_DEV_OPT_LEVEL", "0"), ("CARGO_PROFILE_DEV_DEBUG", "false")]);
+        command.env("CARGO_INCREMENTAL", "0");
+        command
+    }
+
+    fn program(&self, path: &str) -> Command {
+        let mut command = Command::new(self.0.join(path));
+        command.env("KILN_CACHE_DIR", self.0.join("tuning")).env_remove("KILN_BACKEND");
+        command
+    }
+
+    /// Packages the workspace, and gives the table that puts those archives in the place of a registry's.
+    fn unpack_archives(&self) -> Result<String> {
+        run(self.cargo("package").current_dir(root()).args(["--workspace", "--no-verify", "--allow-dirty"]))?;
+        let (archives, mut patches) = (self.0.join("target/package"), String::from("[patch.crates-io]\n"));
+        let crates = root().join("crates");
+        for entry in at(&crates, fs::read_dir(&crates))? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            let stem = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
+            run(Command::new("tar")
+                .current_dir(&self.0)
+                .arg("-xf")
+                .arg(archives.join(format!("{stem}.crate"))))?;
+            check_package(&self.0.join(&stem))?;
+            patches += &format!("{name} = {{ path = \"../{stem}\" }}\n");
+        }
+        Ok(patches)
+    }
+
+    fn project(&self, name: &str, dependencies: &str, program: &str) -> Result<PathBuf> {
+        let folder = self.0.join(name);
+        let manifest =
+            format!("[package]\nname = \"{name}\"\nedition = \"2024\"\n\n[dependencies]\n{dependencies}");
+        at(&folder, fs::create_dir_all(folder.join("src")))?;
+        at(&folder, fs::write(folder.join("Cargo.toml"), manifest))?;
+        at(&folder, fs::write(folder.join("src/main.rs"), program)).map(|()| folder)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+/// Checks that an unpacked archive has its metadata and its licences.
+fn check_package(folder: &Path) -> Result<()> {
+    let text = |file: &str| at(&folder.join(file), fs::read_to_string(folder.join(file)));
+    let manifest = text("Cargo.toml")?;
+    for key in ["description", "license", "rust-version", "readme", "keywords", "categories"] {
+        if !manifest.lines().any(|line| line.starts_with(&format!("{key} = "))) {
+            return Err(format!("{} has no `{key}`", folder.display()).into());
+        }
+    }
+    expect(&text("LICENSE-MIT")?, "Permission is hereby granted")?;
+    expect(&text("LICENSE-APACHE")?, "Apache License")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_readmes_first_example_is_the_one_that_the_crate_tests() {
+        let read = |file: &str| fs::read_to_string(root().join(file)).unwrap();
+        let (example, docs) = (first_example(&read("README.md")).unwrap(), read("crates/kiln/src/lib.rs"));
+        assert!(
+            example.lines().all(|line| docs.contains(&format!("//! {line}").trim_end().to_string())),
+            "{example}"
+        );
+        assert!(first_example("```rust\nlet x = 1;\n```").is_err());
+    }
+}
