@@ -148,6 +148,16 @@ fn tuning_ahead_fills_the_cache_once() {
     refused(probe(cache.path(), &["tune", "--budget", "NaN"]).output().unwrap(), "--budget");
 }
 
+/// Lavapipe's folder has a newer libgcc than many systems, whose functions a kernel must not come to need.
+#[test]
+fn casts_on_the_cpu_need_no_library_beyond_the_systems() {
+    let mut probe = Command::new(env!("CARGO_BIN_EXE_kiln-probe"));
+    probe.args(["self-test", "--backend", "cpu", "copy", "cores"]).env_remove("LD_LIBRARY_PATH");
+    let output = probe.output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(output.status.success() && report["passed"].as_u64() > Some(0), "{report}");
+}
+
 #[test]
 #[cfg(unix)]
 fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
@@ -161,7 +171,7 @@ fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
     std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_kiln-probe"), folder.path().join("kiln-probe")).unwrap();
     let run = |part: &str, limit| {
         let mut command = Command::new("python3");
-        command.arg(&script).args([part, "--backend", "cpu", "--filter", "swiglu", "--limit", limit]);
+        command.arg(&script).args([part, "--backend", "cpu", "--filter", "index_select", "--limit", limit]);
         let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
         let succeeded =
             command.arg("--out").arg(folder.path()).env("PATH", path).output().unwrap().status.success();

@@ -89,7 +89,10 @@ impl Device {
             (DType::I64, ElemType::Int(IntKind::I64)),
             (DType::Bool, ElemType::UInt(UIntKind::U8)),
         ];
-        let held = |&(_, elem): &(_, ElemType)| features.type_usage(elem).is_superset(needed);
+        // Most processors cannot round to bf16. LLVM then calls a library for each value, which may be missing.
+        let is_sound = |elem| matches!(kind, DeviceKind::Gpu(_)) || elem != ElemType::Float(FloatKind::BF16);
+        let held =
+            |&(_, elem): &(_, ElemType)| is_sound(elem) && features.type_usage(elem).is_superset(needed);
         Self {
             name: properties.identity.name.clone(),
             kind,
