@@ -113,6 +113,7 @@ fn scan(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
 }
 
 /// With `totals`, `out` gets only each chunk's sum.
+#[allow(clippy::collapsible_if, reason = "one test is made at compile time, and the other in the kernel")]
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     x: &View<E>,
@@ -164,7 +165,7 @@ fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
                 }
             }
             for at in 0..count {
-                before[at] = before[at] + sums[at];
+                before[at] += sums[at];
                 sums[at] = Vector::new(zero);
             }
         }

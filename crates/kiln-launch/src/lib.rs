@@ -69,4 +69,4 @@ pub use steps::{Steps, Stepwise, Summary};
 pub use tap::{Tap, Tapped};
 pub use tensor::Tensor;
 pub use tensor_map::{TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap};
-pub use view::{AnyView, AnyViewArg, View, ViewArg, convert};
+pub use view::{AnyView, AnyViewArg, View, ViewArg, convert, settled};

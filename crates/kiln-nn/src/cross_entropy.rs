@@ -207,7 +207,7 @@ fn total_of<E: Numeric, N: Size>(
     let mut totals = Vector::<f32, N>::new(0.0f32);
     #[unroll(held)]
     for index in 0..row.count() {
-        totals += (row.get::<E>(x, index) - peak).exp();
+        totals += row.weights::<E>(x, index, peak);
     }
     row.reduce(totals, Fold::Sum)
 }
@@ -278,7 +278,7 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
                 let is_target = counting::<N>(row.col(index)).equal(&Vector::new(class as u32));
                 let wanted =
                     select_many(is_target, Vector::new(1.0f32 - targets.smoothing + even), Vector::new(even));
-                let results = ((row.get::<E>(logits, index) - peak).exp() * scale - wanted) * given;
+                let results = (row.weights::<E>(logits, index, peak) * scale - wanted) * given;
                 out.store::<f32, N>(to, row.col(index), select(counts, results, Vector::new(0.0f32)));
             }
         }

@@ -1,6 +1,10 @@
 //! Scalar and vector helpers.
 
+use std::f32::consts::LOG2_E;
+
 use cubecl::prelude::*;
+
+use crate::team::Team;
 
 /// A way to combine two values that does not depend on their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,6 +118,40 @@ pub fn first_lanes<T: Numeric, N: Size>(value: Vector<T, N>, count: usize, fill:
         );
     }
     kept
+}
+
+/// `exp(x)` for an `x` that is not positive, such as a score less the greatest.
+///
+/// A core gives zero in place of a subnormal number. CubeCL's `exp` reaches zero by way of those, which costs
+/// Intel's cores over a hundred cycles for each hidden score, and it takes twice the instructions.
+#[cube]
+pub fn decay<N: Size>(x: Vector<f32, N>, #[comptime] team: Team) -> Vector<f32, N> {
+    if comptime!(team == Team::Core) {
+        // Adding this rounds to a whole number, and leaves that in the low bits as a biased exponent.
+        let rounder = Vector::new(12_583_039.0f32);
+        let rounded = fma(x, Vector::new(LOG2_E), rounder);
+        let whole = rounded - rounder;
+        // ln 2 in two parts, so that the first product is exact.
+        let rest = fma(
+            whole,
+            Vector::new(2.121_944_4e-4f32),
+            fma(whole, Vector::new(comptime!(-355.0f32 / 512.0)), x),
+        );
+        let mut series = Vector::new(comptime!(1.0f32 / 5040.0));
+        #[unroll]
+        for at in 0..7usize {
+            series = fma(
+                series,
+                rest,
+                Vector::new(comptime!(1.0f32 / [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0][at])),
+            );
+        }
+        let power =
+            Vector::<f32, N>::reinterpret(Vector::<u32, N>::reinterpret(rounded) << Vector::new(23u32));
+        select_many(x.less_than(&Vector::new(-87.336_5f32)), Vector::new(0.0f32), series * power)
+    } else {
+        x.exp()
+    }
 }
 
 /// Minus infinity.

@@ -97,7 +97,7 @@ pub fn sync() {
     })
 }
 
-/// For each plane, a row of fragments of sums in shared memory. Call [`sync`] between writing and reading.
+/// For each plane, a row of fragments of sums in shared memory. Call [`sync()`] between writing and reading.
 #[derive(CubeType)]
 pub struct Tray<S: Numeric> {
     values: Shared<[S]>,

@@ -7,7 +7,7 @@ use cubecl::{
 };
 use kiln_launch::{DType, Device, Result};
 
-/// The type that values of `dtype` are compared in, and that of their [`rank`]s.
+/// The type that values of `dtype` are compared in, and that of their [`rank()`]s.
 pub fn elems(dtype: DType, device: &Device) -> Result<[ElemType; 2]> {
     let ranks = if dtype.size() == 8 { DType::I64 } else { DType::I32 };
     Ok([device.storage_type(dtype.arithmetic())?, device.storage_type(ranks)?])

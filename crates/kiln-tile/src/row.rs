@@ -8,7 +8,7 @@ use kiln_launch::{DType, Device, DeviceKind, Grid, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    math::{Fold, combine, first_lanes},
+    math::{Fold, combine, decay, first_lanes},
     spread::{CUBE_UNITS, cube_grid},
     team::{self, Team, cube_units},
 };
@@ -120,12 +120,17 @@ impl<N: Size> Row<N> {
         }
     }
 
+    /// `exp(value - peak)` of vector number `index`, where `peak` is the row's greatest value.
+    pub fn weights<E: Numeric>(&self, x: &View<E>, index: usize, peak: Vector<f32, N>) -> Vector<f32, N> {
+        decay::<N>(self.get::<E>(x, index) - peak, comptime!(self.passes.team))
+    }
+
     /// `value`, with zeros in the lanes of vector number `index` that lie past the end of the row.
     pub fn inside(&self, index: usize, value: Vector<f32, N>) -> Vector<f32, N> {
         first_lanes::<f32, N>(value, max(self.len, self.col(index)) - self.col(index), 0.0f32)
     }
 
-    /// Combines every lane of every member's `value` as [`team::reduce`] does, with fewer barriers.
+    /// Combines every lane of every member's `value` as [`team::reduce()`] does, with fewer barriers.
     pub fn reduce(&self, value: Vector<f32, N>, #[comptime] fold: Fold) -> f32 {
         let passes = comptime!(self.passes);
         if comptime!(passes.team == Team::Cube && passes.plane.is_some()) {

@@ -102,7 +102,7 @@ pub fn columns<N: Size>(len: usize, #[comptime] team: Team) -> Span {
     Span { start: member(team) * lanes, end: len, step: members * lanes }
 }
 
-/// The most vectors that [`columns`] gives one member of a core or a cube.
+/// The most vectors that [`columns()`] gives one member of a core or a cube.
 #[cube]
 pub fn share_of<N: Size>(#[comptime] len: usize, #[comptime] team: Team) -> comptime_type!(usize) {
     let (lanes, units) = (N::value(), cube_units());

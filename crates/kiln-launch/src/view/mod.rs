@@ -9,6 +9,7 @@ mod arg;
 pub use any::{AnyView, AnyViewArg};
 pub use arg::ViewArg;
 use cubecl::{
+    frontend::comptime::hardware_properties,
     ir::{ElemType, FloatKind, UIntKind},
     prelude::*,
 };
@@ -66,7 +67,7 @@ impl<E: Numeric> View<E> {
             address += rest % self.dims[dim] * self.strides[dim];
             rest /= self.dims[dim];
         }
-        address + rest * self.strides[inner]
+        settled(address + rest * self.strides[inner])
     }
 
     /// Whether the elements of a row are apart from each other.
@@ -174,6 +175,14 @@ impl<E: Numeric> View<E> {
             row + col
         }
     }
+}
+
+/// `value`, for an address or a bound of a hot loop. If that comes from a division, LLVM may divide anew in each
+/// turn on a CPU, and spill the loop's registers to do so. It cannot see through this. A GPU gets `value` itself.
+#[cube]
+pub fn settled(value: usize) -> usize {
+    let hardware = hardware_properties();
+    if comptime!(hardware.num_cpu_cores.is_some()) { value ^ (CUBE_COUNT_X >> 31) as usize } else { value }
 }
 
 fn is_half(elem: ElemType) -> bool {

@@ -13,7 +13,7 @@ use kiln_launch::{
 };
 use kiln_linalg::Matmul;
 use kiln_tile::{
-    math::{Fold, counting, minus_infinity},
+    math::{Fold, counting, decay, minus_infinity},
     team::{self, Team},
 };
 
@@ -195,8 +195,10 @@ fn weights_kernel<N: Size>(
         let mut totals = Vector::<f32, N>::new(0.0f32);
         let mut sums = Vector::<f32, N>::new(0.0f32);
         for col in range_stepped(cols.start, cols.end, cols.step) {
-            let weights =
-                (scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col) - peak).exp();
+            let weights = decay::<N>(
+                scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col) - peak,
+                team,
+            );
             totals += weights;
             sums = fma(
                 sizes.kept::<N>(weights, query, counting::<N>(first + col)),
@@ -208,7 +210,7 @@ fn weights_kernel<N: Size>(
         let mean = Vector::new(team::reduce::<f32, N>(sums, Fold::Sum, team)) * inverse * boost;
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let (own, scale) = (products.load::<N>(start, col), Vector::new(sizes.scale));
-            let weights = (scores_of::<N>(sizes, &sight, own, first + col) - peak).exp() * inverse;
+            let weights = decay::<N>(scores_of::<N>(sizes, &sight, own, first + col) - peak, team) * inverse;
             let kept = sizes.kept::<N>(weights, query, counting::<N>(first + col)) * boost;
             let slope = (kept * slopes.load::<N>(start, col) - weights * mean)
                 * sizes.cap_slope::<N>(own * scale)

@@ -8,11 +8,12 @@
 //! of rows. Blocks of rows go round the cores in turn, since causal ones grow in cost.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
-    math::minus_infinity,
+    math::{decay, minus_infinity},
     registers::{Left, multiply_add, tile_rows, zeros},
     spread::{core_grid, pin_units_to_cores},
+    team::Team,
 };
 
 use super::{
@@ -24,7 +25,10 @@ use super::{
 const PANELS: usize = 6;
 
 /// The keys in a block, before rounding down to whole tiles.
-const KEY_BLOCK: usize = 48;
+const KEY_BLOCK: usize = 64;
+
+/// The most rows in a register tile. Tiles of this many cover 64, 128 or 256 features with little to spare.
+const TILE_ROWS: usize = 13;
 
 /// The vectors that a panel keeps beside its queries and sums: peaks, totals, and three of each row's sight.
 const STATE: usize = 5;
@@ -34,7 +38,7 @@ fn key_block(tile_rows: usize) -> usize {
 }
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
-    let tile_rows = tile_rows(cpu.registers);
+    let tile_rows = tile_rows(cpu.registers).min(TILE_ROWS);
     let (dim, padded) = (problem.dim, problem.value_dim.next_multiple_of(tile_rows));
     let staged = dim.div_ceil(lanes) + problem.value_dim.div_ceil(lanes);
     // The last tile of values may read up to a tile past the last row.
@@ -149,15 +153,15 @@ fn cores_kernel<E: Numeric, N: Size>(
         }
         let seen = sizes.seen(head, top + rows - 1);
         for first in range_stepped(sizes.first_by(head, top / sizes.group, 1usize), seen, key_block) {
-            let staged = min(key_block, seen - first);
-            stage::<E, N>(k, head, first, staged, scratch, places.keys);
-            stage::<E, N>(v, head, first, staged, scratch, places.values);
+            let staged = settled(min(key_block, seen - first));
+            stage::<E, N>(k, head, first, staged, scratch, places.keys, tile_rows);
+            stage::<E, N>(v, head, first, staged, scratch, places.values, 1usize);
             for index in 0..count {
                 let seen = sizes.seen(head, top + min((index + 1) * lanes, rows) - 1);
                 if first < seen
                     && first + staged > sizes.first_by(head, (top + index * lanes) / sizes.group, 1usize)
                 {
-                    let count = min(staged, seen - first);
+                    let count = settled(min(staged, seen - first));
                     if comptime!(sizes.masked) {
                         stage_biases::<N>(
                             &*sizes,
@@ -215,7 +219,8 @@ fn start_panel<E: Numeric, N: Size>(
     }
 }
 
-/// Widens `count` keys or values from number `first` on into scratch memory, row after row.
+/// Widens `count` keys or values from number `first` on into scratch memory, as [tile, vector, row]. A
+/// register tile then finds its rows at fixed distances, and needs no pointer for each.
 #[cube]
 fn stage<E: Numeric, N: Size>(
     source: &View<E>,
@@ -224,13 +229,15 @@ fn stage<E: Numeric, N: Size>(
     count: usize,
     scratch: &mut Scratch,
     at: usize,
+    #[comptime] tile_rows: usize,
 ) {
     let vectors = source.len.div_ceil(N::value());
     let top = source.start(head) + first * source.pitch;
     for row in 0..count {
         for vector in 0..vectors {
             let values = source.load::<N>(top + row * source.pitch, vector * N::value());
-            scratch.write::<N>(at + row * vectors + vector, values);
+            scratch
+                .write::<N>(at + (row / tile_rows * vectors + vector) * tile_rows + row % tile_rows, values);
         }
     }
 }
@@ -275,12 +282,14 @@ fn attend<N: Size>(
 ) {
     let lanes = N::value();
     let panel = places.panel(index);
-    let key_pitch = places.dim.div_ceil(lanes) * lanes;
+    let vectors = places.dim.div_ceil(lanes);
     for key in range_stepped(0, count, tile_rows) {
         let mut tile = zeros::<N>(tile_rows);
-        let start = places.keys * lanes + key * key_pitch;
-        let left = Left { start, row_stride: key_pitch, depth_stride: 1usize };
-        multiply_add::<N>(&mut tile, &*scratch, left, panel.queries, places.dim);
+        for vector in 0..vectors {
+            let (start, col) = ((places.keys + key * vectors + vector * tile_rows) * lanes, vector * lanes);
+            let left = Left { start, row_stride: lanes.runtime(), depth_stride: 1usize };
+            multiply_add::<N>(&mut tile, &*scratch, left, panel.queries + col, min(lanes, places.dim - col));
+        }
         #[unroll]
         for row in 0..tile_rows {
             scratch.write::<N>(places.scores + key + row, tile[row]);
@@ -306,11 +315,11 @@ fn attend<N: Size>(
         peaks = select_many(scores.greater_than(&peaks), scores, peaks);
         scratch.write::<N>(places.scores + key, scores);
     }
-    let fade = (old_peaks - peaks).exp();
+    let fade = decay::<N>(old_peaks - peaks, Team::Core);
     let numbers = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.numbers));
     let mut totals = Vector::<f32, N>::new(0.0f32);
     for key in 0..count {
-        let weights = (scratch.read::<N>(places.scores + key) - peaks).exp();
+        let weights = decay::<N>(scratch.read::<N>(places.scores + key) - peaks, Team::Core);
         totals += weights;
         scratch.write::<N>(
             places.scores + key,

@@ -5,10 +5,11 @@
 //! in L1. Only one block's scores and each row's running state are in scratch memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
-    math::{Fold, counting, fold_lanes, minus_infinity},
+    math::{Fold, counting, decay, fold_lanes, minus_infinity},
     spread::{Spread, core_grid, share},
+    team::Team,
 };
 
 use super::{
@@ -81,7 +82,8 @@ fn step_cores_kernel<E: Numeric, N: Size>(
         for first in range_stepped(begin, sizes.seen(head, top + rows - 1), KEY_BLOCK) {
             for row in 0..rows {
                 let sight = sizes.row_sight(head, top + row);
-                let (count, q_row) = (min(KEY_BLOCK, max(sight.seen, first) - first), q.start(sight.query));
+                let (count, q_row) =
+                    (settled(min(KEY_BLOCK, max(sight.seen, first) - first)), q.start(sight.query));
                 for key in 0..count {
                     let score = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + key));
                     scratch
@@ -136,10 +138,10 @@ fn absorb<E: Numeric, N: Size>(
         peaks = select_many(scores.greater_than(&peaks), scores, peaks);
     }
     let peak = Vector::new(fold_lanes::<f32, N>(peaks, Fold::Max));
-    let fade = (old_peak - peak).exp();
+    let fade = decay::<N>(old_peak - peak, Team::Core);
     let mut totals = scratch.read::<N>(state_at + 1) * fade;
     for at in 0..KEY_BLOCK / lanes {
-        let weights = (scratch.read::<N>(scores_at + at) - peak).exp();
+        let weights = decay::<N>(scratch.read::<N>(scores_at + at) - peak, Team::Core);
         totals += weights;
         let keys = counting::<N>(block.first + at * lanes);
         scratch.write::<N>(scores_at + at, sizes.kept::<N>(weights, Vector::new(sight.query as u32), keys));

@@ -126,7 +126,7 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
         let mut sums = Vector::<f32, N>::new(0.0f32);
         #[unroll(held)]
         for index in 0..row.count() {
-            let (weights, given) = ((row.get::<E>(x, index) - peak).exp(), grads.get::<E>(grad, index));
+            let (weights, given) = (row.weights::<E>(x, index, peak), grads.get::<E>(grad, index));
             totals += weights;
             if comptime!(park) {
                 out.store::<f32, N>(to, row.col(index), weights);
@@ -140,7 +140,7 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
             let raw = if comptime!(park) {
                 out.load::<N>(to, row.col(index))
             } else {
-                (row.get::<E>(x, index) - peak).exp()
+                row.weights::<E>(x, index, peak)
             };
             let (weights, given) = (raw * scale, grads.get::<E>(grad, index));
             let results =

@@ -128,6 +128,10 @@ impl Listed for Softmax {
             case(dtype, &[3, 0], 1),
             case(dtype, &[7, 5003], 1),
             case(dtype, &[5, 37, 12], 1),
+            // Weights of every size, down to those that vanish.
+            Case::new()
+                .values("x", dtype, [300], &std::array::from_fn::<_, 300, _>(|at| at as f64 * -0.37))
+                .attr("dim", 0),
             Case::new().filled("x", dtype, [64, 64], Fill::Diagonal(1000.0)).attr("dim", -1),
             Case::new().filled("x", dtype, [5, 3], Fill::Values(specials.concat())).attr("dim", -1),
             logged(case(dtype, &[7, 5003], 1)),
@@ -194,7 +198,7 @@ fn softmax_kernel<E: Numeric, N: Size>(
         let mut sums = Vector::<f32, N>::new(0.0f32);
         #[unroll(held)]
         for index in 0..row.count() {
-            let weights = (row.get::<E>(x, index) - peak).exp();
+            let weights = row.weights::<E>(x, index, peak);
             sums += weights;
             if comptime!(held && !logs) {
                 row.set(index, weights);
@@ -213,7 +217,7 @@ fn softmax_kernel<E: Numeric, N: Size>(
             } else if comptime!(park) {
                 out.load::<N>(to, row.col(index)) * scale
             } else {
-                (row.get::<E>(x, index) - peak).exp() * scale
+                row.weights::<E>(x, index, peak) * scale
             };
             if row.has(index) {
                 out.store::<f32, N>(to, row.col(index), results);

@@ -23,8 +23,8 @@ impl Expr {
             } else if let Ok(function) = Binary::deserialize(name) {
                 let (b, a) = (pop()?, pop()?);
                 a.binary(function, b)
-            } else if let Some(number) =
-                word.parse::<i64>().map(Expr::from).or(word.parse::<f64>().map(Expr::from)).ok()
+            } else if let Ok(number) =
+                word.parse::<i64>().map(Expr::from).or(word.parse::<f64>().map(Expr::from))
             {
                 number
             } else if let Some(random) =

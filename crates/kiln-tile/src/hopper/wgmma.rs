@@ -82,7 +82,7 @@ pub fn multiply<E: Numeric>(
     }
 }
 
-/// Like [`multiply`], with a left operand that lies in registers as sums do: 16 pairs from `first` on.
+/// Like [`multiply()`], with a left operand that lies in registers as sums do: 16 pairs from `first` on.
 #[cube]
 pub fn multiply_registers<E: Numeric>(
     ring: &Ring<E>,

@@ -94,7 +94,7 @@ impl<E: Numeric> Tile<E> {
 
     /// Starts to load the box of `map` at `at`. The team must have synced since the last box landed, and
     /// if the tile is not double, since it last read that one. If it has set elements, it must have
-    /// [released](Self::release) them.
+    /// [released](Tile::release) them.
     pub fn fetch(&mut self, map: &TileMap<E>, at: Sequence<i32>) {
         comptime!(assert!(self.form == map.form, "a tile takes the boxes of the map that it was made for"));
         let start = self.start(self.landed.read() + 1);
