@@ -45,7 +45,7 @@ pub fn check(options: &[OsString]) -> Result<()> {
             )?;
             run(scratch.cargo("build").current_dir(&project))?;
             let packages = read(scratch.cargo("tree").current_dir(&project))?;
-            if packages.contains("llvm") != (backend == "cpu") {
+            if packages.contains("llvm-sys v") != (backend == "cpu") {
                 return Err(
                     format!("only `cpu` must need LLVM, but `{backend}` builds these:\n{packages}").into()
                 );
