@@ -122,8 +122,8 @@ pub fn first_lanes<T: Numeric, N: Size>(value: Vector<T, N>, count: usize, fill:
 
 /// `exp(x)` for an `x` that is not positive, such as a score less the greatest.
 ///
-/// A core gives zero in place of a subnormal number. CubeCL's `exp` reaches zero by way of those, which costs
-/// Intel's cores over a hundred cycles for each hidden score, and it takes twice the instructions.
+/// A core gives zero in place of a subnormal number. CubeCL's `exp` reaches zero by way of those, which
+/// Intel's cores handle slowly, and it takes more instructions.
 #[cube]
 pub fn decay<N: Size>(x: Vector<f32, N>, #[comptime] team: Team) -> Vector<f32, N> {
     if comptime!(team == Team::Core) {
