@@ -5,16 +5,17 @@ import sys
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from serve import aligned, serve
+from serve import aligned, operands, serve
 
 
-def matmul(a, b):
+def matmul(**arguments):
+    a, b = operands(**arguments)
     out = aligned(a @ b)
     return lambda: np.matmul(a, b, out=out)
 
 
 def linear(x, weight, packed=False):
-    return matmul(x, weight.T)
+    return matmul(a=x, b=weight.T)
 
 
 found = [library for library in threadpool_info() if library["internal_api"] == "openblas"]

@@ -19,7 +19,9 @@ def load(folder):
     return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def feed(model, tokens, step):
+def feed(model, tokens, step, quantize):
+    if quantize or model.endswith(".gguf"):
+        raise NotImplementedError("transformers would widen quantized weights")
     model, pieces = load(model), torch.tensor([tokens]).split(step, 1)
 
     def call():

@@ -3,6 +3,7 @@
 {}                      -> the peer's version and build
 {"op", "attrs", "file"} -> whether it can do this task, whose result it has then checked
 {"calls"}               -> the seconds that this many calls take
+{"question", "attrs"}   -> what the task of that name gives, or null if there is none
 """
 
 import json
@@ -15,8 +16,10 @@ from safetensors import deserialize
 
 THREADS = int(os.environ["OMP_NUM_THREADS"])
 
-# Loose enough for a peer that rounds activations to bf16. It shows that the work is the same.
+# Loose enough for a peer that rounds activations to bf16, or through a quantized model to int8. It shows that the work
+# is the same.
 TOLERANCE = 0.02
+QUANTIZED_TOLERANCE = 0.1
 
 
 def read_tensors(path):
@@ -42,6 +45,11 @@ def aligned(array):
     return copy
 
 
+def operands(a, b, transpose_a=False, transpose_b=False):
+    """The two sides of a matmul, as views."""
+    return a.mT if transpose_a else a, b.mT if transpose_b else b
+
+
 def settle():
     """Waits until this process's threads have stopped spinning."""
     for _ in range(200):
@@ -64,7 +72,7 @@ def prepare(task, request, to_numpy, from_numpy):
         return None
     result = to_numpy(call()).reshape(expected.shape)
     distance = np.linalg.norm(result - expected) / np.linalg.norm(expected)
-    if not distance <= TOLERANCE:
+    if not distance <= (QUANTIZED_TOLERANCE if request["attrs"].get("quantize") else TOLERANCE):
         sys.exit(f"the peer's result is {distance:.3g} away from kiln's")
     return call
 
@@ -90,6 +98,9 @@ def serve(description, tasks, to_numpy=np.asarray, from_numpy=lambda array, _: a
             task = tasks.get(request["op"])
             call = task and prepare(task, request, to_numpy, from_numpy)
             answer = call is not None
+        elif "question" in request:
+            task = tasks.get(request["question"])
+            answer = task and task(**request["attrs"])
         else:
             answer = description
         settle()

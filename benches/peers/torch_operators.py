@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from serve import operands
+
 chosen_backend = contextlib.ExitStack()
 
 
@@ -152,7 +154,7 @@ TASKS = {
     "layer_norm": norm(F.layer_norm),
     "linear": lambda x, weight, packed=False: into(torch.matmul, x, weight.T),
     "map": elementwise,
-    "matmul": lambda a, b: into(torch.matmul, a, b),
+    "matmul": lambda **arguments: into(torch.matmul, *operands(**arguments)),
     "pad": lambda x, widths, value: lambda: F.pad(x, sum(reversed(widths), []), value=value),
     "paged_attention": paged_attention,
     "pool": image(pool),

@@ -8,6 +8,7 @@ pub mod model;
 pub mod operators;
 pub mod overhead;
 pub mod peers;
+mod perplexity;
 pub mod replay;
 pub mod report;
 mod resnet;

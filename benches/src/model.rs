@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use kiln::{DType, Session, Tensor, tune::Timing};
+use kiln::{DType, Session, Tensor, ops::Precision, tune::Timing};
 use kiln_launch::Cost;
-use kiln_llama::{Config, Model, Sampler, Sequence, Source, Text};
+use kiln_llama::{Arithmetic, Batch, Config, Generation, Model, Quantize, Sampler, Sampling, Source, Text};
 use serde_json::json;
 
 use crate::{
@@ -19,6 +19,8 @@ const PASSAGE: &str = "A kiln is an oven for clay. The potter stacks it in the m
 
 /// The most by which the logits of two ways through the model may differ, relative to their length.
 pub const TOLERANCE: f64 = 1e-4;
+/// The same where activations are rounded to int8: the least difference can turn a rounding the other way.
+const ROUNDED_TOLERANCE: f64 = 0.1;
 
 /// The most rounds of the counters' row, and the most time for them.
 const COUNTED_ROUNDS: usize = 150;
@@ -26,43 +28,93 @@ const COUNTED_BUDGET: Duration = Duration::from_secs(60);
 
 /// A way to use the model. Each starts from an empty cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+enum Phase {
     /// A prompt, all at once.
     Prefill,
     /// A token at a time, each followed by the choice of the next.
     Decode,
+    /// Decoding many sequences together, beside itself with one after another.
+    Together,
     /// Decoding with the counters on, beside itself without them.
     Counters,
 }
 
-impl Phase {
-    /// Every phase.
-    pub const ALL: [Self; 3] = [Self::Prefill, Self::Decode, Self::Counters];
+/// A phase, with the weights and the precision that it runs in.
+#[derive(Clone, Copy, Debug)]
+pub struct Trial {
+    phase: Phase,
+    /// What the checkpoint is turned into.
+    pub quantize: Option<Quantize>,
+    precision: Precision,
+}
+
+impl Trial {
+    /// All of them. Those that need the same weights are together.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let plain = [Phase::Prefill, Phase::Decode, Phase::Together, Phase::Counters];
+        let quantized = [Quantize::Q8_0, Quantize::Q4_0].into_iter().flat_map(|format| {
+            let at =
+                |precision| [Phase::Prefill, Phase::Decode].map(|phase| (phase, Some(format), precision));
+            [Precision::Full, Precision::Reduced]
+                .into_iter()
+                .flat_map(at)
+                .chain([(Phase::Together, Some(format), Precision::Reduced)])
+                .collect::<Vec<_>>()
+        });
+        let all = plain.map(|phase| (phase, None, Precision::Full)).into_iter().chain(quantized);
+        all.map(|(phase, quantize, precision)| Self { phase, quantize, precision })
+    }
 
     /// The label of its row.
     pub fn label(self, model: &str) -> Label {
-        let op = match self {
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-            Self::Counters => "counters",
+        let op = match self.phase {
+            Phase::Prefill => "prefill",
+            Phase::Decode => "decode",
+            Phase::Together => "together",
+            Phase::Counters => "counters",
         };
-        Label { op, problem: format!("{model} tokens={}", self.tokens()), dtype: DType::F32 }
+        let weights = self.quantize.map_or("stored".into(), |quantize| quantize.format().to_string());
+        let precision = if self.precision == Precision::Full { "" } else { " precision=reduced" };
+        Label {
+            op,
+            problem: format!("{model} tokens={} weights={weights}{precision}", self.phase.tokens()),
+            dtype: DType::F32,
+        }
     }
 
+    fn arithmetic(self) -> Arithmetic {
+        Arithmetic { dtype: DType::F32, precision: self.precision }
+    }
+
+    fn check(self, a: &Tensor, b: &Tensor) -> Result<()> {
+        let distance = distance(&a.to_f64()?, &b.to_f64()?);
+        let tolerance = if self.precision == Precision::Full { TOLERANCE } else { ROUNDED_TOLERANCE };
+        ensure!(
+            distance <= tolerance,
+            "the result is wrong: the logits move by {distance:e} with the way that tokens are fed"
+        );
+        Ok(())
+    }
+}
+
+impl Phase {
+    /// The number of tokens in a sequence.
     fn tokens(self) -> usize {
         match self {
             Self::Prefill => 512,
             Self::Decode => 64,
+            Self::Together => 32,
             Self::Counters => 8,
         }
     }
 
-    /// The number of tokens that are fed together.
+    /// The number of them that are fed together.
     fn step(self) -> usize {
-        match self {
-            Self::Prefill => self.tokens(),
-            Self::Decode | Self::Counters => 1,
-        }
+        if self == Self::Prefill { self.tokens() } else { 1 }
+    }
+
+    fn sequences(self) -> usize {
+        if self == Self::Together { Generation::WIDTH } else { 1 }
     }
 }
 
@@ -77,45 +129,66 @@ pub struct Subject {
 
 impl Subject {
     /// Loads the model `name`.
-    pub fn load(session: &Session, name: &str) -> Result<Self> {
+    pub fn load(session: &Session, name: &str, quantize: Option<Quantize>) -> Result<Self> {
         let source = Source::open(name)?;
         let passage = Text::read(&source)?.encode(PASSAGE)?;
-        let model = Model::load(session, &source, Config::read(&source)?)?;
+        let model = Model::load(session, &source, Config::read(&source)?, quantize)?;
         Ok(Self { session: session.clone(), name: name.into(), source, model, passage })
     }
 
-    /// Checks `phase`, and then times it. Every contestant is fed the same tokens, whatever it picks.
-    pub fn measure(&self, phase: Phase, peers: &Peers) -> Result<Row> {
-        let tokens: Vec<u32> = self.passage.iter().copied().cycle().take(phase.tokens()).collect();
-        let mut sequence = Sequence::new(&self.model, tokens.len(), DType::F32)?;
-        let mut sampler = Sampler::new(&self.session, 0.0, None)?;
-        let mut run = |step: usize| -> Result<Tensor> {
-            sequence.truncate(0);
-            let mut logits = sequence.feed(&tokens[..step])?;
-            for piece in tokens[step..].chunks(step) {
-                sampler.pick(&logits)?;
-                logits = sequence.feed(piece)?;
+    /// What feeds `sequences` sequences so many tokens at a time, picks after each, and gives the first's last logits.
+    /// Sequence `i` starts at token `i` of the passage, whatever is picked.
+    fn feeder(&self, trial: Trial, sequences: usize) -> Result<impl FnMut(usize) -> Result<Tensor>> {
+        let tokens = self.tokens(trial.phase.tokens() + sequences - 1);
+        let mut batch = Batch::new(&self.model, &vec![trial.phase.tokens(); sequences], trial.arithmetic())?;
+        let mut sampler = Sampler::new(&self.session, Sampling::default(), sequences)?;
+        Ok(move |step: usize| {
+            (0..sequences).for_each(|sequence| batch.clear(sequence));
+            let mut first = 0;
+            loop {
+                let end = (first + step).min(trial.phase.tokens());
+                let logits = match sequences {
+                    1 => batch.feed(0, &tokens[first..end])?,
+                    _ => batch
+                        .step(&(0..sequences).zip(tokens[first..].iter().copied()).collect::<Vec<_>>())?,
+                };
+                sampler.pick(&logits, |_| 0.0)?;
+                first = end;
+                if end == trial.phase.tokens() {
+                    return Ok(logits.slice(0, 0..1)?);
+                }
             }
-            sampler.pick(&logits)?;
-            Ok(logits)
-        };
-        // All but the last token and then that one: this goes through both kinds of kernel.
-        let (expected, other) = (run(phase.step())?, run(tokens.len() - 1)?);
-        let distance = distance(&expected.to_f64()?, &other.to_f64()?);
-        ensure!(
-            distance <= TOLERANCE,
-            "the result is wrong: the logits move by {distance:e} with the way that tokens are fed"
-        );
+        })
+    }
 
-        let label = phase.label(&self.name);
+    fn tokens(&self, count: usize) -> Vec<u32> {
+        self.passage.iter().copied().cycle().take(count).collect()
+    }
+
+    /// Checks `trial`, and then times it.
+    pub fn measure(&self, trial: Trial, peers: &Peers) -> Result<Row> {
+        let (phase, label) = (trial.phase, trial.label(&self.name));
+        let (mut run, mut alone) = (self.feeder(trial, phase.sequences())?, self.feeder(trial, 1)?);
+        // All but the last token and then that one: this goes through both kinds of kernel.
+        let expected = run(phase.step())?;
+        trial.check(&expected, &alone(phase.tokens() - 1)?)?;
         if phase == Phase::Counters {
-            return self.counted(label, &mut || run(phase.step()).map(drop));
+            return self.counted(label, &mut || run(1).map(drop));
         }
-        let attrs = json!({ "model": self.source.folder(), "tokens": tokens, "step": phase.step() });
-        let entrants = peers.enter(&Task { op: label.op, attrs, inputs: Default::default(), expected })?;
-        let ours = timing::local(|| run(phase.step()).map(drop), || Ok(self.session.sync()?));
+        let finish = || Ok(self.session.sync()?);
+        let entrants = if phase == Phase::Together {
+            // Each sequence takes as long as the first.
+            let mut one = timing::local(|| alone(1).map(drop), finish);
+            let all: timing::Contestant = Box::new(move |calls| Ok(one(calls)? * phase.sequences() as f64));
+            vec![("one-by-one", all)]
+        } else {
+            let (tokens, quantize) = (self.tokens(phase.tokens()), trial.quantize.map(Quantize::format));
+            let attrs = json!({ "model": self.source.path(), "tokens": tokens, "step": phase.step(), "quantize": quantize });
+            peers.enter(&Task { op: label.op, attrs, inputs: Default::default(), expected })?
+        };
+        let ours = timing::local(|| run(phase.step()).map(drop), finish);
         let mut row = Row::measure(label, &self.session, "default", self.cost(phase), ours, entrants)?;
-        row.tokens = Some(tokens.len());
+        row.tokens = Some(phase.tokens() * phase.sequences());
         Ok(row)
     }
 
@@ -151,7 +224,7 @@ impl Subject {
     fn cost(&self, phase: Phase) -> Cost {
         let (size, steps) = (self.model.size(), phase.tokens() / phase.step());
         Cost {
-            flops: 2 * (phase.tokens() * size.layer_weights + steps * size.head_weights),
+            flops: 2 * phase.sequences() * (phase.tokens() * size.layer_weights + steps * size.head_weights),
             bytes: steps * size.bytes,
         }
     }

@@ -1,7 +1,9 @@
 //! The rows of the operators.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Error, Result};
-use kiln::{DType, Outputs, Session};
+use kiln::{DType, Outputs, Session, Tensor};
 use kiln_check::Allowance;
 use kiln_launch::{Call, Case, Operator};
 
@@ -14,7 +16,10 @@ use crate::{
 /// The most FLOPs for which the host computes a reference: about a minute's worth.
 const MOST_HOST_FLOPS: usize = 1 << 35;
 
-/// The variant that stands in for the reference past that. Only products and attention are so large.
+/// The most FLOPs of a CPU's matmul whose rows are all checked.
+const MOST_FLOPS_OF_ALL_ROWS: usize = 1 << 32;
+
+/// The variant that stands in for a reference that would take longer. Only products and attention are so large.
 const BASELINE: &str = "tiles";
 
 /// The label of one of an operator's benchmarks.
@@ -51,15 +56,41 @@ pub fn measure(
     let state = inputs.clone();
     let (out, outs): (_, Vec<_>) =
         (results.first(), results.iter().map(|(name, out)| state.get(name).unwrap_or(out)).collect());
-    verify(session, operator, &*call, variant, &results).context("the result is wrong")?;
+    let is_long = call.cost().flops > MOST_FLOPS_OF_ALL_ROWS && !session.device().is_large();
+    match is_long && operator.name == "matmul" && !case.attrs.contains_key("transpose_a") {
+        true => verify_some_rows(operator, case, inputs.clone(), out),
+        false => verify(session, operator, &*call, variant, &results),
+    }
+    .context("the result is wrong")?;
 
     let task = Task { op: operator.name, attrs: case.attrs.clone().into(), inputs, expected: out.clone() };
     let run = || Ok(call.run(context, &outs, Some(variant)).map(drop)?);
     let ours = timing::local(run, || Ok(session.sync()?));
-    let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, peers.enter(&task)?)?;
+    // No peer has a quantized layer by itself.
+    let entrants = if task.inputs.contains_key("blocks") { Vec::new() } else { peers.enter(&task)? };
+    let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, entrants)?;
     // A launch that failed would have been quick.
     outs[0].to_bytes()?;
     Ok(row)
+}
+
+/// Checks rows of a matmul that are a prime apart, and so meet every place in a tile and every block.
+fn verify_some_rows(
+    operator: &Operator,
+    case: &Case,
+    mut inputs: BTreeMap<String, Tensor>,
+    out: &Tensor,
+) -> Result<()> {
+    const APART: usize = 17;
+    let some = |all: &Tensor| {
+        all.as_strided([all.shape()[0].div_ceil(APART), all.shape()[1]], [APART * all.shape()[1], 1], 0)
+    };
+    inputs.insert("a".into(), some(&inputs["a"])?);
+    let (want, allowance) = (
+        operator.call(inputs, case.attrs.clone())?.reference()?,
+        Allowance { floor: operator.error_floor, slack: 0.0 },
+    );
+    kiln_check::compare(&some(out)?.to_f64()?, &want, out.dtype(), allowance).map_err(Error::msg)
 }
 
 fn verify(

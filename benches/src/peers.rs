@@ -20,7 +20,8 @@ use tempfile::TempDir;
 use crate::{case_file, timing::Contestant};
 
 /// The peers' names, and their scripts.
-const PEERS: [(&str, &str); 4] = [
+const PEERS: [(&str, &str); 5] = [
+    ("faer", include_str!("../peers/peer_faer.py")),
     ("openblas", include_str!("../peers/peer_openblas.py")),
     ("pytorch", include_str!("../peers/peer_pytorch.py")),
     ("transformers", include_str!("../peers/peer_transformers.py")),
@@ -87,6 +88,12 @@ impl Peers {
         self.peers.iter().map(|peer| format!("{}: {}", peer.name, peer.description))
     }
 
+    /// The answer of the first peer that has one.
+    pub fn ask<T: DeserializeOwned>(&self, question: &str, attrs: Value) -> Result<Option<T>> {
+        let answers = self.peers.iter().map(|peer| peer.ask(json!({ "question": question, "attrs": attrs })));
+        { answers }.find_map(Result::transpose).transpose()
+    }
+
     /// Hands `task` to every peer, and gives those that can do it.
     pub fn enter(&self, task: &Task) -> Result<Vec<Entrant<'_>>> {
         let Some(folder) = &self.folder else { return Ok(Vec::new()) };
@@ -117,7 +124,8 @@ impl Peer {
         let mut command = Command::new(python);
         command.arg(path).arg(device).stdin(Stdio::piped()).stdout(Stdio::piped());
         command.envs(
-            ["OMP", "OPENBLAS", "MKL"].map(|library| (format!("{library}_NUM_THREADS"), threads.to_string())),
+            ["OMP", "OPENBLAS", "MKL", "RAYON"]
+                .map(|library| (format!("{library}_NUM_THREADS"), threads.to_string())),
         );
         // OpenBLAS falls back to AVX2 on a processor that it does not know.
         #[cfg(target_arch = "x86_64")]

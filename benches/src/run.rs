@@ -11,10 +11,11 @@ use kiln::{
 
 use crate::{
     charts,
-    model::{self, Phase},
+    model::{Subject, Trial},
     operators,
     overhead::Overhead,
     peers::Peers,
+    perplexity,
     report::{self, Label, Row},
     resnet, tuning,
 };
@@ -32,7 +33,7 @@ pub struct Options {
     /// Only the rows whose operator, problem and type hold every word of this
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
-    /// Also time OpenBLAS, PyTorch and llama.cpp, in turns with kiln
+    /// Also time OpenBLAS, faer, PyTorch and llama.cpp, in turns with kiln
     #[arg(long)]
     peers: bool,
     /// Also time this one peer; `pytorch` runs on the GPU if the backend is cuda
@@ -50,7 +51,7 @@ pub struct Options {
     /// The folder for the charts; by default `charts`, beside this program
     #[arg(long, value_name = "FOLDER")]
     charts: Option<PathBuf>,
-    /// The model of the rows `prefill` and `decode`: a folder, or a name on the Hugging Face hub
+    /// The language model, with float weights: a folder, or a name on the Hugging Face hub
     #[arg(long, default_value = kiln_llama::DEFAULT_MODEL)]
     model: String,
 }
@@ -67,12 +68,14 @@ pub fn run(options: &Options) -> Result<()> {
     let cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
     let others = !(options.operators || options.unproven);
     let wanted = |label| others && wanted(label);
-    let phases: Vec<_> = Phase::ALL.into_iter().filter(|phase| wanted(phase.label(&options.model))).collect();
+    let trials: Vec<_> = Trial::all().filter(|trial| wanted(trial.label(&options.model))).collect();
+    let mixes: Vec<_> =
+        perplexity::MIXES.into_iter().filter(|&mix| wanted(perplexity::label(&options.model, mix))).collect();
     let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
     let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
     ensure!(
-        cases.len() + batches.len() + overheads.len() + tasks.len() + phases.len() > 0,
+        cases.len() + batches.len() + overheads.len() + tasks.len() + trials.len() + mixes.len() > 0,
         "no row matches `{}`",
         options.filter
     );
@@ -118,11 +121,14 @@ pub fn run(options: &Options) -> Result<()> {
     for batch in batches {
         record(resnet::measure(&session, batch, &peers).with_context(|| resnet::label(batch))?)?;
     }
-    if !phases.is_empty() {
-        let subject = model::Subject::load(&session, &options.model)?;
-        for phase in phases {
-            record(subject.measure(phase, &peers).with_context(|| phase.label(&options.model))?)?;
+    for trials in trials.chunk_by(|a, b| a.quantize == b.quantize) {
+        let subject = Subject::load(&session, &options.model, trials[0].quantize)?;
+        for &trial in trials {
+            record(subject.measure(trial, &peers).with_context(|| trial.label(&options.model))?)?;
         }
+    }
+    for mix in mixes {
+        println!("{}", perplexity::compare(&session, &options.model, mix, &peers)?);
     }
     for path in charts::write(&folder, &session.device().name, roofline, &rows)? {
         println!("chart: {}", path.display());

@@ -8,7 +8,7 @@ use kiln::{
     DType, Session, ops,
     tune::{Cache, Policy, Verdict},
 };
-use kiln_llama::{Config, Model, Sampler, Sequence, Source};
+use kiln_llama::{Arithmetic, Batch, Config, Model, Sampler, Sampling, Source};
 
 use crate::{operators::label, tuning};
 
@@ -112,15 +112,16 @@ fn operators(session: &Session, filter: &str, bar: &ProgressBar) -> Result<()> {
 fn model(session: &Session, name: &str, options: &Options, bar: &ProgressBar) -> Result<()> {
     ensure!(options.tokens > 0, "--tokens must be above zero");
     let source = Source::open(name)?;
-    let model = Model::load(session, &source, Config::read(&source)?)?;
-    let mut sequence = Sequence::new(&model, options.tokens, options.dtype)?;
-    let mut sampler = Sampler::new(session, 0.0, None)?;
+    let model = Model::load(session, &source, Config::read(&source)?, None)?;
+    let mut batch =
+        Batch::new(&model, &[options.tokens], Arithmetic { dtype: options.dtype, ..Arithmetic::default() })?;
+    let mut sampler = Sampler::new(session, Sampling::default(), 1)?;
     let steps: Vec<_> = STEPS.into_iter().filter(|step| step / 2 < options.tokens).collect();
     bar.set_length(steps.len() as u64);
     for step in bar.wrap_iter(steps.into_iter()).map(|step| step.min(options.tokens)) {
         bar.set_message(format!("{name}, {step} tokens at once"));
-        sequence.truncate(0);
-        sampler.pick(&sequence.feed(&vec![0; step])?)?;
+        batch.clear(0);
+        sampler.pick(&batch.feed(0, &vec![0; step])?, |_| 0.0)?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::{env, path::PathBuf, process::Command};
 
 use crate::{
     lavapipe::Variables,
+    peers::faer,
     system::{Result, root, run},
 };
 
@@ -72,6 +73,9 @@ pub fn lint() -> Result<()> {
     run(cargo("fmt").args(["--all", "--check"]))?;
     run(workspace("clippy", Burn::With).args(["--all-targets", "--", "--deny", "warnings"]))?;
     run(workspace("doc", Burn::With).args(["--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
+    run(faer("fmt").arg("--check"))?;
+    let target = env::current_exe()?.with_file_name("faer");
+    run(faer("clippy").arg("--target-dir").arg(target).args(["--", "--deny", "warnings"]))?;
     for backend in BACKENDS {
         run(cargo("check").args(["--package", "kiln", "--no-default-features", "--features", backend]))?;
     }

@@ -1,10 +1,15 @@
 //! The libraries that the benchmark runs beside.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use crate::{
+    cargo::cargo,
     conda,
-    system::{Result, at, install, tool_folder},
+    system::{Result, at, install, run, tool_folder},
 };
 
 /// The variable that tells the benchmark which Python has the peers.
@@ -13,13 +18,28 @@ pub const PYTHON_VARIABLE: &str = "KILN_PEERS_PYTHON";
 /// Installs the peers if they are missing, and gives their Python.
 pub fn ensure() -> Result<PathBuf> {
     let prefix = tool_folder("peers")?;
+    let python = ensure_python(&prefix)?;
+    let mut build = faer("build");
+    build.args(["--release", "--target-dir"]).arg(prefix.join("faer"));
+    run(build.env("RUSTFLAGS", "-C target-cpu=native"))?;
+    Ok(python)
+}
+
+/// `subcommand`, on the package that wraps faer.
+pub fn faer(subcommand: &str) -> Command {
+    let mut command = cargo(subcommand);
+    command.args(["--manifest-path", "benches/peers/faer/Cargo.toml"]);
+    command
+}
+
+fn ensure_python(prefix: &Path) -> Result<PathBuf> {
     let (python, done) = (prefix.join("bin/python"), prefix.join(".kiln-peers-installed"));
     if done.exists() {
         return Ok(python);
     }
     eprintln!("setup: installing the peers in {}; building llama.cpp takes some minutes", prefix.display());
     // conda-forge's PyTorch comes without gigabytes of CUDA.
-    conda::provide(&prefix, &["python=3.12", "pytorch-cpu", "pip"])?;
+    conda::provide(prefix, &["python=3.12", "pytorch-cpu", "pip"])?;
     let pip = |arguments: &[&str]| {
         let mut command = Command::new(&python);
         // Prebuilt llama.cpp is for any processor, and several times slower.

@@ -6,6 +6,8 @@ use cubecl::{
     ir::{AddressType, ElemType, FloatKind, IntKind, UIntKind},
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{DType, Error, Gpu, Result, Wgmma};
 
 /// The shape of the hardware, which decides the shape of the kernels.
@@ -27,6 +29,45 @@ pub struct Cpu {
     pub registers: usize,
     /// The size of a core's first-level data cache, in bytes.
     pub l1_bytes: usize,
+    /// The size of its second-level cache, in bytes.
+    pub l2_bytes: usize,
+    /// How it multiplies bytes.
+    pub byte_dot: ByteDot,
+}
+
+/// A processor's instructions for sums of products of bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ByteDot {
+    /// None that kiln knows: each byte is widened. That is slower than floats.
+    Widened,
+    /// AVX2's, which add up pairs in 16 bits.
+    Pairs,
+    /// VNNI's, which add up four in 32 bits.
+    Quads,
+}
+
+impl ByteDot {
+    /// The best that this processor has.
+    pub fn of_host() -> Self {
+        #[cfg(all(feature = "cpu", target_arch = "x86_64"))]
+        if is_x86_feature_detected!("avx512f") {
+            let has_vnni = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl");
+            return if has_vnni { Self::Quads } else { Self::Pairs };
+        } else if is_x86_feature_detected!("avx2") {
+            return if is_x86_feature_detected!("avxvnni") { Self::Quads } else { Self::Pairs };
+        }
+        Self::Widened
+    }
+}
+
+/// The size of the first core's second-level cache, where Linux tells it. CubeCL does not.
+fn l2_bytes() -> Option<usize> {
+    (0..4).find_map(|index| {
+        let read =
+            |file| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{file}"));
+        let size = read("level").ok().filter(|level| level.trim() == "2").and_then(|_| read("size").ok())?;
+        Some(size.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+    })
 }
 
 /// The width of `usize` in a device's kernels.
@@ -74,6 +115,8 @@ impl Device {
                 cores: cores as usize,
                 registers: hardware.vector_register_count.unwrap_or(16) as usize,
                 l1_bytes: hardware.max_shared_memory_size,
+                l2_bytes: l2_bytes().unwrap_or(16 * hardware.max_shared_memory_size),
+                byte_dot: ByteDot::of_host(),
             }),
             None => DeviceKind::Gpu(Gpu::of(properties)),
         };

@@ -1,6 +1,6 @@
 //! Faults that only a kernel can see, such as a bad index.
 //!
-//! A launch that can fault owns one word of a flag buffer. Its output, and all that is computed from
+//! A launch that can fault owns one slot of a flag buffer. Its output, and all that is computed from
 //! it, is suspect until the next read looks at the flags; then it is cleared or fails for good.
 
 // The derives below generate public items without docs.
@@ -16,10 +16,15 @@ use crate::{
     storage::Storage,
 };
 
-/// A set of words of the flag buffer.
+/// A set of slots of the flag buffer.
 pub(crate) type Slots = u128;
 
 const SLOTS: usize = Slots::BITS as usize;
+
+/// The distance between slots, of which only the first word counts. A kernel is given the buffer from its slot on,
+/// and any device can bind one at a multiple of this.
+pub(crate) const SLOT_BYTES: usize = 256;
+const SLOT_WORDS: usize = SLOT_BYTES / size_of::<u32>();
 
 /// The most index tensors that one operator can watch.
 pub(crate) const MAX_WATCHES: usize = 16;
@@ -34,8 +39,7 @@ const MAX_SUSPECTS: usize = 4096;
 /// [`Launch::index_fault`](crate::Launch::index_fault).
 #[derive(CubeType)]
 pub struct IndexFault {
-    flags: Box<[u32]>,
-    slot: usize,
+    flag: Box<[u32]>,
     bound: usize,
 }
 
@@ -48,7 +52,7 @@ impl IndexFault {
         let at = usize::cast_from(index);
         let valid = index >= I::from_int(0) && I::cast_from(at) == index && at < self.bound;
         if !valid {
-            self.flags[self.slot] = min(position, 0xffff_fffeusize) as u32 + 1;
+            self.flag[0usize] = min(position, 0xffff_fffeusize) as u32 + 1;
         }
         select(valid, at, 0usize)
     }
@@ -69,24 +73,23 @@ impl LaunchArg for IndexFault {
 
     fn register(arg: IndexFaultArg, launcher: &mut KernelLauncher) -> BufferCompilationArg {
         let (flags, slot) = arg.place.get().expect("a kernel takes only its own launch's faults");
-        // SAFETY: `Faults::new` sizes the buffer to `SLOTS` words.
-        let flags = unsafe { BufferArg::from_raw_parts(flags.bound(), SLOTS) };
-        <usize as LaunchArg>::register(*slot, launcher);
+        // SAFETY: the buffer has a word at each slot.
+        let flag =
+            unsafe { BufferArg::from_raw_parts(flags.bound().offset_start((slot * SLOT_BYTES) as u64), 1) };
         <usize as LaunchArg>::register(arg.bound, launcher);
-        <[u32]>::register(flags, launcher)
+        <[u32]>::register(flag, launcher)
     }
 
     fn expand(arg: &BufferCompilationArg, builder: &mut KernelBuilder) -> IndexFaultExpand {
         IndexFaultExpand {
-            slot: <usize as LaunchArg>::expand(&(), builder),
             bound: <usize as LaunchArg>::expand(&(), builder),
-            flags: <Box<[u32]> as LaunchArg>::expand(arg, builder),
+            flag: <Box<[u32]> as LaunchArg>::expand(arg, builder),
         }
     }
 }
 
 /// What a flag means if it is raised.
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Meaning {
     pub op: &'static str,
     pub argument: &'static str,
@@ -96,14 +99,32 @@ pub(crate) struct Meaning {
 /// A job's need for a flag.
 pub(crate) struct Watch {
     meaning: Meaning,
-    place: Place,
+    /// Where its kernels learn of their slot, unless they are packed.
+    place: Option<Place>,
 }
 
 impl Watch {
     pub fn new(meaning: Meaning) -> (Self, IndexFaultArg) {
         let arg = IndexFaultArg { place: Place::default(), bound: meaning.bound };
-        (Self { meaning, place: arg.place.clone() }, arg)
+        (Self { meaning, place: Some(arg.place.clone()) }, arg)
     }
+
+    pub fn of_packed(meaning: Meaning) -> Self {
+        Self { meaning, place: None }
+    }
+
+    /// Tells its kernels of their slot.
+    pub fn assign(self, flags: &Arc<Storage>, slot: usize) -> Meaning {
+        if let Some(place) = self.place {
+            place.get_or_init(|| (flags.clone(), slot));
+        }
+        self.meaning
+    }
+}
+
+/// The set of these slots.
+pub(crate) fn set_of(slots: &[usize]) -> Slots {
+    slots.iter().fold(0, |set, slot| set | 1 << slot)
 }
 
 /// A graph's slots.
@@ -114,7 +135,7 @@ pub(crate) struct Kept(Vec<(usize, Arc<Meaning>)>);
 pub(crate) struct Faults {
     flags: Arc<Storage>,
     /// The slots that may have been raised since the flags were last read.
-    armed: Vec<(usize, Arc<Meaning>)>,
+    armed: Vec<(usize, Meaning)>,
     /// The number of slots for single use that are among them.
     used: usize,
     kept: [Weak<Meaning>; KEPT],
@@ -123,7 +144,7 @@ pub(crate) struct Faults {
 
 impl Faults {
     pub fn new() -> Self {
-        let flags = Storage::new(SLOTS * size_of::<u32>());
+        let flags = Storage::new(SLOTS * SLOT_BYTES);
         Self { flags, armed: Vec::new(), used: 0, kept: Default::default(), suspects: Vec::new() }
     }
 
@@ -142,35 +163,34 @@ impl Faults {
     }
 
     /// Gives `watch` a slot until the flags are next read.
-    pub fn watch(&mut self, Watch { meaning, place }: Watch) -> Slots {
+    pub fn watch(&mut self, watch: Watch) -> usize {
         let slot = self.used;
         self.used += 1;
-        self.armed.push((slot, Arc::new(meaning)));
-        self.assign(&place, slot)
+        self.armed.push((slot, watch.assign(&self.flags, slot)));
+        slot
     }
 
     /// Gives `watch` a slot for as long as `kept` lives, if one is free. Those that mean the same
     /// share one.
-    pub fn keep(&mut self, Watch { meaning, place }: Watch, kept: &mut Kept) -> Option<Slots> {
-        if let Some((slot, _)) = kept.0.iter().find(|(_, other)| **other == meaning) {
-            return Some(self.assign(&place, *slot));
-        }
-        let (free, meaning) =
-            (self.kept.iter().position(|owner| owner.strong_count() == 0)?, Arc::new(meaning));
-        self.kept[free] = Arc::downgrade(&meaning);
-        kept.0.push((SLOTS - KEPT + free, meaning));
-        Some(self.assign(&place, SLOTS - KEPT + free))
+    pub fn keep(&mut self, watch: Watch, kept: &mut Kept) -> Option<usize> {
+        let slot = match kept.0.iter().find(|(_, other)| **other == watch.meaning) {
+            Some(&(slot, _)) => slot,
+            None => {
+                let free = self.kept.iter().position(|owner| owner.strong_count() == 0)?;
+                let meaning = Arc::new(watch.meaning);
+                self.kept[free] = Arc::downgrade(&meaning);
+                kept.0.push((SLOTS - KEPT + free, meaning));
+                SLOTS - KEPT + free
+            }
+        };
+        watch.assign(&self.flags, slot);
+        Some(slot)
     }
 
     /// Notes that a graph is about to run.
     pub fn arm(&mut self, kept: &Kept) {
         self.armed.retain(|(armed, _)| kept.0.iter().all(|(slot, _)| slot != armed));
-        self.armed.extend_from_slice(&kept.0);
-    }
-
-    fn assign(&self, place: &Place, slot: usize) -> Slots {
-        place.get_or_init(|| (self.flags.clone(), slot));
-        1 << slot
+        self.armed.extend(kept.0.iter().map(|(slot, meaning)| (*slot, **meaning)));
     }
 
     /// Makes the flag buffer ready to be bound.
@@ -186,16 +206,13 @@ impl Faults {
     pub fn resolve(&mut self, client: &Client) {
         let flags = guarded("read", || {
             self.prepare(client);
-            download::<u32>(client, &self.flags, 0..SLOTS)
+            download::<u32>(client, &self.flags, 0..SLOTS * SLOT_WORDS)
         });
-        let verdict = |(slot, meaning): (usize, Arc<Meaning>)| {
-            let Meaning { op, argument, bound } = *meaning;
-            match &flags {
-                Ok(flags) => flags[slot].checked_sub(1).map(|position| {
-                    (slot, Error::IndexOutOfRange { op, argument, position: position as usize, bound })
-                }),
-                Err(error) => Some((slot, error.clone())),
-            }
+        let verdict = |(slot, Meaning { op, argument, bound }): (usize, _)| match &flags {
+            Ok(flags) => flags[slot * SLOT_WORDS].checked_sub(1).map(|position| {
+                (slot, Error::IndexOutOfRange { op, argument, position: position as usize, bound })
+            }),
+            Err(error) => Some((slot, error.clone())),
         };
         let raised: Vec<_> = self.armed.drain(..).filter_map(verdict).collect();
         self.used = 0;

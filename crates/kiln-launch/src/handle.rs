@@ -8,8 +8,8 @@ use std::{
 use crate::{
     Check, Context, DType, Error, Layout, Op, Outputs, Plan, Result, Tensor, Variant,
     choice::Planned,
-    job::{Effect, Job, Kernels},
-    packed::Packed,
+    job::{Effect, Job},
+    packed::Launches,
     storage::Storage,
 };
 
@@ -29,7 +29,7 @@ struct Prepared<O: Op> {
 /// Where the tensors of a call lay, and its launches if those can be used again.
 struct Arrangement {
     places: Vec<Place>,
-    packed: Option<Arc<[Packed]>>,
+    packed: Option<Arc<Launches>>,
     /// The sizes of their scratch buffers.
     scratch: Vec<usize>,
 }
@@ -147,8 +147,7 @@ impl<O: Op> KernelHandle<O> {
             Some(Arrangement { packed: Some(packed), scratch, .. }) => {
                 let scratch = scratch.iter().map(|&bytes| Storage::new(bytes)).collect();
                 let effect = Effect { note: planned.note, scratch, ..Effect::new(O::NAME, &inputs, &outs.0) };
-                let job = Job { effect, watches: Vec::new(), kernels: Kernels::Packed(packed.clone()) };
-                context.queue().push(job)?
+                context.queue().push(Job::packed(effect, packed))?
             }
             _ => context.launch(op, problem, planned, &outs)?,
         }

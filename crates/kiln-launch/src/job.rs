@@ -8,7 +8,7 @@ use crate::{
     Tensor,
     faults::Watch,
     meter::Note,
-    packed::{Packed, pack, with_stand_ins},
+    packed::{Launches, pack, with_stand_ins},
     storage::Storage,
 };
 
@@ -66,7 +66,7 @@ pub(crate) struct Job {
 
 pub(crate) enum Kernels {
     Fresh(Vec<Kernel>),
-    Packed(Arc<[Packed]>),
+    Packed(Arc<Launches>),
 }
 
 /// Buffers, each with the one that replaces it.
@@ -95,11 +95,16 @@ impl Job {
         self
     }
 
-    /// Its launches, packed. A job that watches for faults has none, since its flags move from run to run.
-    pub fn pack(self, client: &Client) -> Option<(Effect, Arc<[Packed]>)> {
+    /// The job that runs `launches` on the buffers of `effect`.
+    pub fn packed(effect: Effect, launches: &Arc<Launches>) -> Self {
+        let watches = launches.meanings.iter().map(|&meaning| Watch::of_packed(meaning)).collect();
+        Self { effect, watches, kernels: Kernels::Packed(launches.clone()) }
+    }
+
+    /// Its launches, packed.
+    pub fn pack(self, client: &Client) -> Option<(Effect, Arc<Launches>)> {
         let packed = match self.kernels {
-            Kernels::Fresh(kernels) if self.watches.is_empty() => pack(client, &self.effect, kernels)?,
-            Kernels::Fresh(_) => return None,
+            Kernels::Fresh(kernels) => pack(client, &self.effect, self.watches, kernels)?,
             Kernels::Packed(packed) => packed,
         };
         Some((self.effect, packed))

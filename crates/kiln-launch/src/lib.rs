@@ -11,6 +11,8 @@ mod check;
 mod choice;
 mod compare;
 mod context;
+#[cfg_attr(not(feature = "cpu"), path = "cores/absent.rs")]
+mod cores;
 mod device;
 mod dtype;
 mod error;
@@ -50,7 +52,7 @@ pub use check::Check;
 pub use choice::{Choice, Chooser, Contest, ProblemId, StandIn};
 pub use compare::{Allowance, compare};
 pub use context::Context;
-pub use device::{Addressing, Cpu, Device, DeviceKind};
+pub use device::{Addressing, ByteDot, Cpu, Device, DeviceKind};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, catch_panic};
 pub use event::Event;

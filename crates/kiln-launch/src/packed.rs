@@ -3,7 +3,7 @@
 //! Packing arguments is about a third of what a launch costs. Handles and recordings do it once.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -19,6 +19,7 @@ use cubecl_common::device::ServiceId;
 
 use crate::{
     Tap, Tapped,
+    faults::{Meaning, SLOT_BYTES, Watch},
     job::{Effect, Kernel},
     runner::catch_launch,
     storage::Storage,
@@ -27,6 +28,28 @@ use crate::{
 thread_local! {
     /// While this thread packs or rehearses a job: the handle that poses as each of its buffers.
     static STAND_INS: RefCell<Vec<(*const Storage, Handle)>> = const { RefCell::new(Vec::new()) };
+    /// While this thread hands real buffers to a tap: that tap.
+    static POSE: Cell<Option<ServiceId>> = const { Cell::new(None) };
+}
+
+/// `handle`, as the client of the launch in progress will take it.
+pub(crate) fn posed(mut handle: Handle) -> Handle {
+    handle.service = POSE.get().unwrap_or(handle.service);
+    handle
+}
+
+/// Calls `launch`, whose buffers all pose as those of `service`.
+#[cfg(feature = "cpu")]
+pub(crate) fn posing_as(service: ServiceId, launch: impl FnOnce()) {
+    struct Reset;
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            POSE.set(None);
+        }
+    }
+    let _reset = Reset;
+    POSE.set(Some(service));
+    launch();
 }
 
 /// The handle that a launch must use in place of `storage`'s own, if it has a stand-in.
@@ -49,18 +72,47 @@ pub(crate) fn with_stand_ins(stand_ins: Vec<(*const Storage, Handle)>, launch: i
     launch();
 }
 
-/// One launch.
-pub(crate) struct Packed {
-    kernel: Shared,
-    count: CubeCount,
-    arguments: KernelArguments,
-    /// For each resource, its place among the job's buffers.
-    places: Vec<usize>,
+/// The buffers of a job that is about to run.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffers<'a> {
+    pub effect: &'a Effect,
+    pub flags: &'a Arc<Storage>,
+    /// The slot in `flags` of each of its watches.
+    pub slots: &'a [usize],
 }
 
-/// Packs `kernels` for the device of `client`. They may use only the buffers of `effect`, so none may
-/// report faults. If one panics, there is nothing to pack.
-pub(crate) fn pack(client: &Client, effect: &Effect, kernels: Vec<Kernel>) -> Option<Arc<[Packed]>> {
+#[cfg(feature = "cpu")]
+impl<'a> Buffers<'a> {
+    pub fn all(self) -> impl Iterator<Item = &'a Arc<Storage>> {
+        self.effect.buffers().chain([self.flags])
+    }
+}
+
+/// A job's launches, and what the flags that they can raise mean.
+pub(crate) struct Launches {
+    pub all: Vec<Packed>,
+    pub meanings: Vec<Meaning>,
+}
+
+/// One launch.
+pub(crate) struct Packed {
+    pub kernel: Shared,
+    pub count: CubeCount,
+    pub arguments: KernelArguments,
+    /// For each resource, its place among the job's buffers, and then its watches.
+    places: Vec<usize>,
+    #[cfg(feature = "cpu")]
+    pub program: std::sync::OnceLock<Arc<crate::cores::Program>>,
+}
+
+/// Packs `kernels` for the device of `client`. They may use only the buffers of `effect`, and the flags of
+/// `watches`. If one panics, there is nothing to pack.
+pub(crate) fn pack(
+    client: &Client,
+    effect: &Effect,
+    watches: Vec<Watch>,
+    kernels: Vec<Kernel>,
+) -> Option<Arc<Launches>> {
     static TAPS: Mutex<Vec<(ServiceId, Tap)>> = Mutex::new(Vec::new());
     let mut taps = TAPS.lock().unwrap_or_else(PoisonError::into_inner);
     let index = taps.iter().position(|(device, _)| *device == client.service_id()).unwrap_or_else(|| {
@@ -73,36 +125,56 @@ pub(crate) fn pack(client: &Client, effect: &Effect, kernels: Vec<Kernel>) -> Op
     let tap = &taps[index].1;
 
     let pose = |storage: &Arc<Storage>| (Arc::as_ptr(storage), tap.client().empty(storage.padded_bytes()));
-    let stand_ins: Vec<_> = effect.buffers().map(pose).collect();
+    let flags: Vec<_> = watches.iter().map(|_| Storage::new(SLOT_BYTES)).collect();
+    let meanings = watches.into_iter().zip(&flags).map(|(watch, flag)| watch.assign(flag, 0)).collect();
+    let stand_ins: Vec<_> = effect.buffers().chain(&flags).map(pose).collect();
     let launch = || kernels.into_iter().for_each(|kernel| kernel(tap.client()));
     let outcome = catch_launch(|| with_stand_ins(stand_ins.clone(), launch));
     let launches = tap.take();
     outcome.ok()?;
 
     let ids: Vec<_> = stand_ins.into_iter().map(|(_, handle)| handle.binding().memory.id()).collect();
-    let packed = launches.into_iter().map(|Tapped { kernel, count, mut arguments }| {
+    let packed = launches.into_iter().map(|Tapped { kernel, count, arguments }| {
         let place = |resource| {
             let id = binding(resource).memory.id();
             ids.iter().position(|other| *other == id)
         };
-        let places = arguments.resources.iter_mut().map(place).collect::<Option<_>>()?;
-        Some(Packed { kernel: Shared(Arc::new((kernel.id(), kernel))), count, arguments, places })
+        Some(Packed {
+            places: arguments.resources.iter().map(place).collect::<Option<_>>()?,
+            kernel: Shared(Arc::new((kernel.id(), kernel))),
+            count,
+            arguments,
+            #[cfg(feature = "cpu")]
+            program: Default::default(),
+        })
     });
-    packed.collect()
+    Some(Arc::new(Launches { all: packed.collect::<Option<_>>()?, meanings }))
 }
 
 impl Packed {
-    /// Launches it on the buffers of `effect`, which are allocated.
-    pub fn launch(&self, client: &Client, effect: &Effect) {
+    /// The storage of each resource, and the byte where it starts.
+    pub fn places<'a>(&'a self, buffers: Buffers<'a>) -> impl Iterator<Item = (&'a Storage, u64)> {
+        self.arguments.resources.iter().zip(&self.places).map(move |(resource, &place)| {
+            match buffers.effect.buffers().nth(place) {
+                Some(storage) => (&**storage, binding(resource).offset_start.unwrap_or(0)),
+                None => {
+                    let slot = buffers.slots[place - buffers.effect.buffers().count()];
+                    (&**buffers.flags, (slot * SLOT_BYTES) as u64)
+                }
+            }
+        })
+    }
+
+    /// Launches it on `buffers`, which are allocated.
+    pub fn launch(&self, client: &Client, buffers: Buffers) {
         let KernelArguments { resources, declared_io, info } = &self.arguments;
         let mut resources = resources.clone();
-        for (resource, &place) in resources.iter_mut().zip(&self.places) {
-            let storage = effect.buffers().nth(place).expect("a job has the buffers that it was packed with");
-            let (stand_in, real) = (binding(resource), storage.bound().binding());
-            let offset = stand_in.offset_start;
-            *stand_in = real;
-            if let Some(offset) = offset {
-                *stand_in.offset_start.get_or_insert(0) += offset;
+        for (resource, (storage, offset)) in resources.iter_mut().zip(self.places(buffers)) {
+            let (KernelResource::Buffer(binding)
+            | KernelResource::TensorMap(TensorMapBinding { binding, .. })) = resource;
+            *binding = storage.bound().binding();
+            if offset > 0 {
+                *binding.offset_start.get_or_insert(0) += offset;
             }
         }
         let info = MetadataBindingInfo::new(info.data.clone(), info.dynamic_metadata_offset);
@@ -111,17 +183,15 @@ impl Packed {
     }
 }
 
-fn binding(resource: &mut KernelResource) -> &mut BufferBinding {
-    match resource {
-        KernelResource::Buffer(binding) | KernelResource::TensorMap(TensorMapBinding { binding, .. }) => {
-            binding
-        }
-    }
+pub(crate) fn binding(resource: &KernelResource) -> &BufferBinding {
+    let (KernelResource::Buffer(binding) | KernelResource::TensorMap(TensorMapBinding { binding, .. })) =
+        resource;
+    binding
 }
 
 /// A kernel that is launched many times. It keeps the id of the original, and so shares its compiled code.
 #[derive(Clone)]
-struct Shared(Arc<(KernelId, Box<dyn CubeKernel>)>);
+pub(crate) struct Shared(Arc<(KernelId, Box<dyn CubeKernel>)>);
 
 impl KernelMetadata for Shared {
     fn name(&self) -> &'static str {

@@ -13,13 +13,13 @@ use cubecl::{client::Client, server::Handle};
 
 use crate::{
     Error, Result, Timing, catch_panic,
-    job::Job,
+    job::{Job, Kernels},
     lanes::Lanes,
     mark::Mark,
     meter::Meter,
     runner::{Captured, Runner, failed},
     shared::Shared,
-    storage::Storage,
+    storage::{Health, Storage},
     stream::Track,
 };
 
@@ -37,6 +37,8 @@ const SMALL_UPLOAD: usize = 4096;
 enum Step {
     Run(Job),
     Upload(Arc<Storage>, Vec<u8>),
+    /// Replaces all of a buffer.
+    Write(Arc<Storage>, Vec<u8>),
     Pass(Arc<Mark>),
     /// Fails a buffer from here on.
     Revoke(Arc<Storage>, Error),
@@ -168,6 +170,13 @@ impl Queue {
         }
     }
 
+    /// Queues new `contents` for all of `storage`.
+    pub fn write(&mut self, storage: &Arc<Storage>, contents: Vec<u8>) -> Result<()> {
+        let is_small = contents.len() <= SMALL_UPLOAD;
+        self.add("write", Step::Write(storage.clone(), contents), storage.bytes)?;
+        if is_small { Ok(()) } else { self.flush("write") }
+    }
+
     /// The storage of `handle`, which is a whole allocation. Its first `used` bytes may hold elements.
     pub fn import(&mut self, handle: Handle, used: usize) -> Arc<Storage> {
         let storage = self.shared.storage(&handle, || Storage::of(handle.clone()));
@@ -215,6 +224,13 @@ impl Queue {
         let batch = || {
             let _span = span.enter();
             self.bytes = 0;
+            // An observer is told of each compile by the call that needs it.
+            if let (Some(cores), None) = (self.runner.cores, &self.runner.meter) {
+                cores.compile(self.steps.iter().flat_map(|step| match step {
+                    Step::Run(Job { kernels: Kernels::Packed(packed), .. }) => &packed.all[..],
+                    _ => &[],
+                }));
+            }
             for step in std::mem::take(&mut self.steps) {
                 match step {
                     Step::Run(job) => {
@@ -222,6 +238,10 @@ impl Queue {
                     }
                     Step::Upload(storage, contents) => {
                         storage.health().failure = self.runner.allocate(&storage, Some(contents)).err();
+                    }
+                    Step::Write(storage, contents) => {
+                        let failure = self.runner.write(&storage, contents).err();
+                        *storage.health() = Health { failure, suspects: 0 };
                     }
                     Step::Revoke(storage, error) => storage.health().failure = Some(error),
                     Step::Switch(track) => {

@@ -5,8 +5,8 @@ use std::{fmt, sync::Arc};
 use crate::{
     Context, DeviceKind, Op, Outputs, Result, Tensor,
     choice::{Planned, Want},
-    job::{Effect, Job, Kernels},
-    packed::Packed,
+    job::{Effect, Job},
+    packed::Launches,
     runner::Captured,
 };
 
@@ -37,17 +37,13 @@ struct Recorded<O: Op> {
     problem: O::Problem,
     outs: Outputs,
     planned: Planned<O::Variant>,
-    packed: Option<(Effect, Arc<[Packed]>)>,
+    packed: Option<(Effect, Arc<Launches>)>,
 }
 
 impl<O: Op<Problem: Send + Sync, Variant: Send + Sync> + Send + Sync> Call for Recorded<O> {
     fn job(&self, context: &Context) -> Result<Job> {
         match &self.packed {
-            Some((effect, packed)) => Ok(Job {
-                effect: effect.again(),
-                watches: Vec::new(),
-                kernels: Kernels::Packed(packed.clone()),
-            }),
+            Some((effect, packed)) => Ok(Job::packed(effect.again(), packed)),
             None => context.job(&self.op, &self.problem, &self.planned, &self.outs),
         }
     }

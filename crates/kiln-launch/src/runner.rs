@@ -8,16 +8,19 @@ use std::{
 };
 
 use cubecl::{
+    bytes::Bytes,
     client::{Client, Graph},
     prelude::{AddressType, CubeDim, ExecutionMode, KernelLauncher, KernelSettings},
 };
 
 use crate::{
     Error, Result, catch_panic,
-    faults::{Faults, Kept, Slots},
+    cores::Cores,
+    faults::{Faults, Kept, Slots, set_of},
     job::{Effect, Job, Kernels},
     lanes::Lanes,
     meter::{Launched, Meter},
+    packed::Buffers,
     storage::{GRANULE, Health, Storage},
     stream::Track,
 };
@@ -31,6 +34,8 @@ pub(crate) struct Captured {
 
 pub(crate) struct Runner {
     pub lanes: Lanes,
+    /// What runs the kernels, if not CubeCL.
+    pub cores: Option<&'static Cores>,
     faults: Faults,
     /// The stream that jobs belong to.
     track: Arc<Track>,
@@ -42,7 +47,7 @@ pub(crate) struct Runner {
 impl Runner {
     pub fn new(lanes: Lanes, track: Arc<Track>) -> Self {
         let summary = track.summary().clone();
-        Self { lanes, faults: Faults::new(), track, summary, meter: None }
+        Self { cores: Cores::of(lanes.client()), lanes, faults: Faults::new(), track, summary, meter: None }
     }
 
     /// The client of the current stream.
@@ -64,11 +69,11 @@ impl Runner {
     pub fn run(&mut self, Job { effect, watches, kernels }: Job) -> bool {
         self.make_room();
         self.lanes.order(&effect.inputs, &effect.outputs);
-        let slots = watches.into_iter().fold(0, |slots, watch| slots | self.faults.watch(watch));
+        let slots: Vec<_> = watches.into_iter().map(|watch| self.faults.watch(watch)).collect();
         let _span = tracing::trace_span!("launch", op = effect.op, variant = effect.note.variant).entered();
         let mut meter = self.meter.take();
-        let ran = self.record(&effect, slots, |runner| {
-            let launch = || runner.launch(&effect, slots, kernels);
+        let ran = self.record(&effect, set_of(&slots), |runner| {
+            let launch = || runner.launch(&effect, &slots, kernels);
             match &mut meter {
                 Some(meter) => meter.measure(runner.client(), &effect, runner.track.lane, launch),
                 None => launch().map(drop),
@@ -117,10 +122,11 @@ impl Runner {
         let all: Vec<_> = twins.iter().filter(|_| started).map(|job| job.effect.again()).collect();
         let mut flags = Kept::default();
         let record = |Job { effect, watches, kernels }| {
-            let slots = watches
+            let slots: Vec<_> = watches
                 .into_iter()
-                .try_fold(0, |slots, watch| Some(slots | self.faults.keep(watch, &mut flags)?))?;
-            self.launch(&effect, slots, kernels).ok().map(|_| (effect, slots))
+                .map(|watch| self.faults.keep(watch, &mut flags))
+                .collect::<Option<_>>()?;
+            self.launch(&effect, &slots, kernels).ok().map(|_| (effect, set_of(&slots)))
         };
         let effects: Option<Vec<_>> = started.then(|| twins.into_iter().map(record).collect()).flatten();
         // This also ends a capture that was only prepared.
@@ -157,6 +163,17 @@ impl Runner {
             self.lanes.order(&[], slice::from_ref(storage));
             let handle = storage.allocate_lasting(self.client(), contents);
             self.client().check([handle]).map_err(|error| failed("tensor", error))
+        })
+    }
+
+    /// Replaces all of `storage`.
+    pub fn write(&mut self, storage: &Arc<Storage>, mut contents: Vec<u8>) -> Result<()> {
+        guarded("write", || {
+            self.lanes.order(&[], slice::from_ref(storage));
+            let handle = storage.allocate(self.client());
+            contents.resize(storage.padded_bytes().min(handle.size_in_used() as usize), 0);
+            self.client().write(handle, Bytes::from_bytes_vec(contents));
+            self.client().check([handle]).map_err(|error| failed("write", error))
         })
     }
 
@@ -197,32 +214,39 @@ impl Runner {
         }
     }
 
-    fn launch(&self, effect: &Effect, slots: Slots, kernels: Kernels) -> Result<Launched, String> {
+    fn launch(&self, effect: &Effect, slots: &[usize], kernels: Kernels) -> Result<Launched, String> {
         let (client, mut launched) = (self.client(), Launched::default());
+        let buffers = Buffers { effect, flags: self.faults.flags(), slots };
         let launch = || {
-            if slots != 0 {
+            if !slots.is_empty() {
                 self.faults.prepare(client);
             }
-            for storage in effect.inputs.iter().chain(&effect.scratch) {
+            for storage in effect.buffers() {
                 storage.allocate(client);
             }
-            let handles: Vec<_> = effect.outputs.iter().map(|output| output.allocate(client)).collect();
             // A later launch would wipe CubeCL's record of a failure, so each is checked.
+            let outputs = || effect.outputs.iter().map(|output| output.allocate(client));
             let check = || match client.is_capturing() {
                 true => Ok(()),
-                false => client.check(handles.iter().copied()).map_err(|error| error.to_string()),
+                false => client.check(outputs()).map_err(|error| error.to_string()),
             };
             match kernels {
                 Kernels::Fresh(kernels) => kernels.into_iter().try_for_each(|kernel| {
-                    launched.count(|| {
-                        kernel(client);
-                        check()
+                    launched.count(|| match self.cores {
+                        Some(cores) => cores.launch(client, kernel, buffers),
+                        None => {
+                            kernel(client);
+                            check()
+                        }
                     })
                 }),
-                Kernels::Packed(packed) => packed.iter().try_for_each(|one| {
-                    launched.count(|| {
-                        one.launch(client, effect);
-                        check()
+                Kernels::Packed(packed) => packed.all.iter().try_for_each(|one| {
+                    launched.count(|| match self.cores {
+                        Some(cores) => cores.launch_packed(client, one, buffers),
+                        None => {
+                            one.launch(client, buffers);
+                            check()
+                        }
                     })
                 }),
             }

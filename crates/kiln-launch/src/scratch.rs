@@ -24,6 +24,11 @@ impl Scratch {
         self.len / N::value() / CUBE_DIM as usize * UNIT_POS as usize
     }
 
+    /// All of it, for a prefetch.
+    pub fn buffer(&self) -> &[f32] {
+        &self.values
+    }
+
     /// Value number `at`.
     pub fn get(&self, at: usize) -> f32 {
         self.values[at]

@@ -8,7 +8,12 @@ use std::sync::{
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
 
-use crate::{Error, faults::Slots, lanes::Uses, packed::stand_in};
+use crate::{
+    Error,
+    faults::Slots,
+    lanes::Uses,
+    packed::{posed, stand_in},
+};
 
 /// Buffers are padded to this many bytes, and reads start at a multiple of it: wgpu copies whole
 /// words only.
@@ -45,6 +50,15 @@ pub(crate) struct Storage {
     handle: OnceLock<Handle>,
     health: Mutex<Health>,
     uses: Mutex<Uses>,
+    #[cfg(feature = "cpu")]
+    pub pinned: OnceLock<Pinned>,
+}
+
+/// Where a buffer lies in the host's memory, and what keeps CubeCL from moving it.
+#[cfg(feature = "cpu")]
+pub(crate) struct Pinned {
+    pub address: usize,
+    pub _guard: Mutex<Box<dyn Send>>,
 }
 
 impl Storage {
@@ -56,6 +70,8 @@ impl Storage {
             handle: OnceLock::new(),
             health: Mutex::default(),
             uses: Mutex::default(),
+            #[cfg(feature = "cpu")]
+            pinned: OnceLock::new(),
         })
     }
 
@@ -115,7 +131,13 @@ impl Storage {
     /// The buffer of an argument of the launch in progress.
     pub fn bound(&self) -> Handle {
         let handle = stand_in(self).or_else(|| self.handle.get().cloned());
-        handle.expect("a kernel takes only its operator's inputs, output and scratch")
+        posed(handle.expect("a kernel takes only its operator's inputs, output and scratch"))
+    }
+
+    /// CubeCL's name for the buffer, if it has been allocated.
+    #[cfg(feature = "cpu")]
+    pub fn id(&self) -> Option<cubecl_runtime::memory_management::ManagedMemoryId> {
+        self.handle.get().map(|handle| handle.memory.descriptor().id)
     }
 
     /// The stream that allocated it, if one has.

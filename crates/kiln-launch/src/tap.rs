@@ -52,7 +52,16 @@ impl Tap {
     /// A tap that poses as a device with these properties.
     pub fn new(properties: DeviceProperties, target: TargetProperties) -> Self {
         static TAPS: AtomicU16 = AtomicU16::new(0);
-        let id = DeviceId { type_id: TAP_TYPE, index_id: TAPS.fetch_add(1, Relaxed) };
+        Self::at(DeviceId { type_id: TAP_TYPE, index_id: TAPS.fetch_add(1, Relaxed) }, properties, target)
+    }
+
+    /// A tap that poses as the device of `client`, on that one's thread. There can be only one.
+    #[cfg(feature = "cpu")]
+    pub(crate) fn beside(client: &Client) -> Self {
+        Self::at(client.service_id().device, client.properties().clone(), client.target_properties().clone())
+    }
+
+    fn at(id: DeviceId, properties: DeviceProperties, target: TargetProperties) -> Self {
         let (service, logger) = (ServiceId::of::<Recorder>(id), Arc::new(ServerLogger::default()));
         let (utilities, _) = ServerUtilities::init(service, "tap", properties, target, logger, Unpadded);
         let launches = Arc::<Mutex<_>>::default();

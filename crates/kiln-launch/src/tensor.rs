@@ -109,6 +109,20 @@ impl Tensor {
         Ok(self.view(Layout::contiguous(&[self.storage.bytes / self.dtype.size()])?))
     }
 
+    /// Queues an upload of `values` in place of all its elements, with no new buffer: so a
+    /// [`Recording`](crate::Recording) gets its inputs. It must be row-major, and all of its buffer.
+    pub fn write<T: Element>(&self, values: &[T]) -> Result<()> {
+        let check = Check("write");
+        check.dtype("self", self, &[T::DTYPE])?;
+        check.shape(values.len() == self.numel(), || {
+            format!("shape {:?} holds {} values, but {} were given", self.shape(), self.numel(), values.len())
+        })?;
+        check.argument(self.layout.is_contiguous() && self.bytes() == self.storage.bytes, || {
+            format!("{:?} is not all of its buffer in order; copy a new tensor into it", self.layout)
+        })?;
+        self.context.queue().write(&self.storage, bytemuck::cast_slice(values).to_vec())
+    }
+
     /// Waits for the elements and gives them in row-major order. If the operator that wrote them
     /// failed, or any that it depends on, that failure is returned here.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {

@@ -1,19 +1,23 @@
 //! kiln's matrix products and convolutions.
 
 mod conv;
+mod embedding;
 mod linear;
 mod linear_backward;
 mod matmul;
 mod precision;
 mod product;
+mod quantized;
 mod weight;
 
 pub use conv::{Conv, ConvBackward};
+pub use embedding::Embedding;
 pub use kiln_tile::activation::Activation;
 pub use linear::Linear;
 pub use linear_backward::LinearBackward;
 pub use matmul::Matmul;
 pub use precision::Precision;
+pub use quantized::Quantization;
 pub use weight::Weight;
 
 use kiln_launch::{Args, Result};

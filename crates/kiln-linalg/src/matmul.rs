@@ -163,8 +163,8 @@ impl Op for Matmul {
         problem.settings()
     }
 
-    fn sample(&self, problem: &Problem, _: &str) -> Option<Fill> {
-        problem.sample()
+    fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
+        problem.sample(input)
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
@@ -173,9 +173,15 @@ impl Op for Matmul {
 }
 
 impl Listed for Matmul {
+    const VARIANTS: &[&str] = Kernel::FOR_TENSORS;
+
     fn from_args(args: &mut Args) -> Result<Self> {
         let precision = args.optional_attr("precision")?.unwrap_or_default();
-        Ok(Self { a: args.tensor("a")?, b: args.tensor("b")?, then: crate::then_from_args(args)?, precision })
+        let mut operand = |name: &str| match args.optional_attr(&format!("transpose_{name}"))? {
+            Some(true) => args.tensor(name)?.transpose(-2, -1),
+            _ => args.tensor(name),
+        };
+        Ok(Self { a: operand("a")?, b: operand("b")?, then: crate::then_from_args(args)?, precision })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -203,6 +209,8 @@ impl Listed for Matmul {
                 Case::new().filled("a", dtype, a, fill.clone()).filled("b", dtype, b, fill)
             };
             cases.extend([
+                transposed(case(dtype, &[2, 301, 530], &[2, 530, 70]), "ab"),
+                case(dtype, &[2, 33, 70], &[2, 70, 2100]),
                 // TF32 holds these exactly.
                 filled(dtype, &[70, 44], &[44, 136], Fill::Below(2048)).attr("precision", "reduced"),
                 filled(DType::I8, &[2, 70, 160], &[160, 96], Fill::Uniform(129.0)),
@@ -243,10 +251,36 @@ impl Listed for Matmul {
             cases.push(case(DType::BF16, &[1, 8192], &[8192, 8192]));
             return cases;
         }
-        let mut cases: Vec<_> = [256, 1024, 2048].map(|n| case(DType::F32, &[n, n], &[n, n])).into();
-        cases.push(case(DType::F32, &[32, 128, 64], &[32, 64, 128]));
-        cases
+        let sized = |[m, k, n]: [usize; 3]| case(DType::F32, &[m, k], &[k, n]);
+        let squares = [64, 128, 256, 512, 1024, 2048, 4096].map(|n| sized([n; 3]));
+        let primes = [[127; 3], [1021, 769, 1291]].map(sized);
+        let few_rows = [1, 4, 16, 64].map(|m| sized([m, 2048, 8192]));
+        let layouts = ["a", "b", "ab"].map(|names| transposed(sized([1024; 3]), names));
+        let batches = [[32, 128, 64, 128], [256, 32, 32, 32]]
+            .map(|[batch, m, k, n]| case(DType::F32, &[batch, m, k], &[batch, k, n]));
+        // The layers of a 135M and of a 7B model.
+        let layers =
+            [[512, 576, 1536], [512, 1536, 576], [16, 4096, 4096], [256, 4096, 11008], [256, 11008, 4096]];
+        [
+            &squares[..],
+            &primes,
+            &few_rows,
+            &layouts,
+            &batches,
+            &layers.map(|sides| transposed(sized(sides), "b")),
+        ]
+        .concat()
     }
+}
+
+/// The same product, with the operands that `names` has the letters of stored as their transposes.
+fn transposed(mut case: Case, names: &str) -> Case {
+    for input in case.inputs.iter_mut().filter(|input| names.contains(input.name)) {
+        let rank = input.shape.len();
+        input.shape.swap(rank - 2, rank - 1);
+        case.attrs.insert(format!("transpose_{}", input.name), true.into());
+    }
+    case
 }
 
 fn case(dtype: DType, a: &[usize], b: &[usize]) -> Case {

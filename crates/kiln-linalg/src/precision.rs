@@ -12,5 +12,8 @@ pub enum Precision {
     Full,
     /// Tensor cores may cut `f32` operands to TF32's 11 significant bits. Each term of a sum is then off
     /// by up to 2^-9 of its size.
+    ///
+    /// Against a quantized weight, an x86 processor rounds each 32 neighbouring activations to int8, after any
+    /// norm's weights. Each is then off by up to 1/254 of the largest among them, and an infinite one gives NaN.
     Reduced,
 }

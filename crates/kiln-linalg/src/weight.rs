@@ -1,17 +1,27 @@
-//! The weight of a linear layer, as it is or laid out for the device.
+//! The weight of a linear layer: as it is, laid out for the device, or quantized.
 
 use kiln_array::Cast;
-use kiln_launch::{Check, DeviceKind, Result, Tensor};
+use kiln_launch::{Check, Context, DType, DeviceKind, Layout, Result, Tensor};
 
-use crate::product::Right;
+use crate::{Quantization, product::Right};
 
-/// The weight of a [`Linear`](crate::Linear): a tensor, or a packed copy of one. It is
+/// The rows in a quantized panel on a GPU: a word of each fills the least that it reads from memory.
+pub(crate) const GPU_PANEL: usize = 8;
+
+/// The weight of a [`Linear`](crate::Linear): a tensor, a packed copy of one, or quantized blocks. It is
 /// [outputs, inputs], or for a gated layer [2, outputs, inputs].
 #[derive(Clone, Debug)]
 pub struct Weight {
     tensor: Tensor,
-    /// The number of outputs, if `tensor` holds panels.
-    packed_outputs: Option<usize>,
+    /// What `tensor` stands for, if it is [panel, part, input or word, lane].
+    panels: Option<Panels>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Panels {
+    pub outputs: usize,
+    pub inputs: usize,
+    pub format: Option<Quantization>,
 }
 
 impl Weight {
@@ -24,7 +34,7 @@ impl Weight {
     pub fn pack(weight: &Tensor) -> Result<Self> {
         let check = Check("pack_weight");
         check.float("weight", weight)?;
-        let [parts, outputs, inputs] = dims(check, weight)?;
+        let [parts, outputs, inputs] = dims(check, weight.shape())?;
         let (context, dtype) = (weight.context(), weight.dtype());
         let copy = |from: &Tensor, to: &Tensor| context.run(&Cast::new(from, dtype), Some(to), None);
         if let DeviceKind::Gpu(_) = context.device().kind {
@@ -40,7 +50,57 @@ impl Weight {
             let rows = rows.reshape([parts, range.len(), width, inputs])?.transpose(0, 1)?;
             copy(&rows.transpose(2, 3)?, &panels.slice(0, range)?.slice(3, 0..width)?)?;
         }
-        Ok(Self { tensor: panels, packed_outputs: Some(outputs) })
+        Ok(Self { tensor: panels, panels: Some(Panels { outputs, inputs, format: None }) })
+    }
+
+    /// Uploads a quantized weight of `shape`. `blocks` has its rows byte for byte as in a GGUF file.
+    ///
+    /// The host puts the bits in the order that the device reads fastest, and rounds nothing. They take as much
+    /// memory as in the file, or for the `_K` formats up to 3% more.
+    pub fn quantized(
+        context: &Context,
+        blocks: &[u8],
+        format: Quantization,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let check = Check("quantized_weight");
+        let ([parts, outputs, inputs], len) = (dims(check, shape)?, format.block_len());
+        let wanted = Layout::contiguous(shape)?.numel() / len * format.block_bytes();
+        check.shape(inputs > 0 && inputs.is_multiple_of(len), || {
+            format!("a row has {inputs} weights, but must be one or more whole {format} blocks of {len}")
+        })?;
+        check.shape(blocks.len() == wanted, || {
+            format!(
+                "shape {shape:?} takes {wanted} bytes of {format} blocks, but {} were given",
+                blocks.len()
+            )
+        })?;
+        let lanes = match context.device().kind {
+            DeviceKind::Cpu(_) => context.device().lanes(),
+            DeviceKind::Gpu(_) => GPU_PANEL,
+        };
+        let (words, row_bytes) = (format.row_words(inputs), inputs / len * format.block_bytes());
+        let packed = [outputs.div_ceil(lanes), parts, words, lanes];
+        let mut bytes = vec![0; Layout::contiguous(&packed)?.numel() * size_of::<u32>()];
+        let (all, mut row) = (bytes.as_chunks_mut().0, Vec::new());
+        for (index, blocks) in blocks.chunks(row_bytes).enumerate() {
+            let (part, output) = (index / outputs, index % outputs);
+            row.clear();
+            row.resize(words, 0);
+            format.repack(blocks, &mut row);
+            let panel = &mut all[(output / lanes * parts + part) * words * lanes..];
+            panel
+                .chunks_exact_mut(lanes)
+                .zip(&row)
+                .for_each(|(line, word)| line[output % lanes] = word.to_ne_bytes());
+        }
+        let tensor = context.tensor_from_bytes(bytes, &packed, DType::I32)?;
+        Ok(Self { tensor, panels: Some(Panels { outputs, inputs, format: Some(format) }) })
+    }
+
+    /// Its size on the device, in bytes.
+    pub fn bytes(&self) -> usize {
+        self.tensor.bytes()
     }
 
     pub(crate) fn tensor(&self) -> &Tensor {
@@ -49,12 +109,11 @@ impl Weight {
 
     /// The weight as the right operand of a product, and its number of parts.
     pub(crate) fn right(&self, check: Check) -> Result<(Right, usize)> {
-        match self.packed_outputs {
-            Some(columns) => {
-                Ok((Right::Panels { panels: self.tensor.clone(), columns }, self.tensor.shape()[1]))
-            }
+        match self.panels {
+            Some(panels) => Ok((Right::Panels(self.tensor.clone(), panels), self.tensor.shape()[1])),
             None => {
-                let [parts, ..] = dims(check, &self.tensor)?;
+                check.float("weight", &self.tensor)?;
+                let [parts, ..] = dims(check, self.tensor.shape())?;
                 Ok((Right::Matrices(self.tensor.transpose(-2, -1)?), parts))
             }
         }
@@ -62,18 +121,16 @@ impl Weight {
 }
 
 /// The parts, outputs and inputs of a weight.
-fn dims(check: Check, weight: &Tensor) -> Result<[usize; 3]> {
-    match *weight.shape() {
-        [2, outputs, inputs] => Ok([2, outputs, inputs]),
-        _ => {
-            check.dims("weight", weight, ["outputs", "inputs"]).map(|[outputs, inputs]| [1, outputs, inputs])
-        }
-    }
+fn dims(check: Check, shape: &[usize]) -> Result<[usize; 3]> {
+    check.shape(matches!(shape, [2, _, _] | [_, _]), || {
+        format!("`weight` has shape {shape:?}, but must be [outputs, inputs]")
+    })?;
+    Ok([shape.len() - 1, shape[shape.len() - 2], shape[shape.len() - 1]])
 }
 
 impl From<&Tensor> for Weight {
     fn from(tensor: &Tensor) -> Self {
-        Self { tensor: tensor.clone(), packed_outputs: None }
+        Self { tensor: tensor.clone(), panels: None }
     }
 }
 

@@ -7,6 +7,7 @@ mod grad_norm;
 mod norm;
 mod pool;
 mod rope;
+mod sample;
 mod softmax;
 mod swiglu;
 
@@ -17,6 +18,7 @@ pub use grad_norm::GradNorm;
 pub use norm::{GroupNorm, GroupNormBackward, LayerNorm, Norm, NormBackward, RmsNorm};
 pub use pool::{Pool, PoolBackward, Pooling};
 pub use rope::{Pairing, Rope, RopeBackward};
+pub use sample::Sample;
 pub use softmax::{Softmax, SoftmaxBackward};
 pub use swiglu::{SwiGlu, SwiGluBackward};
 

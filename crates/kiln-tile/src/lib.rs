@@ -6,6 +6,7 @@
 
 pub mod activation;
 pub mod axis;
+pub mod cpu;
 mod cuda;
 pub mod elementwise;
 pub mod expr;

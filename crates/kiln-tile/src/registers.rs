@@ -14,6 +14,13 @@ pub fn tile_rows(registers: usize) -> usize {
     (registers.saturating_sub(4) / 2).clamp(1, MAX_TILE_ROWS)
 }
 
+/// The rows of the tile that gets through `rows` rows soonest, if a step costs as much as `overhead` rows more. It is
+/// one of few sizes, since each is compiled anew.
+pub fn fitting_tile_rows(rows: usize, most: usize, overhead: usize) -> usize {
+    let sizes = [most, (4 * most).div_ceil(7), 4, 2, 1].map(|size| size.min(most));
+    sizes.into_iter().min_by_key(|size| rows.div_ceil(*size) * (size + overhead)).unwrap_or(most)
+}
+
 /// The left operand of a tile, in scratch memory: element (row, k) is value number
 /// `start + row * row_stride + k * depth_stride`.
 #[derive(CubeType)]
@@ -40,6 +47,36 @@ pub fn multiply_add<N: Size>(
         for row in 0..tile.len() {
             let value = Vector::new(scratch.get(column + row * left.row_stride));
             tile[row] = fma(value, vector, tile[row]);
+        }
+    }
+}
+
+/// The vectors of scratch memory that [`transpose()`] works in, for each lane.
+pub const TRANSPOSE_ROOM: usize = 2;
+
+/// Writes the transpose of the `N` vectors at `room` to those from `to` on. It spoils the room.
+///
+/// Each pass interleaves the first half of the vectors with the second, which turns the bits of an element's
+/// position by one place.
+#[cube]
+pub fn transpose<N: Size>(scratch: &mut Scratch, room: usize, to: usize) {
+    let lanes = N::value();
+    let passes = comptime!(lanes.ilog2() as usize);
+    for pass in 0..passes {
+        let from = room + pass % 2 * lanes;
+        let into = select(pass + 1 == passes, to, room + (pass + 1) % 2 * lanes);
+        for pair in 0..comptime!(lanes / 2) {
+            let (a, b) = (scratch.read::<N>(from + pair), scratch.read::<N>(from + pair + lanes / 2));
+            #[unroll]
+            for half in 0..2usize {
+                let mut mixed = Vector::<f32, N>::empty();
+                #[unroll]
+                for lane in 0..comptime!(lanes / 2) {
+                    mixed.insert(comptime!(2 * lane), a.extract(comptime!(half * lanes / 2 + lane)));
+                    mixed.insert(comptime!(2 * lane + 1), b.extract(comptime!(half * lanes / 2 + lane)));
+                }
+                scratch.write::<N>(into + 2 * pair + half, mixed);
+            }
         }
     }
 }

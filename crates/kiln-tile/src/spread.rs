@@ -87,7 +87,6 @@ pub struct Span {
 pub fn share(count: usize, #[comptime] spread: Spread) -> Span {
     match spread {
         Spread::Cores => {
-            pin_units_to_cores(count);
             let unit = UNIT_POS as usize;
             let units = CUBE_DIM as usize;
             // Not `count * unit / units`, which overflows 32 bits on many cores.
@@ -96,17 +95,5 @@ pub fn share(count: usize, #[comptime] spread: Spread) -> Span {
             Span { start, end: start + each + usize::cast_from(unit < extra), step: 1usize }
         }
         Spread::Units => Span { start: ABSOLUTE_POS, end: count, step: CUBE_COUNT * CUBE_DIM as usize },
-    }
-}
-
-/// Makes CubeCL's CPU runtime give each unit its own core.
-///
-/// It does so only for kernels that hold a barrier. Others go to the shortest queue, and once
-/// launches overlap that is often the same one for two units. The barrier is all but never
-/// reached, and then by every unit.
-#[cube]
-pub fn pin_units_to_cores(count: usize) {
-    if count == 0xffff_ffffusize {
-        sync_cube();
     }
 }

@@ -144,10 +144,6 @@ fn probe_kernel<N: Size>(
     if comptime!(shape == Shape::Cores) {
         first = unit * groups * CHAINS;
         step = 1usize;
-        // CubeCL gives each unit a core of its own only in a kernel that holds a barrier.
-        if groups == 0 {
-            sync_cube();
-        }
     }
     let mut sums = Array::<Vector<f32, N>>::new(CHAINS);
     let mut values = Array::<Vector<f32, N>>::new(CHAINS);

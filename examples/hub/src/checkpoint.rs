@@ -1,159 +1,121 @@
-//! Weights in safetensors files, whole or in shards. Tensors are read one at a time, so the file is
-//! never in memory beside the device's copy.
+//! A model's weights in their files. Tensors are read one at a time, so a file is never in memory beside the
+//! device's copy.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
+    fmt,
     fs::File,
     io::{Read, Seek, SeekFrom},
     path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use kiln::{DType, Session, Tensor};
-use safetensors::{
-    Dtype,
-    tensor::{Metadata, TensorInfo},
-};
-use serde::Deserialize;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kiln::{DType, Session, Tensor, ops::Quantization};
 
-use crate::Source;
+use crate::{Source, safetensors};
 
-const WHOLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+/// How the values of a tensor are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    /// One by one.
+    Floats(DType),
+    /// In quantized blocks.
+    Blocks(Quantization),
+}
 
-/// The format's own limit on the size of a header.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Floats(dtype) => dtype.fmt(f),
+            Self::Blocks(format) => format.fmt(f),
+        }
+    }
+}
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
+/// A tensor as its file has it.
+pub struct Stored {
+    /// What its bytes mean.
+    pub encoding: Encoding,
+    /// Its rows, one after another.
+    pub bytes: Vec<u8>,
 }
 
 /// Where a tensor's bytes lie.
-struct Entry {
-    path: PathBuf,
-    /// The length of the file's header, from whose end offsets count.
-    header: u64,
-    info: TensorInfo,
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub path: PathBuf,
+    pub start: u64,
+    pub len: usize,
+    pub shape: Vec<usize>,
+    /// Or else what it is, and why that is of no use.
+    pub encoding: Result<Encoding, String>,
 }
 
-/// The tensors of a model that have not been taken yet.
-pub struct Checkpoint {
-    entries: BTreeMap<String, Entry>,
-}
+pub(crate) type Entries = BTreeMap<String, Entry>;
+
+/// The tensors of a model that have not been taken yet. Several threads may take them at once.
+pub struct Checkpoint(pub(crate) Mutex<Entries>);
 
 impl Checkpoint {
-    /// Reads every header, and checks it against the length of its file.
+    /// The safetensors files of `source`. Every header is checked against the length of its file.
     pub fn open(source: &Source) -> Result<Self> {
-        let names: BTreeSet<String> = match source.find(WHOLE)? {
-            Some(_) => [WHOLE.to_string()].into(),
-            None => {
-                let index: Option<Index> = source.json(INDEX)?;
-                let index = index.with_context(|| source.lacks(&format!("{WHOLE} or {INDEX}")))?;
-                index.weight_map.into_values().collect()
-            }
-        };
-        let mut entries = BTreeMap::new();
-        for name in names {
-            let path = source.find(&name)?.with_context(|| source.lacks(&name))?;
-            let file = File::open(&path).with_context(|| source.unreadable(&name))?;
-            let (header, metadata) =
-                read_header(file).with_context(|| format!("{} is damaged", path.display()))?;
-            for (tensor, info) in metadata.tensors() {
-                ensure!(
-                    !entries.contains_key(&tensor),
-                    "the tensor `{tensor}` is in {name} and in another shard"
-                );
-                entries.insert(tensor, Entry { path: path.clone(), header, info: info.clone() });
-            }
-        }
-        Ok(Self { entries })
+        Ok(Self(safetensors::entries(source)?.into()))
     }
 
     /// Whether it has the tensor `name`.
     pub fn has(&self, name: &str) -> bool {
-        self.entries.contains_key(name)
+        self.entries().contains_key(name)
     }
 
     /// The names of the tensors that have not been taken.
     pub fn remaining(self) -> impl Iterator<Item = String> {
-        self.entries.into_keys()
+        std::mem::take(&mut *self.entries()).into_keys()
+    }
+
+    /// Reads the tensor `name`, which must have `shape`.
+    pub fn read(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+        let entry =
+            self.entries().remove(name).with_context(|| format!("the checkpoint has no tensor `{name}`"))?;
+        ensure!(
+            entry.shape == shape,
+            "the tensor `{name}` has shape {:?}, but the configuration implies {shape:?}",
+            entry.shape
+        );
+        let encoding = entry.encoding.clone().map_err(|what| anyhow!("the tensor `{name}` is {what}"))?;
+        let bytes =
+            entry.read().with_context(|| format!("cannot read `{name}` from {}", entry.path.display()))?;
+        Ok(Stored { encoding, bytes })
     }
 
     /// Uploads the tensor `name`, whatever its shape.
-    pub fn take_one(&mut self, session: &Session, name: &str) -> Result<Tensor> {
-        let shape = self.entries.get(name).map_or(Vec::new(), |entry| entry.info.shape.clone());
-        let (rows, row) = shape.split_first().unwrap_or((&1, &[]));
-        self.take(session, &[(name.into(), *rows)], row)
+    pub fn take(&self, session: &Session, name: &str) -> Result<Tensor> {
+        let shape = self.entries().get(name).map_or(Vec::new(), |entry| entry.shape.clone());
+        self.read(name, &shape)?.upload(session, &shape).with_context(|| format!("cannot load `{name}`"))
     }
 
-    /// Uploads the tensors `parts`, each given with its number of rows, stacked into one. `row` is
-    /// the shape of a row.
-    pub fn take(&mut self, session: &Session, parts: &[(String, usize)], row: &[usize]) -> Result<Tensor> {
-        let mut bytes = Vec::new();
-        let mut common = None;
-        for (name, rows) in parts {
-            let entry = self
-                .entries
-                .remove(name)
-                .with_context(|| format!("the checkpoint has no tensor `{name}`"))?;
-            let (found, wanted) = (&entry.info.shape, [&[*rows], row].concat());
-            ensure!(
-                *found == wanted,
-                "the tensor `{name}` has shape {found:?}, but config.json implies {wanted:?}"
-            );
-            let dtype = match entry.info.dtype {
-                Dtype::F32 => DType::F32,
-                Dtype::F16 => DType::F16,
-                Dtype::BF16 => DType::BF16,
-                other => bail!("the tensor `{name}` is {other}, but only F32, F16 and BF16 are supported"),
-            };
-            let first = *common.get_or_insert(dtype);
-            ensure!(dtype == first, "the tensor `{name}` is {dtype}, but `{}` is {first}", parts[0].0);
-            entry
-                .append_to(&mut bytes)
-                .with_context(|| format!("cannot read `{name}` from {}", entry.path.display()))?;
+    fn entries(&self) -> MutexGuard<'_, Entries> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Stored {
+    /// Its floats, as a tensor of `shape`.
+    pub fn upload(self, session: &Session, shape: &[usize]) -> Result<Tensor> {
+        match self.encoding {
+            Encoding::Floats(dtype) => Ok(session.tensor_from_bytes(self.bytes, shape, dtype)?),
+            Encoding::Blocks(format) => bail!("it is {format}, but only a matrix may be quantized"),
         }
-        let shape = [&[parts.iter().map(|(_, rows)| rows).sum()], row].concat();
-        let tensor = session.tensor_from_bytes(bytes, shape, common.context("no tensor was asked for")?);
-        tensor.with_context(|| format!("cannot load `{}`", parts[0].0))
     }
 }
 
 impl Entry {
-    fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        let (start, end) = self.info.data_offsets;
-        let mut file = File::open(&self.path)?;
-        file.seek(SeekFrom::Start(self.header + start as u64))?;
-        bytes.try_reserve_exact(end - start)?;
-        let read = file.take((end - start) as u64).read_to_end(bytes)?;
-        ensure!(read == end - start, "the file has become shorter");
-        Ok(())
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let (mut file, mut bytes) = (File::open(&self.path)?, Vec::new());
+        file.seek(SeekFrom::Start(self.start))?;
+        bytes.try_reserve_exact(self.len)?;
+        let read = file.take(self.len as u64).read_to_end(&mut bytes)?;
+        ensure!(read == self.len, "the file has become shorter");
+        Ok(bytes)
     }
-}
-
-/// The length of a file's header, and what it says.
-fn read_header(mut file: File) -> Result<(u64, Metadata)> {
-    let size = file.metadata()?.len();
-    let mut prefix = [0; 8];
-    ensure!(size >= 8, "it is cut short: {size} bytes cannot hold a header");
-    file.read_exact(&mut prefix)?;
-    ensure!(&prefix != b"version ", "it is a Git LFS pointer; run `git lfs pull`");
-    let length = u64::from_le_bytes(prefix);
-    ensure!(
-        length <= size - 8,
-        "it is cut short or no safetensors file: it has {size} bytes, and its header claims {length}"
-    );
-    ensure!(
-        length <= MAX_HEADER_BYTES,
-        "its header of {length} bytes is past the limit of {MAX_HEADER_BYTES}"
-    );
-    let mut json = vec![0; length as usize];
-    file.read_exact(&mut json)?;
-    // Parsing also checks that the tensors tile the data, and that each has the size of its shape.
-    let metadata: Metadata = serde_json::from_slice(&json).context("its header is invalid")?;
-    let wanted = (8 + length).saturating_add(metadata.data_len() as u64);
-    let fault = if size < wanted { "cut short" } else { "too long" };
-    ensure!(size == wanted, "it is {fault}: it has {size} bytes, and its header describes {wanted}");
-    Ok((8 + length, metadata))
 }

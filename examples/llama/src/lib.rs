@@ -1,21 +1,30 @@
-//! A Llama-architecture language model on kiln's kernels.
+//! A language model of the Llama family on kiln's kernels.
 //!
-//! A [`Source`] finds the files, [`Model`] loads the weights, a [`Sequence`] turns tokens into
-//! logits, and a [`Sampler`] picks the next token. [`Text`] goes between strings and tokens.
+//! A [`Source`] finds the files, and [`Model`] loads the weights. A [`Batch`] turns the tokens of its sequences into
+//! logits, a [`Sampler`] picks the next ones, and a [`Generation`] does both until every prompt has its answer.
+//! [`Text`] goes between strings and tokens.
 
+mod batch;
 mod config;
+mod generation;
+mod load;
 mod model;
+mod pass;
+mod quantize;
 mod rope;
 mod sampler;
-mod sequence;
+mod source;
 mod stream;
 mod text;
 
+pub use batch::Batch;
 pub use config::Config;
-pub use kiln_hub::Source;
+pub use generation::{End, Generation, Token};
 pub use model::{Model, Size};
-pub use sampler::Sampler;
-pub use sequence::Sequence;
+pub use pass::Arithmetic;
+pub use quantize::Quantize;
+pub use sampler::{Sampler, Sampling};
+pub use source::Source;
 pub use stream::Stream;
 pub use text::Text;
 

@@ -34,18 +34,19 @@ pub struct Model {
 impl Layer {
     fn load(
         session: &Session,
-        checkpoint: &mut Checkpoint,
+        checkpoint: &Checkpoint,
         [conv, norm]: [String; 2],
         stride: usize,
     ) -> Result<Self> {
-        let weight = checkpoint.take_one(session, &format!("{conv}.weight"))?;
+        let weight = checkpoint.take(session, &format!("{conv}.weight"))?;
         ensure!(
             weight.rank() == 4,
             "`{conv}.weight` has shape {:?}, but must have 4 dimensions",
             weight.shape()
         );
         let [scale, shift, mean, variance] = ["weight", "bias", "running_mean", "running_var"].map(|name| {
-            checkpoint.take(session, &[(format!("{norm}.{name}"), weight.shape()[0])], &[]).map(Expr::from)
+            let shape = &weight.shape()[..1];
+            checkpoint.read(&format!("{norm}.{name}"), shape)?.upload(session, shape).map(Expr::from)
         });
         let scale = scale? * (variance? + EPS).rsqrt();
         let run = |expr| session.run(&Map::new(expr).dtype(DType::F32));
@@ -61,7 +62,7 @@ impl Layer {
 }
 
 impl Block {
-    fn load(session: &Session, checkpoint: &mut Checkpoint, name: &str, stride: usize) -> Result<Self> {
+    fn load(session: &Session, checkpoint: &Checkpoint, name: &str, stride: usize) -> Result<Self> {
         // The first 3x3 layer takes the stride: in a bottleneck that is the second of three.
         let count = if checkpoint.has(&format!("{name}.conv3.weight")) { 3 } else { 2 };
         let layer = |at| {
@@ -92,7 +93,7 @@ impl Block {
 impl Model {
     /// Uploads the weights of `source`.
     pub fn load(session: &Session, source: &Source) -> Result<Self> {
-        let checkpoint = &mut Checkpoint::open(source)?;
+        let checkpoint = &Checkpoint::open(source)?;
         let stem = Layer::load(session, checkpoint, ["conv1", "bn1"].map(String::from), 2)?;
         let mut blocks = Vec::new();
         for stage in 1..=4 {
@@ -108,7 +109,7 @@ impl Model {
                 )?);
             }
         }
-        let [weight, bias] = ["fc.weight", "fc.bias"].map(|name| checkpoint.take_one(session, name));
+        let [weight, bias] = ["fc.weight", "fc.bias"].map(|name| checkpoint.take(session, name));
         Ok(Self { session: session.clone(), stem, blocks, head: [weight?, bias?] })
     }
 

@@ -70,6 +70,11 @@ impl<E: Numeric> View<E> {
         settled(address + rest * self.strides[inner])
     }
 
+    /// The buffer that addresses count from, for a prefetch. Its elements may really be vectors.
+    pub fn buffer(&self) -> &[E] {
+        &self.data
+    }
+
     /// Whether the elements of a row are apart from each other.
     pub fn is_strided(&self) -> comptime_type!(bool) {
         comptime!(matches!(self.access, Access::Strided | Access::Repeated))

@@ -1,4 +1,4 @@
-//! The few rows that `stream` and `dots` take at once.
+//! The few rows that `dots` and `panel_cubes` take at once.
 
 use cubecl::prelude::*;
 use kiln_launch::View;

@@ -1,5 +1,6 @@
 //! The product that `matmul` and `linear` both come down to.
 
+mod bytes;
 mod columns;
 mod cores;
 mod dots;
@@ -8,6 +9,8 @@ mod exact;
 mod group;
 mod hopper;
 mod mma;
+mod packing;
+mod panel_cubes;
 mod pipeline;
 mod plans;
 mod prologue;
@@ -26,7 +29,7 @@ use kiln_tile::{
 pub use plans::Kernel;
 pub(crate) use prologue::Norm;
 
-use crate::{Activation, Precision};
+use crate::{Activation, Precision, Quantization, weight::Panels};
 
 /// The most rows for which the kernels that read the right operand once for every few rows are
 /// the first guess.
@@ -56,8 +59,8 @@ pub(crate) struct Operands {
 pub(crate) enum Right {
     /// [batch.., k, n], or if gated [part, k, n].
     Matrices(Tensor),
-    /// One matrix as [panel, part, k, lane].
-    Panels { panels: Tensor, columns: usize },
+    /// One matrix as [panel, part, k, lane], or with words of quantized weights in place of k.
+    Panels(Tensor, Panels),
 }
 
 impl Right {
@@ -65,12 +68,19 @@ impl Right {
     pub fn size(&self) -> (usize, usize) {
         match self {
             Self::Matrices(b) => (b.shape()[b.rank() - 2], b.shape()[b.rank() - 1]),
-            Self::Panels { panels, columns } => (panels.shape()[2], *columns),
+            Self::Panels(_, panels) => (panels.inputs, panels.outputs),
+        }
+    }
+
+    pub fn format(&self) -> Option<Quantization> {
+        match self {
+            Self::Matrices(_) => None,
+            Self::Panels(_, panels) => panels.format,
         }
     }
 
     fn tensor(&self) -> &Tensor {
-        let (Self::Matrices(tensor) | Self::Panels { panels: tensor, .. }) = self;
+        let (Self::Matrices(tensor) | Self::Panels(tensor, _)) = self;
         tensor
     }
 }
@@ -81,6 +91,17 @@ enum Order {
     AlongColumns,
     AlongDepth,
     Panels,
+    Quantized(Quantization),
+}
+
+impl Order {
+    fn format(self) -> Option<Quantization> {
+        if let Self::Quantized(format) = self { Some(format) } else { None }
+    }
+
+    fn is_in_panels(self) -> bool {
+        matches!(self, Self::Panels | Self::Quantized(_))
+    }
 }
 
 /// A checked product: `batch` times [m, k] by [k, n].
@@ -97,6 +118,8 @@ pub struct Problem {
     right: DType,
     /// What tensor cores would multiply, if they can do this product.
     mma_input: Option<MmaInput>,
+    /// Whether the left operand may be rounded to bytes.
+    may_round: bool,
     /// Whether the device has TMA, and it can load both operands.
     suits_tma: bool,
     activation: Activation,
@@ -119,12 +142,16 @@ impl Problem {
     /// What the tuner keeps apart.
     pub(crate) fn settings(&self) -> Vec<(&'static str, usize)> {
         let then = self.then.as_ref().map(|(program, _)| ("then", program.fingerprint()));
-        [("activation", self.activation as usize)].into_iter().chain(then).collect()
+        let format = self.order.format().map(|format| ("format", format as usize));
+        [("activation", self.activation as usize)].into_iter().chain(then).chain(format).collect()
     }
 
     /// Values that TF32 holds exactly, if it may be used: its rounding must not hide a fault from the tuner.
     /// Their sums are exact too, which an expression needs, since it can magnify any rounding.
-    pub(crate) fn sample(&self) -> Option<Fill> {
+    pub(crate) fn sample(&self, input: &str) -> Option<Fill> {
+        if input == "weight" && self.order.format().is_some() {
+            return Some(crate::quantized::cases::sample_words());
+        }
         (self.mma_input == Some(MmaInput::TF32) || self.then.is_some()).then_some(Fill::Below(3))
     }
 
@@ -161,7 +188,7 @@ impl Operands {
     pub fn problem(&self, shape: Vec<usize>, input_bytes: usize) -> Result<Problem> {
         let (k, n) = self.right.size();
         let (batch, order) = match &self.right {
-            Right::Panels { .. } => (1, Order::Panels),
+            Right::Panels(_, panels) => (1, panels.format.map_or(Order::Panels, Order::Quantized)),
             Right::Matrices(b) => {
                 let along_depth = b.layout().strides()[b.rank() - 1] != 1;
                 let order = if along_depth { Order::AlongDepth } else { Order::AlongColumns };
@@ -174,6 +201,7 @@ impl Operands {
         let reduced = (left == DType::F32 && self.precision == Precision::Reduced).then_some(MmaInput::TF32);
         let mma_input = MmaInput::exact(left).or(reduced).filter(|_| left == right && self.norm.is_none());
         let suits_tma = self.left.context().device().has_tma()
+            && !order.is_in_panels()
             && self.maps([64; 3], None)?.iter().all(|map| map.suits_hardware());
         let (activation, eps) = (self.activation, self.norm.as_ref().map(|norm| norm.eps));
         Ok(Problem {
@@ -186,6 +214,7 @@ impl Operands {
             order,
             right,
             mma_input,
+            may_round: self.precision == Precision::Reduced && order.format().is_some(),
             suits_tma,
             activation,
             eps,
@@ -220,7 +249,10 @@ impl Operands {
         let out = &out.reshape(self.result_shape())?;
         match *kernel {
             Kernel::Cores(blocks) => cores::launch(launch, self, problem, blocks, None, out),
-            Kernel::Stream => stream::launch(launch, self, problem, out),
+            Kernel::Stream(tile_rows) => stream::launch(launch, self, problem, tile_rows, out),
+            Kernel::Bytes(blocks) => bytes::launch(launch, self, problem, blocks, out),
+            Kernel::PanelCubes => panel_cubes::launch(launch, self, problem, out),
+            Kernel::Expanded => panel_cubes::launch_expanded(launch, self, problem, out),
             Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
             Kernel::Columns(split) => columns::launch(launch, self, problem, split, out),
             Kernel::Tiles(transfer, split) => tiles::launch(launch, self, problem, transfer, split, out),

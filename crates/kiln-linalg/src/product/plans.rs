@@ -1,23 +1,33 @@
 //! The kernels of a product, and the first guess among them.
 
-use kiln_launch::{Device, DeviceKind, Gpu, MmaInput, Plan, Variant, Wgmma, tensor_map::Transfer};
+use kiln_launch::{Cpu, Device, DeviceKind, Gpu, MmaInput, Plan, Variant, Wgmma, tensor_map::Transfer};
 use kiln_tile::team::{Team, Tiling};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FEW_ROWS, Order, Problem, columns, cores, dots, exact, hopper, mma, split::Split, stream, tiles,
+    FEW_ROWS, Order, Problem, bytes, columns, cores, dots, exact, hopper, mma, panel_cubes, split::Split,
+    stream, tiles,
 };
 
 /// The most rows for which the kernels for few rows are offered.
 const MAX_FEW_ROWS: usize = 16;
+
+/// The same for `stream`, which has a register tile. It is the first guess up to half of them.
+const MAX_STREAMED_ROWS: usize = 64;
 
 /// The kernels of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Kernel {
     /// CPU-shaped, for many rows.
     Cores(cores::Blocks),
-    /// CPU-shaped, for a few rows against vectors of columns.
-    Stream,
+    /// CPU-shaped, for a few rows against vectors of columns, with this many in a register tile.
+    Stream(usize),
+    /// CPU-shaped, for quantized weights and a left operand that is rounded to bytes.
+    Bytes(bytes::Blocks),
+    /// GPU-shaped, for a few rows against quantized weights.
+    PanelCubes,
+    /// For many rows against quantized weights on a GPU: the best guess for a copy in `f32`.
+    Expanded,
     /// For a few rows: a team for each dot product.
     Dots(Team),
     /// GPU-shaped, for a few rows against vectors of columns.
@@ -34,6 +44,9 @@ pub enum Kernel {
 
 impl Variant for Kernel {
     const NAMES: &[&str] = &[
+        "bytes",
+        "panel_cubes",
+        "expanded",
         "cores",
         "stream",
         "dot_cores",
@@ -54,7 +67,7 @@ impl Variant for Kernel {
         "exact_cubes",
     ];
     const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
-    const BASELINES: &[&str] = &["cores", "tiles", "exact_cores", "exact_cubes"];
+    const BASELINES: &[&str] = &["cores", "tiles", "panel_cubes", "exact_cores", "exact_cubes"];
     const CLAIMS: &[(&str, &[&str])] = &[
         ("tiles_tma", &["UTMALDG"]),
         ("mma", &["HMMA"]),
@@ -68,7 +81,10 @@ impl Variant for Kernel {
     fn name(&self) -> &'static str {
         match *self {
             Self::Cores(_) => "cores",
-            Self::Stream => "stream",
+            Self::Stream(_) => "stream",
+            Self::Bytes(_) => "bytes",
+            Self::PanelCubes => "panel_cubes",
+            Self::Expanded => "expanded",
             Self::Dots(Team::Core) => "dot_cores",
             Self::Dots(Team::Plane) => "dot_planes",
             Self::Dots(Team::Cube) => "dot_cubes",
@@ -92,32 +108,55 @@ impl Variant for Kernel {
 impl Kernel {
     /// The names of all but the last three, which take integers or `f64`.
     pub(crate) const FOR_FLOATS: &[&str] = Self::NAMES.split_at(Self::NAMES.len() - 3).0;
+    /// The names of all but the first three, which take quantized weights.
+    pub(crate) const FOR_TENSORS: &[&str] = Self::NAMES.split_at(3).1;
 }
 
 type Plans = Vec<Plan<Kernel>>;
 
 impl Problem {
     pub(crate) fn plans(&self, device: &Device) -> Plans {
-        let (mut many, along_columns) = match device.kind {
-            DeviceKind::Cpu(cpu) if !self.is_exact() => {
-                (vec![cores::plan(self, cpu, device.lanes())], Some(stream::plan(self, cpu, device.lanes())))
+        match device.kind {
+            DeviceKind::Gpu(gpu) if self.is_exact() && self.mma_input.is_some() => {
+                self.many_rows(device, gpu).into_iter().chain(exact::plans(self, device)).collect()
             }
-            DeviceKind::Cpu(_) => (Vec::new(), None),
-            DeviceKind::Gpu(_) if self.is_exact() && self.mma_input.is_none() => (Vec::new(), None),
-            DeviceKind::Gpu(gpu) => (self.many_rows(device, gpu), columns::plan(self, device, gpu)),
-        };
-        if self.is_exact() {
-            many.extend(exact::plans(self, device));
-            return many;
+            _ if self.is_exact() => exact::plans(self, device).into_iter().collect(),
+            DeviceKind::Cpu(cpu) => self.cpu_plans(device, cpu),
+            DeviceKind::Gpu(gpu) => self.gpu_plans(device, gpu),
         }
+    }
+
+    fn cpu_plans(&self, device: &Device, cpu: Cpu) -> Plans {
+        let lanes = device.lanes();
+        // It has no rival, so that whether a result is rounded does not depend on the tuner.
+        if let Some(plan) = bytes::plan(self, cpu, lanes) {
+            return vec![plan];
+        }
+        let many = vec![cores::plan(self, cpu, lanes)];
+        let stream = (self.m <= MAX_STREAMED_ROWS).then(|| stream::plan(self, cpu, lanes)).flatten();
+        let has_dots = self.m <= MAX_FEW_ROWS && !self.order.is_in_panels();
+        let dots = has_dots.then(|| dots::plans(self, device)).into_iter().flatten();
+        let (few, most): (Plans, _) = match self.order {
+            Order::AlongDepth => (dots.chain(stream.filter(|_| has_dots)).collect(), FEW_ROWS),
+            _ => (stream.into_iter().chain(dots).collect(), MAX_STREAMED_ROWS / 2),
+        };
+        if self.m <= most { [few, many] } else { [many, few] }.concat()
+    }
+
+    fn gpu_plans(&self, device: &Device, gpu: Gpu) -> Plans {
+        if self.order.format().is_some() {
+            let (few, many) = (vec![panel_cubes::plan(self)], panel_cubes::expanded_plan(self, device));
+            return match self.m {
+                ..=FEW_ROWS => few,
+                m if m <= MAX_FEW_ROWS => few.into_iter().chain(many).collect(),
+                _ => many.into_iter().chain(few).collect(),
+            };
+        }
+        let many = self.many_rows(device, gpu);
         if self.m > MAX_FEW_ROWS {
             return many;
         }
-        let few: Plans = match self.order {
-            Order::Panels => along_columns.into_iter().collect(),
-            Order::AlongColumns => along_columns.into_iter().chain(dots::plans(self, device)).collect(),
-            Order::AlongDepth => dots::plans(self, device).chain(along_columns).collect(),
-        };
+        let few = columns::plan(self, device, gpu).into_iter().chain(dots::plans(self, device)).collect();
         if self.m <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
     }
 

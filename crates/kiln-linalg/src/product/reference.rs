@@ -3,13 +3,14 @@
 use kiln_launch::Result;
 
 use super::{Norm, Operands, Problem, Right};
+use crate::weight::Panels;
 
 /// The rows that take their turns with one row of the right operand, while it is in the cache.
 const ROWS: usize = 16;
 
 impl Operands {
     pub fn reference(&self, &Problem { m, k, n, parts, .. }: &Problem) -> Result<Vec<f64>> {
-        let (left, right) = (self.normed_left(k)?, self.unpacked_right()?);
+        let (left, right) = (self.normed_left(k)?, self.right.to_f64()?);
         let shape = self.result_shape();
         let bias = self.bias.as_ref().map_or(Ok(vec![0.0; parts * n]), |bias| bias.to_f64())?;
         let product = |part: usize| {
@@ -47,15 +48,31 @@ impl Operands {
         }
         Ok(left)
     }
+}
 
-    fn unpacked_right(&self) -> Result<Vec<f64>> {
-        match &self.right {
-            Right::Matrices(matrices) => matrices.to_f64(),
-            Right::Panels { panels, columns } => {
-                let rows = panels.transpose(0, 1)?.transpose(1, 2)?.to_f64()?;
-                let padded = panels.shape()[0] * panels.shape()[3];
-                Ok(rows.chunks(padded).flat_map(|row| &row[..*columns]).copied().collect())
-            }
+impl Right {
+    /// Its matrices, each [k, n].
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
+        let Self::Panels(panels, Panels { outputs, inputs, format }) = self else {
+            return self.tensor().to_f64();
+        };
+        let [count, parts, words, lanes] = std::array::from_fn(|dim| panels.shape()[dim]);
+        let Some(format) = format else {
+            let rows = panels.permute([1, 2, 0, 3])?.to_f64()?;
+            return Ok(rows
+                .chunks((count * lanes).max(1))
+                .flat_map(|row| &row[..*outputs])
+                .copied()
+                .collect());
+        };
+        let (rows, mut values) =
+            (panels.permute([1, 0, 3, 2])?.to_vec::<i32>()?, vec![0.0; parts * inputs * outputs]);
+        for (part, output) in (0..parts).flat_map(|part| (0..*outputs).map(move |output| (part, output))) {
+            let row = bytemuck::cast_slice(&rows[(part * count * lanes + output) * words..]);
+            (0..*inputs).for_each(|at| {
+                values[(part * inputs + at) * outputs + output] = format.value(row, at).into()
+            });
         }
+        Ok(values)
     }
 }

@@ -1,33 +1,55 @@
 //! The CPU's product for a few rows, whose time is that of reading the right operand.
 //!
-//! Nothing is packed. A core takes a run of panels, each one vector of columns wide, and keeps a
-//! panel's sums in registers while it reads down the depth. With packed weights its whole share is
-//! one unbroken stream, which the hardware prefetches.
+//! Only the left operand is packed. A core takes a run of panels, each one vector of columns wide, and keeps a
+//! panel's sums in registers while it widens it on its way from memory. With packed weights its whole share is
+//! one unbroken stream. A plain matrix is walked in slices of a few rows, so that each of those is read in long runs.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Tensor, View, launch};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
-    registers::zeros,
+    cpu::{Cache, prefetch},
+    registers::{fitting_tile_rows, tile_rows, zeros},
     spread::{Spread, core_grid, share},
     team::Team,
 };
 
 use super::{
-    Kernel, Operands, Order, Problem, cores::panel_start, epilogue::Epilogue, group::Group,
+    Kernel, Operands, Order, Problem,
+    epilogue::Epilogue,
+    packing::{LEAD, Panels, Rows, Slice, pack_left, size_of_elem},
     prologue::Prologue,
 };
+use crate::{
+    Quantization,
+    quantized::{GROUP, QUADS, decode::Group},
+};
 
-pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
-    Plan { variant: Kernel::Stream, grid: core_grid(cpu.cores, problem.work()), lanes, scratch: 0 }
+/// The most values of the left operand that a core packs.
+const MAX_LEFT: usize = 1 << 20;
+
+/// The columns of a plain matrix that are walked together: a page of `f32`.
+const RUN: usize = 1024;
+
+pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Kernel>> {
+    // Widening quantized weights takes registers, and as long as four rows.
+    let (spare, overhead) = if problem.order.format().is_some() { (12, 4) } else { (0, 2) };
+    let tile_rows =
+        fitting_tile_rows(problem.m, tile_rows(cpu.registers - spare.min(cpu.registers / 4)), overhead);
+    let (rows, grid) = (problem.m.next_multiple_of(tile_rows), core_grid(cpu.cores, problem.work()));
+    let left = rows.saturating_mul(problem.k.next_multiple_of(lanes));
+    let scratch = || grid.units * (rows.next_multiple_of(lanes) + left + rows * problem.parts * RUN);
+    (left <= MAX_LEFT).then(|| Plan { variant: Kernel::Stream(tile_rows), grid, lanes, scratch: scratch() })
 }
 
 pub(super) fn launch(
     launch: &mut Launch,
     operands: &Operands,
     problem: &Problem,
+    tile_rows: usize,
     out: &Tensor,
 ) -> Result<()> {
-    // SAFETY: the views have the sizes in `problem`, and the kernel clamps rows to `m`.
+    // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit the scratch memory
+    // that the kernel lays out.
     unsafe {
         launch!(
             launch,
@@ -38,10 +60,11 @@ pub(super) fn launch(
             launch.matrices(operands.right.tensor()),
             operands.epilogue(launch, launch.lanes())?,
             launch.rows(out),
+            launch.scratch()?,
             problem.batch,
             problem.m,
-            problem.row_group(),
-            problem.order == Order::Panels,
+            tile_rows,
+            problem.order,
             operands.elems(launch)?,
         );
     }
@@ -55,73 +78,201 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     right: &View<W>,
     epilogue: &Epilogue<E, B>,
     out: &mut View<E>,
+    scratch: &mut Scratch,
     batch: usize,
     m: usize,
-    #[comptime] group: usize,
-    #[comptime] in_panels: bool,
+    #[comptime] tile_rows: usize,
+    #[comptime] order: Order,
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
     let lanes = N::value();
     let parts = comptime!(epilogue.parts);
-    let (groups, panels) = (m.div_ceil(group), out.len.div_ceil(lanes));
-    let tasks = share(batch * panels * groups, Spread::Cores);
-    let mut chosen = Group::new(group);
-    let mut finished = zeros::<N>(comptime!(parts * group));
-    for task in tasks.start..tasks.end {
-        let (matrix, panel) = (task / (panels * groups), task / groups % panels);
-        let top = task % groups * group;
-        let (first_row, rows) = (matrix * m + top, min(group, m - top));
-        if task == tasks.start || groups > 1 || panel == 0 {
-            chosen.choose::<E, G, N>(left, prologue, first_row, rows, Team::Core);
+    let (tiles, across) = (m.div_ceil(tile_rows), out.len.div_ceil(lanes));
+    let all = Slice { start: 0usize, len: left.len, chunks: left.len.div_ceil(lanes) };
+    let (rows, scales_at) = (tiles * tile_rows, scratch.own_start::<N>());
+    let left_at = scales_at + rows.div_ceil(lanes);
+    let sums_at = left_at + rows * all.chunks;
+    let depth = if comptime!(order.is_in_panels()) { max(all.chunks, 1usize) } else { 1usize.runtime() };
+
+    let tasks = share(batch * across, Spread::Cores);
+    let mut task = tasks.start;
+    while task < tasks.end {
+        let (matrix, first) = (task / across, task % across);
+        let count = min(min(comptime!(RUN / lanes), across - first), tasks.end - task);
+        if task == tasks.start || first == 0 {
+            for row in 0..m {
+                let scale = prologue.scale::<E, N>(left, left.start(matrix * m + row), Team::Core);
+                scratch.set(scales_at * lanes + row, scale);
+            }
+            let block = Rows { first: matrix * m, count: m, at: left_at, tile: tile_rows };
+            pack_left::<E, G, N>(left, prologue, &block, &all, scratch);
         }
-        for part in 0..parts {
-            let (start, col) = panel_start::<W, N>(right, matrix, panel * parts + part, parts, in_panels);
-            let sums = multiply::<E, G, W, N>(left, prologue, &chosen, right, start, col, group);
-            #[unroll]
-            for row in 0..group {
-                finished[part * group + row] = sums[row];
+        let panels = Panels { matrix, first: first * parts, count: count * parts, at: sums_at, parts, order };
+        for chunk in range_stepped(0, max(all.chunks, 1usize), depth) {
+            for panel in 0..panels.count {
+                let (top, col) = panels.start::<W, N>(right, panel);
+                for tile in 0..tiles {
+                    let own = settled(left_at + tile * all.chunks * tile_rows);
+                    let (len, ahead) =
+                        (left.len, Ahead::new::<W>(right, top + col, tile, tiles, left.len, order));
+                    let mut sums = if comptime!(order.format().is_some()) {
+                        let format = comptime!(order.format().unwrap());
+                        multiply_groups::<W, N>(&*scratch, own, right, top, len, &ahead, tile_rows, format)
+                    } else {
+                        let slice = Slice {
+                            start: chunk * lanes,
+                            len: min(depth * lanes, len - chunk * lanes),
+                            chunks: depth,
+                        };
+                        multiply::<W, N>(&*scratch, own, right, top, col, &slice, &ahead, tile_rows)
+                    };
+                    let at = sums_at + panel * rows + tile * tile_rows;
+                    #[unroll]
+                    for row in 0..tile_rows {
+                        if chunk > 0 {
+                            sums[row] += scratch.read::<N>(at + row);
+                        }
+                        scratch.write::<N>(at + row, sums[row]);
+                    }
+                }
             }
         }
-        for row in 0..rows {
-            let scale = Vector::new(chosen.scales[row]);
-            let (first, last) = (finished[row] * scale, finished[(parts - 1) * group + row] * scale);
-            epilogue.store::<N>(out, first_row + row, panel * lanes, first, last);
+        for row in 0..m {
+            let scale = Vector::new(scratch.get(scales_at * lanes + row));
+            for panel in 0..count {
+                let at = sums_at + panel * parts * rows + row;
+                let (sums, last) =
+                    (scratch.read::<N>(at) * scale, scratch.read::<N>(at + (parts - 1) * rows) * scale);
+                epilogue.store::<N>(out, matrix * m + row, (first + panel) * lanes, sums, last);
+            }
         }
+        task += count;
     }
 }
 
-/// The product of the `chosen` rows with the panel whose top is at (`start`, `col`).
-#[cube]
-fn multiply<E: Numeric, G: Numeric, W: Numeric, N: Size>(
-    left: &View<E>,
-    prologue: &Prologue<G>,
-    chosen: &Group,
-    right: &View<W>,
+/// What a pass over a panel asks the memory for: with line number `i` of the panel, the byte `start + i * step`.
+#[derive(CubeType)]
+pub(super) struct Ahead {
     start: usize,
+    step: usize,
+}
+
+#[cube]
+impl Ahead {
+    /// For pass number `pass` over the panel at `top`, of `depth`. The passes share out the next panel, so that the
+    /// memory is never idle; a single one runs just ahead of itself. A plain matrix is asked for its next slice.
+    pub fn new<W: Numeric>(
+        right: &View<W>,
+        top: usize,
+        pass: usize,
+        passes: usize,
+        depth: usize,
+        #[comptime] order: Order,
+    ) -> Ahead {
+        let size = size_of_elem::<W>();
+        let line = right.pitch * size;
+        if comptime!(order.is_in_panels()) {
+            let mut lines = depth;
+            if comptime!(order.format().is_some()) {
+                let format = comptime!(order.format().unwrap());
+                lines =
+                    depth.div_ceil(comptime!(format.span_groups() * GROUP)) * comptime!(format.span_words());
+            }
+            let lead = select(passes > 1, lines * line + lines * line / passes * pass, LEAD);
+            Ahead { start: settled(top * size + lead), step: settled(line.div_ceil(passes)) }
+        } else {
+            Ahead { start: top * size + GROUP * line, step: line }
+        }
+    }
+
+    /// Asks for as much as `lines` lines of `N` elements have, from number `first` on.
+    pub fn ask<W: Numeric, N: Size>(&self, right: &View<W>, first: usize, #[comptime] lines: usize) {
+        let (size, lanes) = (size_of_elem::<W>(), N::value());
+        #[unroll]
+        for line in 0..lines {
+            let at = self.start + (first + line) * self.step;
+            prefetch::<W>(right.buffer(), at, comptime!(lanes * size), Cache::Far);
+        }
+    }
+
+    /// Asks for as much as group number `index` has.
+    pub fn ask_group<W: Numeric, N: Size>(
+        &self,
+        right: &View<W>,
+        index: usize,
+        #[comptime] format: Quantization,
+    ) {
+        let first = index * comptime!(format.span_words()) / comptime!(format.span_groups());
+        self.ask::<W, N>(right, first, comptime!(format.bits() + 1));
+    }
+}
+
+/// The product of the tile at `left_at` with a slice of the panel whose top is at (`top`, `col`).
+#[cube]
+fn multiply<W: Numeric, N: Size>(
+    scratch: &Scratch,
+    left_at: usize,
+    right: &View<W>,
+    top: usize,
     col: usize,
-    #[comptime] group: usize,
+    slice: &Slice,
+    ahead: &Ahead,
+    #[comptime] tile_rows: usize,
+) -> Array<Vector<f32, N>> {
+    let (lanes, end) = (N::value(), slice.start + slice.len);
+    let mut sums = zeros::<N>(tile_rows);
+    for first in range_stepped(slice.start, end, lanes) {
+        let factors = left_at * lanes + first * tile_rows;
+        for k in 0..min(lanes, end - first) {
+            ahead.ask::<W, N>(right, first + k, 1usize);
+            let values = right.load::<N>(top + (first + k) * right.pitch, col);
+            #[unroll]
+            for row in 0..tile_rows {
+                sums[row] = fma(Vector::new(scratch.get(factors + row * lanes + k)), values, sums[row]);
+            }
+        }
+    }
+    sums
+}
+
+/// The same for all of a quantized panel.
+#[cube]
+fn multiply_groups<W: Numeric, N: Size>(
+    scratch: &Scratch,
+    left_at: usize,
+    right: &View<W>,
+    top: usize,
+    depth: usize,
+    ahead: &Ahead,
+    #[comptime] tile_rows: usize,
+    #[comptime] format: Quantization,
 ) -> Array<Vector<f32, N>> {
     let lanes = N::value();
-    let mut factors = Array::<f32>::new(comptime!(group * lanes));
-    let mut sums = zeros::<N>(group);
-    for first in range_stepped(0, left.len, lanes) {
-        // The fewer instructions a step takes, the more loads are in flight. So the left operand is
-        // widened and weighed a vector at a time, out here.
-        #[unroll]
-        for row in 0..group {
-            let values = prologue.weigh::<N>(left.load::<N>(chosen.starts[row], first), first);
+    // A single row keeps two sums, or it would wait for its own results.
+    let is_single = comptime!(tile_rows == 1);
+    let ways = comptime!(if is_single { 2usize } else { 1usize });
+    let mut sums = zeros::<N>(comptime!(ways * tile_rows));
+    for index in 0..depth / GROUP {
+        ahead.ask_group::<W, N>(right, index, format);
+        let group = Group::<N>::read::<W>(right, top, 0usize, index, format);
+        #[unroll(is_single)]
+        for quad in 0..QUADS {
+            let numbers = group.quad::<W>(right, quad);
+            let factors =
+                left_at * lanes + (index * GROUP + 4 * quad / lanes * lanes) * tile_rows + 4 * quad % lanes;
             #[unroll]
-            for lane in 0..lanes {
-                factors[comptime!(row * lanes + lane)] = values.extract(lane);
+            for byte in 0..4usize {
+                let weights = group.weight(numbers, quad, byte);
+                #[unroll]
+                for row in 0..tile_rows {
+                    let at = comptime!(byte % ways + row);
+                    sums[at] = fma(Vector::new(scratch.get(factors + row * lanes + byte)), weights, sums[at]);
+                }
             }
         }
-        for k in 0..min(lanes, left.len - first) {
-            let values = right.load::<N>(start + (first + k) * right.pitch, col);
-            #[unroll]
-            for row in 0..group {
-                sums[row] = fma(Vector::new(factors[row * lanes + k]), values, sums[row]);
-            }
-        }
+    }
+    if comptime!(is_single) {
+        sums[0usize] = sums[0usize] + sums[1usize];
     }
     sums
 }

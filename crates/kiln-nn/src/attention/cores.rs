@@ -12,7 +12,7 @@ use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, sett
 use kiln_tile::{
     math::{decay, minus_infinity},
     registers::{Left, multiply_add, tile_rows, zeros},
-    spread::{core_grid, pin_units_to_cores},
+    spread::core_grid,
     team::Team,
 };
 
@@ -142,7 +142,6 @@ fn cores_kernel<E: Numeric, N: Size>(
 
     let row_blocks = sizes.rows.div_ceil(PANELS * lanes);
     let tasks = sizes.key_heads * row_blocks;
-    pin_units_to_cores(tasks);
     for task in range_stepped(UNIT_POS as usize, tasks, CUBE_DIM as usize) {
         let head = task % sizes.key_heads;
         let top = (row_blocks - 1 - task / sizes.key_heads) * PANELS * lanes;

@@ -211,6 +211,16 @@ impl Sizes {
         }
     }
 
+    /// Whether key number `key` may lie anywhere, and not just after the one before it.
+    pub fn starts_page(&self, key: usize) -> bool {
+        let mut starts = false;
+        #[comptime]
+        if let ComptimeOption::Some(pages) = &self.pages {
+            starts = key.is_multiple_of(comptime!(pages.slots));
+        }
+        starts
+    }
+
     /// Scaled scores, under any cap.
     pub fn capped<N: Size>(&self, scores: Vector<f32, N>) -> Vector<f32, N> {
         #[comptime]

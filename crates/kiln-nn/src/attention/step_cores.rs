@@ -7,6 +7,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
+    cpu::{Cache, LINE, prefetch},
     math::{Fold, counting, decay, fold_lanes, minus_infinity},
     spread::{Spread, core_grid, share},
     team::Team,
@@ -70,6 +71,8 @@ fn step_cores_kernel<E: Numeric, N: Size>(
     let state_len = STATE + v.len.div_ceil(lanes);
     let tasks = share(sizes.key_heads * sizes.rows, Spread::Cores);
     let mut task = tasks.start;
+    let mut keys = Array::<usize>::new(KEY_BLOCK);
+    let mut values = Array::<usize>::new(KEY_BLOCK);
     while task < tasks.end {
         let (head, top) = (task / sizes.rows, task % sizes.rows);
         let rows = min(min(ROWS, sizes.rows - top), tasks.end - task);
@@ -79,18 +82,31 @@ fn step_cores_kernel<E: Numeric, N: Size>(
         }
         let (k_top, v_top) = (sizes.top::<E>(k, head), sizes.top::<E>(v, head));
         let begin = sizes.first_by(head, top / sizes.group, KEY_BLOCK);
-        for first in range_stepped(begin, sizes.seen(head, top + rows - 1), KEY_BLOCK) {
+        let end = sizes.seen(head, top + rows - 1);
+        for first in range_stepped(begin, end, KEY_BLOCK) {
+            let len = settled(min(KEY_BLOCK, end - first));
+            locate::<E>(k, &*sizes, k_top, head, first, len, &mut keys);
+            locate::<E>(v, &*sizes, v_top, head, first, len, &mut values);
             for row in 0..rows {
                 let sight = sizes.row_sight(head, top + row);
                 let (count, q_row) =
                     (settled(min(KEY_BLOCK, max(sight.seen, first) - first)), q.start(sight.query));
                 for key in 0..count {
-                    let score = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + key));
+                    let score = dot::<E, N>(q, q_row, k, keys[key]);
                     scratch
                         .set(scores_at * lanes + key, sizes.adjust(score * sizes.scale, &sight, first + key));
                 }
-                let block = Block { head, top: v_top, first, count };
-                absorb::<E, N>(v, &*sizes, &sight, &block, scratch, scores_at, states_at + row * state_len);
+                let block = Block { first, count };
+                absorb::<E, N>(
+                    v,
+                    &values,
+                    &*sizes,
+                    &sight,
+                    &block,
+                    scratch,
+                    scores_at,
+                    states_at + row * state_len,
+                );
             }
         }
         for row in 0..rows {
@@ -107,11 +123,34 @@ fn step_cores_kernel<E: Numeric, N: Size>(
     }
 }
 
-/// The `count` values of a key head from number `first` on. `top` is from [`Sizes::top`].
+/// Finds where each of `len` keys or values from number `first` on starts, and asks for all of them at once.
+#[cube]
+fn locate<E: Numeric>(
+    view: &View<E>,
+    sizes: &Sizes,
+    top: usize,
+    head: usize,
+    first: usize,
+    len: usize,
+    starts: &mut Array<usize>,
+) {
+    let elem = elem_type_of::<E>();
+    let mut start = 0usize;
+    for key in 0..len {
+        start += view.pitch;
+        if key == 0 || sizes.starts_page(first + key) {
+            start = sizes.key_row::<E>(view, top, head, first + key);
+        }
+        starts[key] = start;
+        for at in range_stepped(0, view.len * comptime!(elem.size()), LINE) {
+            prefetch::<E>(view.buffer(), start * comptime!(elem.size()) + at, LINE, Cache::Far);
+        }
+    }
+}
+
+/// The `count` keys from number `first` on.
 #[derive(CubeType)]
 struct Block {
-    head: usize,
-    top: usize,
     first: usize,
     count: usize,
 }
@@ -120,6 +159,7 @@ struct Block {
 #[cube]
 fn absorb<E: Numeric, N: Size>(
     v: &View<E>,
+    starts: &Array<usize>,
     sizes: &Sizes,
     sight: &Sight,
     block: &Block,
@@ -151,8 +191,7 @@ fn absorb<E: Numeric, N: Size>(
     for vector in 0..v.len.div_ceil(lanes) {
         let mut sums = Vector::<f32, N>::new(0.0f32);
         for key in 0..count {
-            let values =
-                v.load::<N>(sizes.key_row::<E>(v, block.top, block.head, block.first + key), vector * lanes);
+            let values = v.load::<N>(starts[key], vector * lanes);
             sums = fma(Vector::new(scratch.get(scores_at * lanes + key)), values, sums);
         }
         let at = state_at + STATE + vector;

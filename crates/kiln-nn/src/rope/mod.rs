@@ -1,15 +1,16 @@
 //! Rotary position embedding.
 
 mod backward;
+mod kernel;
 
 pub use backward::RopeBackward;
-use cubecl::prelude::*;
+use kernel::rope_kernel;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, Output, Plan, Result,
-    Tensor, View, launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    launch,
 };
 use kiln_tile::{
-    elementwise::{copy, piece, pieces, row_count},
+    elementwise::{copy, row_count},
     spread::Spread,
 };
 
@@ -40,6 +41,7 @@ pub struct Rope {
     pairing: Pairing,
     turned_heads: Option<usize>,
     cache: Option<Tensor>,
+    slots: Option<Tensor>,
     /// What the sines are multiplied by: -1 turns back.
     direction: f32,
 }
@@ -61,6 +63,7 @@ impl Rope {
             pairing: Pairing::Halves,
             turned_heads: None,
             cache: None,
+            slots: None,
             direction: 1.0,
         }
     }
@@ -81,6 +84,12 @@ impl Rope {
     /// must turn every feature, and the positions of a sequence must differ.
     pub fn cache(self, cache: &Tensor) -> Self {
         Self { cache: Some(cache.clone()), ..self }
+    }
+
+    /// Puts each token in the row `slots` of the [`cache`](Self::cache), in place of that of its position: so a pool
+    /// of pages is written. `slots` is like `positions`, and those of a sequence must differ.
+    pub fn slots(self, slots: &Tensor) -> Self {
+        Self { slots: Some(slots.clone()), ..self }
     }
 
     /// The distance between neighbouring pairs, and between the two features of one.
@@ -120,7 +129,7 @@ impl Op for Rope {
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         named(
             [("x", &self.x), ("cos", &self.cos), ("sin", &self.sin)],
-            [("positions", &self.positions), ("cache", &self.cache)],
+            [("positions", &self.positions), ("cache", &self.cache), ("slots", &self.slots)],
         )
     }
 
@@ -147,6 +156,11 @@ impl Op for Rope {
         })?;
         let turned = self.turned_heads.unwrap_or(heads);
         check.shape(turned <= heads, || format!("{turned} heads are to turn, but `x` has only {heads}"))?;
+        if let (Some(slots), Some(positions)) = (&self.slots, &self.positions) {
+            check.dtype("slots", slots, &[positions.dtype()])?;
+            check.broadcast("slots", slots, &[batch, length])?;
+        }
+        check.argument(self.slots.is_none() || self.cache.is_some(), || "`slots` need a `cache`".into())?;
         if let Some(cache) = &self.cache {
             check.argument(self.positions.is_some(), || "a `cache` needs `positions`".into())?;
             check.dtype("cache", cache, &[self.x.dtype()])?;
@@ -182,12 +196,19 @@ impl Op for Rope {
             return Ok(());
         }
         let capacity = self.cache.as_ref().map(|cache| cache.shape()[2]);
-        let bound = self.cos.shape()[0].min(capacity.unwrap_or(usize::MAX));
-        let positions = self.positions.as_ref().map(|all| all.broadcast_to([batch, length])).transpose()?;
-        let fault = positions.as_ref().map(|_| launch.index_fault("positions", bound)).transpose()?;
+        let room = capacity.unwrap_or(usize::MAX);
+        let bound = self.cos.shape()[0].min(if self.slots.is_some() { usize::MAX } else { room });
+        let elem = launch.elem(self.positions.as_ref().unwrap_or(out))?;
+        let mut places = |name, given: &Option<Tensor>, bound| -> Result<_> {
+            let Some(given) = given else { return Ok((None, None)) };
+            let view = launch.rows(&given.broadcast_to([batch, length])?).scalar();
+            Ok((Some(view), Some(launch.index_fault(name, bound)?)))
+        };
+        let (positions, bad_position) = places("positions", &self.positions, bound)?;
+        let (slots, bad_slot) = places("slots", &self.slots, room)?;
         let ((x, x_partner), (out, out_partner)) = (self.firsts(&self.x, pairs)?, self.firsts(out, pairs)?);
         // SAFETY: `problem` checked that both features of every pair lie inside `x` and `out`, and
-        // it or `fault` keeps every position inside the tables and the cache.
+        // it or the faults keep every position and slot inside the tables and the cache.
         unsafe {
             launch!(
                 launch,
@@ -196,9 +217,11 @@ impl Op for Rope {
                 launch.rows(&x).also_shifted_by(x_partner),
                 launch.rows(&self.cos),
                 launch.rows(&self.sin),
-                positions.as_ref().map(|positions| launch.rows(positions).scalar()).into(),
+                positions.into(),
+                slots.into(),
                 launch.rows(&out).also_shifted_by(out_partner),
-                fault.into(),
+                bad_position.into(),
+                bad_slot.into(),
                 row_count(&x),
                 length,
                 heads,
@@ -208,11 +231,7 @@ impl Op for Rope {
                 out_partner,
                 self.direction,
                 *spread,
-                [
-                    launch.elem(&out)?,
-                    launch.elem(&self.cos)?,
-                    launch.elem(positions.as_ref().unwrap_or(&out))?
-                ],
+                [launch.elem(&out)?, launch.elem(&self.cos)?, elem],
             );
         }
         Ok(())
@@ -230,10 +249,13 @@ impl Op for Rope {
             Some(positions) => positions.broadcast_to([batch, length])?.to_f64()?,
             None => (0..batch * length).map(|token| (token % length) as f64).collect(),
         };
+        let slots = self.slots.as_ref().map(|slots| slots.broadcast_to([batch, length])?.to_f64());
+        let slots = slots.unwrap_or_else(|| Ok(positions.clone()))?;
         let mut x = self.x.to_f64()?;
         let mut cache = self.cache.as_ref().map(Tensor::to_f64).transpose()?;
         for (row, features) in x.chunks_mut(dim).enumerate() {
-            let position = positions[row / (heads * length) * length + row % length] as usize;
+            let token = row / (heads * length) * length + row % length;
+            let (position, slot) = (positions[token] as usize, slots[token] as usize);
             let turns = row / length % heads < self.turned_heads.unwrap_or(heads);
             for pair in (0..pairs).filter(|_| turns) {
                 let (i, j) = match self.pairing {
@@ -246,7 +268,7 @@ impl Op for Rope {
                 (features[i], features[j]) = (a * cos - b * sin, b * cos + a * sin);
             }
             if let Some(cache) = &mut cache {
-                cache[(row / length * problem.output.shape[2] + position) * dim..][..dim]
+                cache[(row / length * problem.output.shape[2] + slot) * dim..][..dim]
                     .copy_from_slice(features);
             }
         }
@@ -264,6 +286,7 @@ impl Listed for Rope {
             positions: args.optional_tensor("positions"),
             turned_heads: args.optional_attr("turned_heads")?,
             cache: args.optional_tensor("cache"),
+            slots: args.optional_tensor("slots"),
             direction: 1.0,
             pairing: if interleaved { Pairing::Interleaved } else { Pairing::Halves },
         })
@@ -280,6 +303,9 @@ impl Listed for Rope {
                 [9, 16],
             ),
             cached(case([dtype, DType::F32, DType::I32], [2, 6, 3, 64], 32)).attr("turned_heads", 3),
+            case([dtype, DType::F32, DType::I32], [1, 4, 3, 64], 32)
+                .random("cache", dtype, [1, 4, 11, 64])
+                .values("slots", DType::I32, [3], &[10.0, 0.0, 4.0]),
         ]
     }
 
@@ -313,55 +339,4 @@ fn cached(mut case: Case) -> Case {
     case.inputs[3].fill = Fill::Values((0..shape[2]).map(|token| (token * 7 % 11) as f64).collect());
     shape[2] = 11;
     case.random("cache", dtype, shape)
-}
-
-/// Elementwise over the first features of the pairs; each lane also turns its partner.
-#[cube(launch_unchecked, address_type = "dynamic")]
-fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
-    x: &View<E>,
-    cos: &View<T>,
-    sin: &View<T>,
-    positions: &ComptimeOption<View<I>>,
-    out: &mut View<E>,
-    fault: &mut ComptimeOption<IndexFault>,
-    rows: usize,
-    length: usize,
-    heads: usize,
-    turned_heads: usize,
-    capacity: ComptimeOption<usize>,
-    x_partner: usize,
-    out_partner: usize,
-    direction: f32,
-    #[comptime] spread: Spread,
-    #[define(E, T, I)] _elems: [ElemType; 3],
-) {
-    let items = pieces::<N>(rows, x.len, spread);
-    for item in range_stepped(items.start, items.end, items.step) {
-        let piece = piece::<N>(item, x.len, spread);
-        let (sequence, token) = (piece.row / (heads * length), piece.row % length);
-        let mut position = token;
-        #[comptime]
-        if let ComptimeOption::Some(positions) = positions {
-            let given = positions.get::<I>(positions.start(sequence), token);
-            #[comptime]
-            if let ComptimeOption::Some(fault) = fault {
-                position = fault.checked::<I>(given, sequence * length + token);
-            }
-        }
-        let (cos_row, sin_row) = (cos.start(position), sin.start(position));
-        let mut out_row = piece.row;
-        #[comptime]
-        if let ComptimeOption::Some(capacity) = capacity {
-            out_row = piece.row / length * capacity + position;
-        }
-        let (from, to) = (x.start(piece.row), out.start(out_row));
-        let turns = piece.row / length % heads < turned_heads;
-        for col in range_stepped(piece.start, piece.end, N::value()) {
-            let (a, b) = (x.load::<N>(from, col), x.load::<N>(from + x_partner, col));
-            let (cos, sin) =
-                (cos.load::<N>(cos_row, col), sin.load::<N>(sin_row, col) * Vector::new(direction));
-            out.store::<f32, N>(to, col, select(turns, a * cos - b * sin, a));
-            out.store::<f32, N>(to + out_partner, col, select(turns, b * cos + a * sin, b));
-        }
-    }
 }

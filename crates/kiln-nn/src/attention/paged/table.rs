@@ -263,7 +263,7 @@ pub struct Pages {
     sequences: View<i32>,
     heads: usize,
     #[cube(comptime)]
-    slots: usize,
+    pub slots: usize,
 }
 
 impl Resolved {

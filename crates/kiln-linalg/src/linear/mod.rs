@@ -1,9 +1,8 @@
 //! Linear layers, with their norm, bias, activation and residual fused in.
 
-use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
-};
+mod cases;
 
+use kiln_launch::{Check, Cost, Device, Fill, Launch, Op, Output, Plan, Result, Tensor};
 use kiln_tile::expr::{Expr, Formula};
 
 use crate::{
@@ -14,8 +13,8 @@ use crate::{
 /// `activation(norm(x) @ weight.T + bias) + residual`, in one kernel.
 ///
 /// `x` is [.., inputs] and the result [.., outputs], of the same type. `weight` and `bias` may have
-/// any float type: they are widened as they are read, and `x` is never rounded to theirs. All
-/// arithmetic is in `f32`, and the result is rounded once. Tensor cores take it if `x` and `weight`
+/// any float type, and `weight` may be [quantized](Weight::quantized): they are widened as they are read, and
+/// `x` is not rounded to theirs, unless the [`Precision`] allows it. All arithmetic is in `f32`, and the result is rounded once. Tensor cores take it if `x` and `weight`
 /// have one type, and there is no norm.
 #[derive(Clone, Debug)]
 pub struct Linear {
@@ -33,7 +32,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// `x @ weight.T`. `weight` is a `&Tensor` of [outputs, inputs], or a packed [`&Weight`](Weight).
+    /// `x @ weight.T`. `weight` is a `&Tensor` of [outputs, inputs], or a [`&Weight`](Weight).
     pub fn new(x: &Tensor, weight: impl Into<Weight>) -> Self {
         let activation = Activation::Identity;
         Self {
@@ -143,7 +142,6 @@ impl Op for Linear {
     fn problem(&self) -> Result<Problem> {
         let check = Check(Self::NAME);
         check.float("x", &self.x)?;
-        check.float("weight", self.weight.tensor())?;
         let operands = self.operands()?;
         let (inputs, outputs) = operands.right.size();
         check.shape(self.x.shape().last() == Some(&inputs), || {
@@ -187,8 +185,8 @@ impl Op for Linear {
         problem.settings()
     }
 
-    fn sample(&self, problem: &Problem, _: &str) -> Option<Fill> {
-        problem.sample()
+    fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
+        problem.sample(input)
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
@@ -198,131 +196,4 @@ impl Op for Linear {
         }
         operands.reference(problem)
     }
-}
-
-impl Listed for Linear {
-    const VARIANTS: &[&str] = Kernel::FOR_FLOATS;
-
-    fn from_args(args: &mut Args) -> Result<Self> {
-        let (x, weight) = (args.tensor("x")?, args.tensor("weight")?);
-        let packed = args.optional_attr("packed")?.unwrap_or(false);
-        let norm = match args.optional_tensor("norm_weight") {
-            Some(weight) => Some(Norm { weight, eps: args.attr("eps")? }),
-            None => None,
-        };
-        Ok(Self {
-            x,
-            norm,
-            then: crate::then_from_args(args)?,
-            gated: args.optional_attr("gated")?.unwrap_or(false),
-            weight: if packed { Weight::pack(&weight)? } else { Weight::from(&weight) },
-            unpacked: packed.then_some(weight),
-            bias: args.optional_tensor("bias"),
-            residual: args.optional_tensor("residual"),
-            activation: args.optional_attr("activation")?.unwrap_or_default(),
-            precision: args.optional_attr("precision")?.unwrap_or_default(),
-        })
-    }
-
-    fn cases(dtype: DType) -> Vec<Case> {
-        let mut cases = Vec::new();
-        for packed in [false, true] {
-            let narrow = |rows| layer(DType::F32, dtype, &[rows, 576], 192);
-            let fused = |rows| {
-                let case = layer(dtype, dtype, &[2, rows, 72], 100).random("bias", dtype, [100]);
-                case.random("residual", dtype, [2, rows, 100]).attr("activation", "gelu")
-            };
-            let empty = layer(dtype, dtype, &[2, 0], 5).random("bias", DType::F32, [5]);
-            let all = [
-                narrow(1),
-                gated(normed(narrow(1), dtype)),
-                normed(narrow(70), dtype),
-                gated(fused(3)),
-                fused(19),
-                gated(fused(40)),
-                empty,
-            ];
-            cases.extend(all.map(|case| case.attr("packed", packed)));
-        }
-        cases.push(
-            layer(dtype, dtype, &[136, 520], 40).random("bias", DType::F32, [40]).attr("activation", "relu"),
-        );
-        for (rows, inputs) in [(1, 520), (40, 72)] {
-            let case = layer(dtype, dtype, &[rows, inputs], 40).random("x0", dtype, [rows, 40]).random(
-                "x1",
-                DType::F32,
-                [rows, 1],
-            );
-            cases.push(case.attr("then", "product tanh x0 mul x1 add 0.25 maximum"));
-        }
-        if dtype == DType::F32 {
-            // TF32 holds these exactly.
-            let whole = Case::new().filled("x", dtype, [20, 12], Fill::Below(2048));
-            cases.push(
-                whole.filled("weight", dtype, [24, 12], Fill::Below(2048)).attr("precision", "reduced"),
-            );
-        }
-        let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
-        cases.extend(ACTIVATIONS.map(|activation| {
-            Case::new()
-                .filled("x", dtype, [8, 1], Fill::Values(extremes.clone()))
-                .filled("weight", dtype, [1, 1], Fill::Values(vec![1.0]))
-                .attr("activation", activation)
-        }));
-        cases
-    }
-
-    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
-        let (mut shape, outputs) = (draw.shape(1..=3), draw.width());
-        let mut case = layer(dtype, draw.pick(DType::FLOATS), &shape, outputs);
-        if draw.flag() {
-            case = case.random("bias", draw.pick(DType::FLOATS), [outputs]);
-        }
-        if draw.flag() {
-            case = normed(case, draw.pick(DType::FLOATS));
-        }
-        if draw.flag() {
-            shape.pop();
-            shape.push(outputs);
-            case = case.random("residual", dtype, draw.broadcastable(&shape));
-        }
-        if draw.flag() {
-            case = gated(case);
-        }
-        case.attr("activation", draw.pick(&ACTIVATIONS)).attr("packed", draw.flag())
-    }
-
-    fn benchmarks(device: &Device) -> Vec<Case> {
-        if device.is_large() {
-            // The layers of a 7B model, for a prompt and for decoding.
-            let layers = [(4096, 4096), (4096, 12288), (4096, 11008), (11008, 4096)];
-            let at = |rows| {
-                layers.map(|(inputs, outputs)| layer(DType::BF16, DType::BF16, &[rows, inputs], outputs))
-            };
-            return [4096, 1].into_iter().flat_map(at).collect();
-        }
-        vec![
-            layer(DType::F32, DType::F32, &[1, 576], 49152),
-            layer(DType::F32, DType::BF16, &[1, 576], 49152).attr("packed", true),
-            layer(DType::F32, DType::F32, &[512, 576], 3072),
-            layer(DType::F32, DType::BF16, &[512, 576], 3072).attr("packed", true),
-        ]
-    }
-}
-
-const ACTIVATIONS: [&str; 5] = ["copy", "relu", "silu", "gelu", "gelu_tanh"];
-
-fn normed(layer: Case, weight: DType) -> Case {
-    let inputs = layer.inputs[1].shape[1];
-    layer.random("norm_weight", weight, [inputs]).attr("eps", 0.01)
-}
-
-fn gated(mut layer: Case) -> Case {
-    let doubled = layer.inputs.iter_mut().filter(|input| ["weight", "bias"].contains(&input.name));
-    doubled.for_each(|input| input.shape.insert(0, 2));
-    layer.attr("gated", true)
-}
-
-fn layer(dtype: DType, weight: DType, x: &[usize], outputs: usize) -> Case {
-    Case::new().random("x", dtype, x).random("weight", weight, [outputs, x[x.len() - 1]])
 }

@@ -1,5 +1,7 @@
 //! Between strings and tokens: the tokenizer and the chat template.
 
+mod gguf;
+
 use anyhow::{Context, Error, Result};
 use minijinja::{Environment, ErrorKind, context};
 use serde_json::Value;
@@ -14,7 +16,11 @@ impl Text {
     /// Reads the tokenizer of the model at `source`.
     pub fn read(source: &Source) -> Result<Self> {
         let name = "tokenizer.json";
-        let mut tokenizer: Tokenizer = source.json(name)?.with_context(|| source.lacks(name))?;
+        let mut tokenizer: Tokenizer = match source {
+            Source::Folder(source) => source.json(name)?.with_context(|| source.lacks(name))?,
+            Source::Gguf(file) => gguf::tokenizer(file)
+                .with_context(|| format!("cannot use the tokenizer of {}", file.path().display()))?,
+        };
         // Settings left over from training would cut or pad a prompt without a word.
         tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
         Ok(Self(tokenizer))
@@ -25,15 +31,24 @@ impl Text {
         self.tokens(text, true)
     }
 
-    /// The tokens of a chat in which the user says `text` and the model is about to answer, if the
+    /// For each of `texts`, the tokens of a chat in which the user says that and the model is about to answer, if the
     /// model at `source` has a chat template.
-    pub fn encode_chat(&self, source: &Source, text: &str) -> Result<Option<Vec<u32>>> {
-        let settings: Value = source.json("tokenizer_config.json")?.unwrap_or_default();
-        let file = source.text("chat_template.jinja")?;
+    pub fn encode_chats(&self, source: &Source, texts: &[&str]) -> Result<Option<Vec<Vec<u32>>>> {
+        let (settings, file) = match source {
+            Source::Folder(source) => (
+                source.json("tokenizer_config.json")?.unwrap_or_default(),
+                source.text("chat_template.jinja")?,
+            ),
+            Source::Gguf(file) => (gguf::settings(file), None),
+        };
         let Some(template) = file.as_deref().or_else(|| template_in(&settings)) else { return Ok(None) };
-        let chat = render(template, &settings, text).context("the chat template fails; --raw skips it")?;
-        // The template writes the opening token itself.
-        self.tokens(&chat, false).map(Some)
+        let encode = |text: &&str| {
+            let chat =
+                render(template, &settings, text).context("the chat template fails; --raw skips it")?;
+            // The template writes the opening token itself.
+            self.tokens(&chat, false)
+        };
+        texts.iter().map(encode).collect::<Result<_>>().map(Some)
     }
 
     /// A stream for the tokens that follow `prompt`.

@@ -1,0 +1,28 @@
+//! Stands for the module in a build without the feature `cpu`. Every launch then goes through CubeCL's queue.
+
+use cubecl::client::Client;
+
+use crate::{
+    job::Kernel,
+    packed::{Buffers, Packed},
+};
+
+pub(crate) enum Cores {}
+
+impl Cores {
+    pub fn of(_: &Client) -> Option<&'static Self> {
+        None
+    }
+
+    pub fn launch(&self, _: &Client, _: Kernel, _: Buffers) -> Result<(), String> {
+        match *self {}
+    }
+
+    pub fn launch_packed(&self, _: &Client, _: &Packed, _: Buffers) -> Result<(), String> {
+        match *self {}
+    }
+
+    pub fn compile<'a>(&self, _: impl Iterator<Item = &'a Packed>) {
+        match *self {}
+    }
+}

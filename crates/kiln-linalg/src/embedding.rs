@@ -1,0 +1,181 @@
+//! Rows of a weight, however it is held.
+
+use cubecl::prelude::*;
+use kiln_launch::{
+    Args, Case, Check, DType, Draw, Fill, IndexFault, Launch, Listed, Output, Result, Stepwise, Summary,
+    Tensor, View, launch,
+};
+use kiln_tile::spread::{Spread, share};
+
+use crate::{
+    Quantization, Weight,
+    product::Right,
+    quantized::{GROUP, QUADS, decode::Group},
+};
+
+/// The rows `index` of `weight`, as [tokens, inputs] of any float type.
+///
+/// `index` is a list of i32 or i64. The weight may be packed or quantized, so one copy serves a model's first layer
+/// and its last. An index that is out of range touches no other memory, and is an error when the result is read.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    weight: Weight,
+    index: Tensor,
+    dtype: DType,
+}
+
+impl Embedding {
+    /// The rows `index` of `weight`, which is a `&Tensor` of [rows, inputs] or a [`&Weight`](Weight).
+    pub fn new(weight: impl Into<Weight>, index: &Tensor, dtype: DType) -> Self {
+        Self { weight: weight.into(), index: index.clone(), dtype }
+    }
+
+    fn right(&self) -> Result<Right> {
+        let (right, parts) = self.weight.right(Check(Self::NAME))?;
+        Check(Self::NAME).shape(parts == 1, || "`weight` is gated, but must be [rows, inputs]".into())?;
+        Ok(right)
+    }
+}
+
+impl Stepwise for Embedding {
+    const NAME: &str = "embedding";
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("weight", self.weight.tensor()), ("index", &self.index)]
+    }
+
+    fn describe(&self) -> Result<Summary> {
+        let (check, (inputs, _)) = (Check(Self::NAME), self.right()?.size());
+        check.index("index", &self.index)?;
+        let [tokens] = check.dims("index", &self.index, ["tokens"])?;
+        check.argument(DType::FLOATS.contains(&self.dtype), || {
+            format!("the result cannot be {}; choose f32, f16 or bf16", self.dtype)
+        })?;
+        Ok(Summary::new(Output::new(vec![tokens, inputs], self.dtype)?, 0).at_most())
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+        copy_rows(launch, &self.right()?, Some(&self.index), &outs[0])
+    }
+
+    fn reference(&self) -> Result<Vec<f64>> {
+        let right = self.right()?;
+        let ((inputs, rows), values) = (right.size(), &right.to_f64()?);
+        let row = |index: f64| (0..inputs).map(move |at| values[at * rows + index as usize]);
+        Ok(self.index.to_f64()?.into_iter().flat_map(row).collect())
+    }
+}
+
+/// Queues a copy of the rows `index` of a weight into `out`, or else of all rows, part after part.
+pub(crate) fn copy_rows(
+    launch: &mut Launch,
+    right: &Right,
+    index: Option<&Tensor>,
+    out: &Tensor,
+) -> Result<()> {
+    let (inputs, outputs) = right.size();
+    let panels = match right {
+        Right::Panels(panels, _) => panels.clone(),
+        Right::Matrices(matrix) => matrix.transpose(0, 1)?.reshape([outputs, 1, inputs, 1])?,
+    };
+    let rows = out.numel() / inputs;
+    let spread = Spread::tasks(launch, rows * inputs.div_ceil(GROUP), out.numel(), 1)?;
+    let fault = index.map(|_| launch.index_fault("index", outputs)).transpose()?;
+    let elems = [launch.elem(&panels)?, launch.elem(index.unwrap_or(out))?, launch.elem(out)?];
+    // SAFETY: `out` has the weight's inputs. It has its rows too, or else `fault` keeps each index among them.
+    unsafe {
+        launch!(
+            launch,
+            rows_kernel::launch_unchecked,
+            launch.matrices(&panels),
+            index.map(|index| launch.rows(index)).into(),
+            launch.rows(out),
+            fault.into(),
+            rows,
+            outputs,
+            panels.shape()[1],
+            right.format(),
+            spread,
+            elems,
+        );
+    }
+    Ok(())
+}
+
+/// A task is a group of one row. Neighbouring units have neighbouring rows, as the panels do.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn rows_kernel<W: Numeric, I: Numeric, E: Numeric>(
+    panels: &View<W>,
+    index: &ComptimeOption<View<I>>,
+    out: &mut View<E>,
+    fault: &mut ComptimeOption<IndexFault>,
+    rows: usize,
+    outputs: usize,
+    parts: usize,
+    #[comptime] format: Option<Quantization>,
+    #[comptime] spread: Spread,
+    #[define(W, I, E)] _elems: [ElemType; 3],
+) {
+    let tasks = share(rows * out.len.div_ceil(GROUP), spread);
+    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
+        let (row, number) = (task % rows, task / rows);
+        let mut source = row;
+        #[comptime]
+        if let ComptimeOption::Some(index) = index {
+            #[comptime]
+            if let ComptimeOption::Some(fault) = fault {
+                source = fault.checked::<I>(index.get::<I>(index.start(0usize), row), row);
+            }
+        }
+        let (output, to) = (source % outputs, out.start(row));
+        let (top, lane) = (panels.start(output / panels.len * parts + source / outputs), output % panels.len);
+        if comptime!(format.is_some()) {
+            let group = Group::<Const<1>>::read::<W>(panels, top, lane, number, comptime!(format.unwrap()));
+            for quad in 0..QUADS {
+                let numbers = group.quad::<W>(panels, quad);
+                #[unroll]
+                for byte in 0..4usize {
+                    out.store::<f32, Const<1>>(
+                        to,
+                        number * GROUP + 4 * quad + byte,
+                        group.weight(numbers, quad, byte),
+                    );
+                }
+            }
+        } else {
+            for col in number * GROUP..min(number * GROUP + GROUP, out.len) {
+                out.set::<f32>(to, col, panels.get::<f32>(top + col * panels.pitch, lane));
+            }
+        }
+    }
+}
+
+impl Listed for Embedding {
+    fn from_args(args: &mut Args) -> Result<Self> {
+        let weight = match Weight::from_block_args(Check(Self::NAME), args)? {
+            Some(weight) => weight,
+            None if args.optional_attr("packed")?.unwrap_or(false) => Weight::pack(&args.tensor("weight")?)?,
+            None => Weight::from(&args.tensor("weight")?),
+        };
+        Ok(Self::new(weight, &args.tensor("index")?, args.optional_attr("dtype")?.unwrap_or(DType::F32)))
+    }
+
+    fn cases(dtype: DType) -> Vec<Case> {
+        let floats = |packed| case(Case::new().random("weight", dtype, [70, 45]), 70).attr("packed", packed);
+        let mut cases = vec![floats(false), floats(true).attr("dtype", dtype.to_string())];
+        if dtype == DType::F32 {
+            let quantized = |format: &Quantization| format.case(Case::new(), &[70, 3 * format.block_len()]);
+            cases.extend(Quantization::ALL.iter().map(|format| case(quantized(format), 70)));
+        }
+        cases
+    }
+
+    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
+        let rows = draw.width();
+        case(Case::new().random("weight", dtype, [rows, draw.width()]), rows).attr("packed", draw.flag())
+    }
+}
+
+fn case(weight: Case, rows: usize) -> Case {
+    weight.filled("index", DType::I32, [200], Fill::Below(rows))
+}

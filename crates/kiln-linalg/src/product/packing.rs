@@ -1,0 +1,249 @@
+//! Widening the operands of a CPU's product to `f32` in scratch memory, in the order that a register tile reads.
+//!
+//! The left is [tile, chunk, row, lane]: packing is plain vector copies, and a tile still reads one unbroken
+//! stream. The right is [panel, k, lane]. An operand that runs the other way is transposed in squares.
+
+use cubecl::prelude::*;
+use kiln_launch::{Scratch, View};
+use kiln_tile::{
+    cpu::{Cache, prefetch},
+    registers::transpose,
+};
+
+use super::{Order, prologue::Prologue};
+use crate::quantized::{GROUP, QUADS, decode::Group};
+
+/// How far ahead of a stream its memory is asked for, in bytes.
+pub(super) const LEAD: usize = 4096;
+
+/// The same where the rows of a matrix are read a piece at a time, in rows.
+const LEAD_ROWS: usize = 8;
+
+/// A slice of the depth.
+#[derive(CubeType)]
+pub(super) struct Slice {
+    pub start: usize,
+    pub len: usize,
+    /// `len` in vectors, rounded up. Both operands are padded to that with zeros.
+    pub chunks: usize,
+}
+
+/// The rows of the left operand that are packed, and the vector of scratch memory where they go.
+#[derive(CubeType)]
+pub(super) struct Rows {
+    pub first: usize,
+    pub count: usize,
+    pub at: usize,
+    #[cube(comptime)]
+    pub tile: usize,
+}
+
+#[cube]
+impl Rows {
+    /// Where the first chunk of a row goes. Its others follow, a tile's rows apart.
+    fn place(&self, row: usize, slice: &Slice) -> usize {
+        self.at + row / self.tile * slice.chunks * self.tile + row % self.tile
+    }
+}
+
+/// Asks for the vector of `view` that starts `ahead` bytes after `address`.
+#[cube]
+pub(super) fn ask_for<W: Numeric, N: Size>(view: &View<W>, address: usize, ahead: usize) {
+    let (size, lanes) = (size_of_elem::<W>(), N::value());
+    prefetch::<W>(view.buffer(), address * size + ahead, comptime!(lanes * size), Cache::Far);
+}
+
+#[cube]
+pub(super) fn size_of_elem<W: Numeric>() -> comptime_type!(usize) {
+    let elem = elem_type_of::<W>();
+    comptime!(elem.size())
+}
+
+/// Packs rows of `left`. The last one repeats to fill its tile.
+#[cube]
+pub(super) fn pack_left<E: Numeric, G: Numeric, N: Size>(
+    left: &View<E>,
+    prologue: &Prologue<G>,
+    rows: &Rows,
+    slice: &Slice,
+    scratch: &mut Scratch,
+) {
+    for row in 0..rows.count.div_ceil(rows.tile) * rows.tile {
+        let (from, to) = (left.start(rows.first + min(row, rows.count - 1)), rows.place(row, slice));
+        let ahead = left.start(rows.first + min(row + LEAD_ROWS, rows.count - 1));
+        for chunk in 0..slice.chunks {
+            let col = slice.start + chunk * N::value();
+            ask_for::<E, N>(left, ahead + col, 0usize);
+            scratch.write::<N>(to + chunk * rows.tile, prologue.weigh::<N>(left.load::<N>(from, col), col));
+        }
+    }
+}
+
+/// [`pack_left`] from the transposes of its matrices, which have `height` rows. The rest of the last tile is zeros.
+#[cube]
+pub(super) fn pack_columns<E: Numeric, N: Size>(
+    columns: &View<E>,
+    rows: &Rows,
+    slice: &Slice,
+    scratch: &mut Scratch,
+    room: usize,
+) {
+    let lanes = N::value();
+    let (top, first) = (columns.start(rows.first / columns.len), rows.first % columns.len);
+    for chunk in 0..slice.chunks {
+        for col in range_stepped(first / lanes * lanes, first + rows.count, lanes) {
+            let from = top + (slice.start + chunk * lanes) * columns.pitch;
+            load_square::<E, N>(columns, from, col, slice.len - chunk * lanes, scratch, room);
+            transpose::<N>(scratch, room, room + 2 * lanes);
+            for row in max(col, first)..min(col + lanes, first + rows.count) {
+                let values = scratch.read::<N>(room + 2 * lanes + row - col);
+                scratch.write::<N>(rows.place(row - first, slice) + chunk * rows.tile, values);
+            }
+        }
+        for row in rows.count..rows.count.div_ceil(rows.tile) * rows.tile {
+            scratch.write::<N>(rows.place(row, slice) + chunk * rows.tile, Vector::new(0.0f32));
+        }
+    }
+}
+
+/// Copies the vector at `col` of `N` lines of a matrix to `room`, with zeros for those past `count`.
+#[cube]
+fn load_square<E: Numeric, N: Size>(
+    lines: &View<E>,
+    top: usize,
+    col: usize,
+    count: usize,
+    scratch: &mut Scratch,
+    room: usize,
+) {
+    let lanes = N::value();
+    for line in 0..min(lanes, count) {
+        ask_for::<E, N>(lines, top + line * lines.pitch + col + 2 * lanes, 0usize);
+        scratch.write::<N>(room + line, lines.load::<N>(top + line * lines.pitch, col));
+    }
+    for line in count..lanes {
+        scratch.write::<N>(room + line, Vector::new(0.0f32));
+    }
+}
+
+/// [`pack_left`], where a row is `runs` rows of `windows`, each padded to whole vectors. Every row has its runs
+/// at the same distances from its first.
+#[cube]
+pub(super) fn pack_windows<E: Numeric, N: Size>(
+    windows: &View<E>,
+    runs: usize,
+    rows: &Rows,
+    slice: &Slice,
+    scratch: &mut Scratch,
+) {
+    let (lanes, origin) = (N::value(), windows.start(0usize));
+    let tile_rows = comptime!(rows.tile);
+    let in_run = windows.len.div_ceil(lanes);
+    let mut tops = Array::<usize>::new(tile_rows);
+    for tile in 0..rows.count.div_ceil(tile_rows) {
+        for row in 0..tile_rows {
+            tops[row] = windows.start((rows.first + min(tile * tile_rows + row, rows.count - 1)) * runs);
+        }
+        for chunk in 0..slice.chunks {
+            let vector = slice.start / lanes + chunk;
+            let (distance, col) = (windows.start(vector / in_run) - origin, vector % in_run * lanes);
+            for row in 0..tile_rows {
+                let values = windows.load::<N>(tops[row] + distance, col);
+                scratch.write::<N>(rows.at + (tile * slice.chunks + chunk) * tile_rows + row, values);
+            }
+        }
+    }
+}
+
+/// The panels of the right operand that are packed, and the vector of scratch memory where they go. Those of a gated
+/// product's parts alternate.
+#[derive(CubeType)]
+pub(super) struct Panels {
+    pub matrix: usize,
+    pub first: usize,
+    pub count: usize,
+    pub at: usize,
+    #[cube(comptime)]
+    pub parts: usize,
+    #[cube(comptime)]
+    pub order: Order,
+}
+
+#[cube]
+impl Panels {
+    /// Where the matrix of one starts, and its first column there.
+    pub fn start<W: Numeric, N: Size>(&self, right: &View<W>, index: usize) -> (usize, usize) {
+        let panel = self.first + index;
+        if comptime!(self.order.is_in_panels()) {
+            (right.start(panel), 0usize.runtime())
+        } else {
+            (right.start(self.matrix * self.parts + panel % self.parts), panel / self.parts * N::value())
+        }
+    }
+}
+
+/// Packs panels of a matrix of `n` columns. If its order is along the depth, `right` is its transpose.
+#[cube]
+pub(super) fn pack_right<W: Numeric, N: Size>(
+    right: &View<W>,
+    n: usize,
+    panels: &Panels,
+    slice: &Slice,
+    scratch: &mut Scratch,
+    room: usize,
+) {
+    let lanes = N::value();
+    let order = comptime!(panels.order);
+    let padded = slice.chunks * lanes;
+    if comptime!(order == Order::AlongColumns && panels.parts == 1) {
+        let top = right.start(panels.matrix);
+        for k in 0..slice.len {
+            for panel in 0..panels.count {
+                let (line, col) = (top + (slice.start + k) * right.pitch, (panels.first + panel) * lanes);
+                ask_for::<W, N>(right, line + LEAD_ROWS * right.pitch + col, 0usize);
+                scratch.write::<N>(panels.at + panel * padded + k, right.load::<N>(line, col));
+            }
+        }
+    } else {
+        for panel in 0..panels.count {
+            let ((top, col), to) = (panels.start::<W, N>(right, panel), panels.at + panel * padded);
+            if comptime!(order == Order::AlongDepth) {
+                for k in range_stepped(0, slice.len, lanes) {
+                    load_square::<W, N>(
+                        right,
+                        top + col * right.pitch,
+                        slice.start + k,
+                        n - col,
+                        scratch,
+                        room,
+                    );
+                    transpose::<N>(scratch, room, to + k);
+                }
+            } else if comptime!(order.format().is_some()) {
+                for k in range_stepped(0, slice.len, GROUP) {
+                    let index = (slice.start + k) / GROUP;
+                    let group =
+                        Group::<N>::read::<W>(right, top, col, index, comptime!(order.format().unwrap()));
+                    for quad in 0..QUADS {
+                        let numbers = group.quad::<W>(right, quad);
+                        #[unroll]
+                        for byte in 0..4usize {
+                            scratch.write::<N>(to + k + 4 * quad + byte, group.weight(numbers, quad, byte));
+                        }
+                    }
+                }
+            } else {
+                for k in 0..slice.len {
+                    let line = top + (slice.start + k) * right.pitch;
+                    ask_for::<W, N>(right, line + col, LEAD);
+                    scratch.write::<N>(to + k, right.load::<N>(line, col));
+                }
+            }
+        }
+    }
+    for panel in 0..panels.count {
+        for k in slice.len..padded {
+            scratch.write::<N>(panels.at + panel * padded + k, Vector::new(0.0f32));
+        }
+    }
+}

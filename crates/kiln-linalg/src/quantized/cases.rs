@@ -1,0 +1,71 @@
+//! Quantized weights for tests and benchmarks.
+
+use kiln_launch::{Args, Case, Check, DType, Fill, Result};
+
+use super::Quantization;
+use crate::Weight;
+
+/// The most bytes that a case lists one by one.
+const MOST_LISTED: usize = 1 << 20;
+
+impl Quantization {
+    /// Blocks with every bit scrambled, but for scales that keep the weights below one. Some are subnormal.
+    pub(super) fn scrambled(self, blocks: usize) -> Vec<u8> {
+        let mut state = 1u32;
+        let mut next = || {
+            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            (state >> 24) as u8
+        };
+        let (scales, exponents): (&[usize], _) = match self {
+            Self::Q8_0 => (&[1], 0x1f),
+            Self::Q4_0 | Self::Q5_0 => (&[1], 0x2b),
+            Self::Q4_K | Self::Q5_K => (&[1, 3], 0x0f),
+            Self::Q6_K => (&[209], 0x0b),
+        };
+        let mut bytes: Vec<u8> = (0..blocks * self.block_bytes()).map(|_| next()).collect();
+        for block in bytes.chunks_mut(self.block_bytes()) {
+            scales.iter().for_each(|&at| block[at] &= 0x80 | exponents);
+        }
+        bytes
+    }
+
+    /// Adds the blocks of a weight of `shape` to `case`.
+    pub(crate) fn case(self, case: Case, shape: &[usize]) -> Case {
+        let mut shape = shape.to_vec();
+        let (blocks, last) = (shape.iter().product::<usize>() / self.block_len(), shape.len() - 1);
+        shape[last] = shape[last] / self.block_len() * self.block_bytes();
+        let fill = match blocks * self.block_bytes() {
+            ..MOST_LISTED => {
+                Fill::Values(self.scrambled(blocks).into_iter().map(|byte| (byte as i8).into()).collect())
+            }
+            // Any two such bytes are a small f16.
+            _ => Fill::Below(24),
+        };
+        case.filled("blocks", DType::I8, shape, fill).attr("format", self.to_string())
+    }
+}
+
+/// Words that the tuner can put anywhere in a weight: each half is a small f16.
+pub(crate) fn sample_words() -> Fill {
+    let word = |at: u32| (at.wrapping_mul(0x9e37_79b9) & 0x8fff_8fff) as i32;
+    Fill::Values((0..1009).map(|at| word(at).into()).collect())
+}
+
+impl Weight {
+    /// Takes the tensor `blocks`, whose last dimension is bytes, and the attribute `format`, if they are there.
+    pub(crate) fn from_block_args(check: Check, args: &mut Args) -> Result<Option<Self>> {
+        let Some(blocks) = args.optional_tensor("blocks") else { return Ok(None) };
+        let (format, mut shape): (Quantization, _) = (args.attr("format")?, blocks.shape().to_vec());
+        check.dtype("blocks", &blocks, &[DType::I8])?;
+        if let Some(len) = shape.last_mut() {
+            check.shape(len.is_multiple_of(format.block_bytes()), || {
+                format!(
+                    "a row of `blocks` has {len} bytes, but a {format} block has {}",
+                    format.block_bytes()
+                )
+            })?;
+            *len = *len / format.block_bytes() * format.block_len();
+        }
+        Self::quantized(blocks.context(), &blocks.to_bytes()?, format, &shape).map(Some)
+    }
+}

@@ -1,0 +1,137 @@
+//! The kernel that draws a token.
+//!
+//! Nothing is sorted. A team finds the least logit that is kept a bit at a time, with a pass over its row for each,
+//! and then halves the row until one token is left.
+
+use cubecl::prelude::*;
+use kiln_launch::View;
+use kiln_tile::{
+    math::{Fold, counting, decay, minus_infinity},
+    order::rank,
+    team::{self, Team},
+};
+
+/// A row of logits, and what turns one into a weight.
+#[derive(CubeType)]
+struct Row {
+    start: usize,
+    peak: f32,
+    coldness: f32,
+    #[cube(comptime)]
+    team: Team,
+}
+
+#[cube]
+impl Row {
+    /// The weight of the tokens from `low` up to `high` whose rank is at least `least`, or else their number.
+    fn total<E: Numeric, N: Size>(
+        &self,
+        logits: &View<E>,
+        least: i32,
+        low: usize,
+        high: usize,
+        weighed: bool,
+    ) -> f32 {
+        let cols = team::columns::<N>(high, self.team);
+        let mut sums = Vector::<f32, N>::new(0.0f32);
+        for col in range_stepped(low / N::value() * N::value() + cols.start, high, cols.step) {
+            let values = logits.load_or::<f32, N>(self.start, col, minus_infinity());
+            let mut weights = Vector::<f32, N>::new(1.0f32);
+            if weighed {
+                weights =
+                    decay::<N>((values - Vector::new(self.peak)) * Vector::new(self.coldness), self.team);
+            }
+            let inside =
+                (counting::<N>(col) - Vector::new(low as u32)).less_than(&Vector::new((high - low) as u32));
+            let likely = rank::<f32, i32, N>(values).greater_equal(&Vector::new(least));
+            sums += select_many(inside.vec_and(likely), weights, Vector::new(0.0f32));
+        }
+        team::reduce::<f32, N>(sums, Fold::Sum, self.team)
+    }
+
+    /// The greatest rank from which on the [`total`](Self::total) of the row is still `wanted`.
+    fn threshold<E: Numeric, N: Size>(&self, logits: &View<E>, wanted: f32, weighed: bool) -> i32 {
+        let mut bits = 0u32;
+        let mut bit = 0x8000_0000u32;
+        while bit > 0 {
+            let least = i32::reinterpret((bits | bit) ^ 0x8000_0000u32);
+            bits |=
+                select(self.total::<E, N>(logits, least, 0usize, logits.len, weighed) >= wanted, bit, 0u32);
+            bit >>= 1;
+        }
+        i32::reinterpret(bits ^ 0x8000_0000u32)
+    }
+
+    /// The token at the share `uniform` of the weight of those whose rank is at least `least`.
+    fn draw<E: Numeric, N: Size>(&self, logits: &View<E>, least: i32, uniform: f32) -> usize {
+        let mut low = 0usize;
+        let mut high = logits.len;
+        let mut rest = uniform * self.total::<E, N>(logits, least, low, high, true);
+        while high - low > 1 {
+            let middle = (low + high) / 2;
+            let left = self.total::<E, N>(logits, least, low, middle, true);
+            // However the sums round, no half without weight is taken.
+            let right = self.total::<E, N>(logits, least, middle, high, true);
+            if right == 0.0 || left > 0.0 && rest < left {
+                high = middle;
+            } else {
+                rest -= left;
+                low = middle;
+            }
+        }
+        low
+    }
+}
+
+/// The greatest rank in a row, and the first token that has it.
+#[cube]
+fn greatest<E: Numeric, N: Size>(logits: &View<E>, start: usize, #[comptime] team: Team) -> (i32, usize) {
+    let cols = team::columns::<N>(logits.len, team);
+    let mut peaks = Vector::<i32, N>::min_value();
+    let mut tokens = Vector::<u32, N>::new(0u32);
+    for col in range_stepped(cols.start, cols.end, cols.step) {
+        let ranks = rank::<f32, i32, N>(logits.load_or::<f32, N>(start, col, minus_infinity()));
+        tokens = select_many(ranks.greater_than(&peaks), counting::<N>(col), tokens);
+        peaks = max(peaks, ranks);
+    }
+    let peak = team::reduce::<i32, N>(peaks, Fold::Max, team);
+    let holders = select_many(peaks.equal(&Vector::new(peak)), tokens, Vector::max_value());
+    (peak, team::reduce::<u32, N>(holders, Fold::Min, team) as usize)
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub(super) fn sample_kernel<E: Numeric, N: Size>(
+    logits: &View<E>,
+    uniform: &ComptimeOption<View<f32>>,
+    out: &mut View<i32>,
+    coldness: f32,
+    top_k: usize,
+    top_p: f32,
+    #[comptime] team: Team,
+    #[define(E)] _elem: ElemType,
+) {
+    let rows = team::rows(out.len, team);
+    for index in range_stepped(rows.start, rows.end, rows.step) {
+        let start = logits.start(index);
+        let (top, first) = greatest::<E, N>(logits, start, team);
+        let mut token = first;
+        #[comptime]
+        if let ComptimeOption::Some(uniform) = uniform {
+            let size = f32::reinterpret(top.abs());
+            let row = Row { start, peak: select(top < 0, -size, size), coldness, team };
+            let mut least = i32::min_value();
+            if top_k < logits.len {
+                least = row.threshold::<E, N>(logits, f32::cast_from(top_k), false);
+            }
+            if top_p < 1.0 {
+                let wanted = top_p * row.total::<E, N>(logits, least, 0usize, logits.len, true);
+                least = row.threshold::<E, N>(logits, wanted, true);
+            }
+            token = row.draw::<E, N>(logits, least, uniform.get::<f32>(uniform.start(0usize), index));
+        }
+        if team::member(team) == 0 {
+            let to = out.start(0usize);
+            out.set::<i32>(to, index, select(top.abs() < 0x7f80_0000i32, token as i32, -1i32));
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Instructions of processors that LLVM does not pick by itself. Each has a portable stand-in, which runs on
+//! other devices, and without the feature `cpu`.
+
+#[cfg(feature = "cpu")]
+mod lowering;
+
+use cubecl::{
+    frontend::comptime::hardware_properties,
+    intrinsic,
+    ir::{
+        interfaces::side_effects::{MemoryEffect, MemoryEffectsOp},
+        prelude::{Context, Op, Operation, Value, op_interface_impl, pliron_op},
+    },
+    prelude::*,
+};
+use kiln_launch::ByteDot;
+use pliron::{builtin::attributes::StringAttr, opts::dce::SideEffects, r#type::Typed};
+
+/// The size of a cache line, in bytes.
+pub const LINE: usize = 64;
+
+/// One of LLVM's intrinsics, with its signature. See [`Intrinsic`].
+#[pliron_op(name = "kiln.cpu", format, attributes = (kiln_cpu_intrinsic: StringAttr), verifier = "succ")]
+struct CpuOp;
+
+#[op_interface_impl]
+impl SideEffects for CpuOp {
+    fn has_side_effects(&self, ctx: &Context) -> bool {
+        self.get_operation().deref(ctx).get_num_results() == 0
+    }
+}
+
+#[op_interface_impl]
+impl MemoryEffectsOp for CpuOp {
+    fn memory_effects(&self, _: &Context) -> Vec<MemoryEffect> {
+        Vec::new()
+    }
+}
+
+/// What a [`CpuOp`] does. All but the prefetches take vectors of words, and give one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Intrinsic {
+    PrefetchNear,
+    PrefetchFar,
+    /// `vpdpbusd`: adds four products of an unsigned and a signed byte to each word.
+    DotBytes,
+    /// `pmaddubsw`: two such products in each half word.
+    MultiplyBytes,
+    /// `pmaddwd`: two products of half words in each word.
+    MultiplyHalves,
+    /// `psignb`: each byte times the sign of another.
+    SignBytes,
+}
+
+impl Intrinsic {
+    fn add(self, scope: &Scope, operands: Vec<Value>, has_result: bool) -> Option<Value> {
+        let results = has_result.then(|| operands[0].get_type(scope.ctx())).into_iter().collect();
+        let op = Operation::new(scope.ctx_mut(), CpuOp::get_concrete_op_info(), results, operands, vec![], 0);
+        CpuOp { op }.set_attr_kiln_cpu_intrinsic(scope.ctx_mut(), format!("{self:?}").into());
+        scope.register(&CpuOp { op });
+        op.deref(scope.ctx()).results().next()
+    }
+}
+
+/// Whether the kernel is compiled for the host, by a build that has the lowering.
+#[cube]
+fn is_native() -> comptime_type!(bool) {
+    let hardware = hardware_properties();
+    comptime!(cfg!(feature = "cpu") && hardware.num_cpu_cores.is_some())
+}
+
+/// The cache that a prefetch fills.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cache {
+    /// The first level, for what is read within some hundred cycles.
+    Near,
+    /// The second, which can wait for many more lines of memory at once.
+    Far,
+}
+
+/// Asks for the `bytes` that start at byte `at` of `buffer`. They need not lie inside it.
+#[cube]
+pub fn prefetch<E: Numeric>(buffer: &[E], at: usize, #[comptime] bytes: usize, #[comptime] cache: Cache) {
+    let native = is_native();
+    if comptime!(native) {
+        #[unroll]
+        for line in 0..comptime!(bytes.div_ceil(LINE)) {
+            prefetch_line::<E>(buffer, at + line * LINE, cache);
+        }
+    }
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn prefetch_line<E: Numeric>(buffer: &[E], at: usize, #[comptime] cache: Cache) {
+    intrinsic!(|scope| {
+        let intrinsic = if cache == Cache::Near { Intrinsic::PrefetchNear } else { Intrinsic::PrefetchFar };
+        intrinsic.add(scope, vec![crate::cuda::pointer(scope, buffer), at.read_value(scope)], false);
+    })
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn call<N: Size>(#[comptime] which: Intrinsic, operands: Sequence<Vector<u32, N>>) -> Vector<u32, N> {
+    intrinsic!(|scope| {
+        let operands = operands.iter_cloned().map(|operand| operand.read_value(scope)).collect();
+        which.add(scope, operands, true).expect("it has a result").into()
+    })
+}
+
+#[cube]
+fn binary<N: Size>(#[comptime] which: Intrinsic, a: Vector<u32, N>, b: Vector<u32, N>) -> Vector<u32, N> {
+    let mut operands = Sequence::<Vector<u32, N>>::new();
+    operands.push(a);
+    operands.push(b);
+    call::<N>(which, operands)
+}
+
+/// What [`dot_bytes()`] takes from each unsigned byte of `bits` bits before it multiplies.
+pub fn byte_bias(how: ByteDot, bits: usize) -> i32 {
+    // Two products of whole bytes overflow 16 bits, unless both sides are signed.
+    if how == ByteDot::Pairs && bits == 8 { 128 } else { 0 }
+}
+
+/// Adds to each of `sums`, which wrap, the four products of the bytes of a word of `unsigned`, less
+/// [`byte_bias`], with those of `signed`. The first have `bits` bits, and none of the second is -128.
+///
+/// `how` must be [`ByteDot::of_host`], or less than that. `N` is two registers of 128 bits or more.
+#[cube]
+pub fn dot_bytes<N: Size>(
+    sums: Vector<u32, N>,
+    unsigned: Vector<u32, N>,
+    signed: Vector<u32, N>,
+    #[comptime] bits: usize,
+    #[comptime] how: ByteDot,
+) -> Vector<u32, N> {
+    let native = is_native();
+    if comptime!(native && how == ByteDot::Quads) {
+        let mut operands = Sequence::<Vector<u32, N>>::new();
+        operands.push(sums);
+        operands.push(unsigned);
+        operands.push(signed);
+        call::<N>(Intrinsic::DotBytes, operands)
+    } else if comptime!(native && how == ByteDot::Pairs) {
+        let pairs = if comptime!(bits == 8) {
+            let centred = unsigned ^ Vector::new(0x8080_8080u32);
+            let sizes = binary::<N>(Intrinsic::SignBytes, centred, centred);
+            binary::<N>(Intrinsic::MultiplyBytes, sizes, binary::<N>(Intrinsic::SignBytes, signed, centred))
+        } else {
+            binary::<N>(Intrinsic::MultiplyBytes, unsigned, signed)
+        };
+        sums + binary::<N>(Intrinsic::MultiplyHalves, pairs, Vector::new(0x0001_0001u32))
+    } else {
+        let (mask, half) = (Vector::new(0xffu32), Vector::new(0x80u32));
+        let mut total = sums;
+        #[unroll]
+        for byte in 0..4u32 {
+            let shift = Vector::new(8 * byte);
+            let left = ((unsigned >> shift) & mask) - Vector::new(comptime!(byte_bias(how, bits) as u32));
+            total += left * ((((signed >> shift) & mask) ^ half) - half);
+        }
+        total
+    }
+}

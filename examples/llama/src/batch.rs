@@ -1,0 +1,182 @@
+//! Sequences of tokens, and the pages that hold their keys and values.
+
+use anyhow::{Context, Result, bail, ensure};
+use kiln::{DType, Tensor, ops::CrossEntropy};
+
+use crate::{
+    Arithmetic, Model,
+    pass::{PAGE, Pass, Room, Shape, Workspace},
+};
+
+/// The most tokens that go through the model together. It bounds the memory of a long prompt.
+const CHUNK: usize = 512;
+
+/// The most tokens whose logits are held at once, to score a text.
+const SCORED: usize = 64;
+
+/// Numbered sequences of tokens that share a pool of pages. All its memory is allocated when it is made.
+pub struct Batch<'a> {
+    workspace: Workspace<'a>,
+    sequences: Vec<Sequence>,
+    /// The pages that no sequence has, the next last.
+    free: Vec<usize>,
+    /// The most tokens in a sequence.
+    length: usize,
+    /// The last pass of either shape, to be used again.
+    passes: [Option<Pass>; 2],
+    input: Vec<i32>,
+}
+
+#[derive(Clone, Default)]
+struct Sequence {
+    pages: Vec<usize>,
+    len: usize,
+}
+
+impl Sequence {
+    /// The row of the pool that holds a position.
+    fn row(&self, position: usize) -> usize {
+        self.pages[position / PAGE] * PAGE + position % PAGE
+    }
+}
+
+impl<'a> Batch<'a> {
+    /// As many empty sequences as there are `lengths`, with room for those. Any sequence may take any of them.
+    pub fn new(model: &'a Model, lengths: &[usize], arithmetic: Arithmetic) -> Result<Self> {
+        let (length, context) = (lengths.iter().copied().fold(1, usize::max), model.config.context);
+        ensure!(length <= context, "{length} tokens are beyond the model's context of {context}");
+        let dtype = arithmetic.dtype;
+        ensure!(DType::FLOATS.contains(&dtype), "activations cannot be {dtype}; choose f32, f16 or bf16");
+        let (pages, sequences) = (lengths.iter().map(|len| len.div_ceil(PAGE)).sum(), lengths.len());
+        let room = Room { pages, length, tokens: length.min(CHUNK).max(sequences), sequences };
+        Ok(Self {
+            workspace: Workspace::new(model, room, arithmetic)?,
+            sequences: vec![Sequence::default(); sequences],
+            free: (0..pages).rev().collect(),
+            length,
+            passes: [None, None],
+            input: Vec::new(),
+        })
+    }
+
+    /// Empties a sequence, and frees its pages.
+    pub fn clear(&mut self, sequence: usize) {
+        if let Some(sequence) = self.sequences.get_mut(sequence) {
+            self.free.extend(sequence.pages.drain(..).rev());
+            sequence.len = 0;
+        }
+    }
+
+    /// Appends `tokens` to a sequence, and gives the logits of the token that follows, as [1, token] in `f32`. The next
+    /// call overwrites them.
+    pub fn feed(&mut self, sequence: usize, tokens: &[u32]) -> Result<Tensor> {
+        self.check(&[(sequence, tokens)])?;
+        let mut logits = None;
+        for chunk in tokens.chunks(CHUNK) {
+            logits = Some(self.forward(sequence, chunk)?.logits.clone());
+        }
+        logits.context("the prompt is empty")
+    }
+
+    /// Appends a token to each of several sequences in one pass, and gives a row of logits for each, as
+    /// [`feed`](Self::feed) does.
+    pub fn step(&mut self, tokens: &[(usize, u32)]) -> Result<Tensor> {
+        let additions: Vec<_> =
+            tokens.iter().map(|(sequence, token)| (*sequence, std::slice::from_ref(token))).collect();
+        self.check(&additions)?;
+        ensure!(!tokens.is_empty(), "a step needs a sequence");
+        Ok(self.step_unchecked(tokens)?.logits.clone())
+    }
+
+    /// Appends all but the last of `tokens` to a sequence, and gives the mean negative logarithm of the probability of
+    /// each but the first. Its exponential is the perplexity.
+    pub fn surprise(&mut self, sequence: usize, tokens: &[u32]) -> Result<f64> {
+        ensure!(tokens.len() > 1, "a text needs two tokens to be scored");
+        let (session, fed) = (&self.workspace.model.session, &tokens[..tokens.len() - 1]);
+        self.check(&[(sequence, fed)])?;
+        let mut total = 0.0;
+        for (chunk, next) in fed.chunks(CHUNK).zip(tokens[1..].chunks(CHUNK)) {
+            let hidden = session.cast(&self.forward(sequence, chunk)?.hidden, DType::F32)?;
+            for (first, next) in (0..).step_by(SCORED).zip(next.chunks(SCORED)) {
+                let logits =
+                    session.run(&self.workspace.head(&hidden.slice(0, first..first + next.len())?))?;
+                let targets: Vec<_> = next.iter().map(|&token| i64::from(token)).collect();
+                let losses =
+                    session.run(&CrossEntropy::new(&logits, &session.tensor(&targets, [next.len()])?))?;
+                total += losses.to_f64()?.iter().sum::<f64>();
+            }
+        }
+        Ok(total / fed.len() as f64)
+    }
+
+    /// Requires the tokens of each sequence to be the model's, and to fit.
+    fn check(&self, additions: &[(usize, &[u32])]) -> Result<()> {
+        let (vocabulary, mut free) = (self.workspace.model.config.vocabulary, self.free.len());
+        for (at, &(index, tokens)) in additions.iter().enumerate() {
+            let sequence =
+                self.sequences.get(index).with_context(|| format!("there is no sequence {index}"))?;
+            ensure!(
+                additions[..at].iter().all(|(other, _)| *other != index),
+                "the sequence {index} is named twice"
+            );
+            let room = self.length.min((sequence.pages.len() + free) * PAGE) - sequence.len;
+            ensure!(tokens.len() <= room, "{} tokens do not fit in room for {room}", tokens.len());
+            free -= (sequence.len + tokens.len()).div_ceil(PAGE) - sequence.pages.len();
+            if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+                bail!("the token {token} is outside the model's vocabulary of {vocabulary}");
+            }
+        }
+        Ok(())
+    }
+
+    fn grow(&mut self, sequence: usize, count: usize) {
+        let Sequence { pages, len } = &mut self.sequences[sequence];
+        *len += count;
+        let kept = self.free.len() - (len.div_ceil(PAGE) - pages.len());
+        pages.extend(self.free.drain(kept..).rev());
+    }
+
+    fn forward(&mut self, index: usize, tokens: &[u32]) -> Result<&Pass> {
+        if let &[token] = tokens {
+            return self.step_unchecked(&[(index, token)]);
+        }
+        self.grow(index, tokens.len());
+        let (sequence, length) = (&self.sequences[index], self.sequences[index].len);
+        let new = length - tokens.len()..length;
+        let rows = new.clone().chain(0..length).map(|position| sequence.row(position));
+        self.input.clear();
+        self.input.extend(
+            tokens.iter().map(|&token| token as usize).chain(new).chain(rows).map(|value| value as i32),
+        );
+        self.replay(Shape::Prompt { tokens: tokens.len(), length })
+    }
+
+    fn step_unchecked(&mut self, tokens: &[(usize, u32)]) -> Result<&Pass> {
+        tokens.iter().for_each(|&(index, _)| self.grow(index, 1));
+        let (each, pages) =
+            (tokens.iter().map(|&(index, _)| &self.sequences[index]), self.length.div_ceil(PAGE));
+        let values = (tokens.iter().map(|&(_, token)| token as usize))
+            .chain(each.clone().map(|sequence| sequence.len - 1))
+            .chain(each.clone().map(|sequence| sequence.row(sequence.len - 1)))
+            .chain(0..=tokens.len())
+            .chain(each.clone().map(|sequence| sequence.len))
+            .chain(
+                each.flat_map(|sequence| (0..pages).map(|at| sequence.pages.get(at).copied().unwrap_or(0))),
+            );
+        self.input.clear();
+        self.input.extend(values.map(|value| value as i32));
+        self.replay(Shape::Step { sequences: tokens.len(), pages })
+    }
+
+    fn replay(&mut self, shape: Shape) -> Result<&Pass> {
+        let slot = &mut self.passes[usize::from(matches!(shape, Shape::Step { .. }))];
+        let pass = slot
+            .take()
+            .filter(|pass| pass.shape == shape)
+            .map_or_else(|| self.workspace.record(shape), Ok)?;
+        let pass = slot.insert(pass);
+        pass.input.write(&self.input)?;
+        pass.recording.replay()?;
+        Ok(pass)
+    }
+}

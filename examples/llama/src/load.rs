@@ -1,0 +1,244 @@
+//! From a checkpoint's tensors to a model's weights.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+use kiln::{Session, Tensor, ops::Weight};
+use kiln_hub::{Checkpoint, Encoding, Stored};
+
+use crate::{
+    Config, Model, Quantize, Source,
+    config::Family,
+    model::{GateUp, Layer, Projection},
+};
+
+/// The most layers that are loaded at once. Each has a few copies of a matrix in memory.
+const MAX_THREADS: usize = 4;
+
+/// A tensor's name in transformers, and in GGUF.
+type Name = [&'static str; 2];
+
+const EMBEDDING: Name = ["model.embed_tokens", "token_embd"];
+const HEAD: Name = ["lm_head", "output"];
+const LAYER: Name = ["model.layers", "blk"];
+const QUERY: Name = ["self_attn.q_proj", "attn_q"];
+const KEY: Name = ["self_attn.k_proj", "attn_k"];
+
+impl Model {
+    /// Loads the weights at `source`, and checks each against `config`. They keep their encoding, unless `quantize`
+    /// names one for the matrices.
+    pub fn load(
+        session: &Session,
+        source: &Source,
+        config: Config,
+        quantize: Option<Quantize>,
+    ) -> Result<Self> {
+        let (checkpoint, spelling) = match source {
+            Source::Folder(source) => (Checkpoint::open(source)?, 0),
+            Source::Gguf(file) => (file.checkpoint(), 1),
+        };
+        let loader = Loader { session, checkpoint, config: &config, spelling, quantize };
+        let (tables, layers) = thread::scope(|scope| {
+            let tables = scope.spawn(|| loader.tables());
+            let layers = loader.layers();
+            (joined(tables), layers)
+        });
+        let (([embedding, head], layers), norm) =
+            ((tables?, layers?), ["model.norm", "output_norm"][spelling]);
+        let norm = loader.norm(norm, config.hidden)?;
+        // RoPE's frequencies are a part of the configuration.
+        let is_unused = |name: &String| !name.ends_with(".inv_freq") && name != "rope_freqs.weight";
+        let unused = loader.checkpoint.remaining().filter(is_unused).collect();
+        Ok(Self { session: session.clone(), config, embedding, layers, norm, head, unused })
+    }
+}
+
+fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+struct Loader<'a> {
+    session: &'a Session,
+    checkpoint: Checkpoint,
+    config: &'a Config,
+    /// Which of a [`Name`] the checkpoint has.
+    spelling: usize,
+    quantize: Option<Quantize>,
+}
+
+/// A projection on the host.
+struct Matrix {
+    name: String,
+    weight: Stored,
+    bias: Option<Stored>,
+    outputs: usize,
+    inputs: usize,
+}
+
+impl Matrix {
+    fn is_like(&self, other: &Self) -> bool {
+        let encodings =
+            |matrix: &Self| (matrix.weight.encoding, matrix.bias.as_ref().map(|bias| bias.encoding));
+        encodings(self) == encodings(other)
+    }
+
+    /// Adds the outputs of `other`, which is like it.
+    fn append(&mut self, other: Self) {
+        self.outputs += other.outputs;
+        for (own, more) in
+            [&mut self.weight].into_iter().chain(&mut self.bias).zip([other.weight].iter().chain(&other.bias))
+        {
+            own.bytes.extend_from_slice(&more.bytes);
+        }
+    }
+
+    /// Puts the outputs of each head that turn together half a head apart. GGUF's Llama has them side by side.
+    fn part_pairs(&mut self, head_dim: usize) {
+        for stored in [&mut self.weight].into_iter().chain(&mut self.bias) {
+            let row = stored.bytes.len() / self.outputs;
+            for head in stored.bytes.chunks_mut(head_dim * row) {
+                for (at, values) in head.to_vec().chunks(row).enumerate() {
+                    head[(at % 2 * head_dim / 2 + at / 2) * row..][..row].copy_from_slice(values);
+                }
+            }
+        }
+    }
+}
+
+impl Loader<'_> {
+    /// The embedding and the head.
+    fn tables(&self) -> Result<[Weight; 2]> {
+        let table = |name: Name| {
+            let shape = [self.config.vocabulary, self.config.hidden];
+            let matrix = self.matrix(
+                name[self.spelling].into(),
+                shape,
+                false,
+                self.quantize.and(Some(Quantize::Q8_0)),
+            );
+            anyhow::Ok(self.upload(matrix?, &shape[..1], 0)?.weight)
+        };
+        let embedding = table(EMBEDDING)?;
+        let is_tied = self.config.tied && !self.checkpoint.has(&format!("{}.weight", HEAD[self.spelling]));
+        Ok([embedding.clone(), if is_tied { embedding } else { table(HEAD)? }])
+    }
+
+    /// All layers, or the error of the first that has one.
+    fn layers(&self) -> Result<Vec<Layer>> {
+        let (next, count) = (AtomicUsize::new(0), self.config.layers);
+        let work = || {
+            let indices =
+                std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < count);
+            let load = |index| (index, self.layer(index).inspect_err(|_| next.store(count, Relaxed)));
+            indices.map(load).collect::<Vec<_>>()
+        };
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let mut layers: Vec<_> = thread::scope(|scope| {
+            let all: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+            all.into_iter().flat_map(joined).collect()
+        });
+        layers.sort_by_key(|(index, _)| *index);
+        layers.into_iter().map(|(_, layer)| layer).collect()
+    }
+
+    fn layer(&self, index: usize) -> Result<Layer> {
+        let Config { hidden, intermediate, heads, key_heads, head_dim, family, .. } = *self.config;
+        let Config { qkv_bias, output_bias, mlp_bias, .. } = *self.config;
+        let (queries, keys) = (heads * head_dim, key_heads * head_dim);
+        let full = |name: Name| format!("{}.{index}.{}", LAYER[self.spelling], name[self.spelling]);
+        let matrix = |name, shape, biased| self.matrix(full(name), shape, biased, self.quantize);
+        let norm = |name, len| self.norm(&full(name), len);
+        let single =
+            |name, shape: [usize; 2], biased| self.upload(matrix(name, shape, biased)?, &shape[..1], 0);
+
+        let attention_norm = norm(["input_layernorm", "attn_norm"], hidden)?;
+        let mut parts: Vec<Matrix> = Vec::new();
+        for (name, outputs) in [(QUERY, queries), (KEY, keys), (["self_attn.v_proj", "attn_v"], keys)] {
+            let mut part = matrix(name, [outputs, hidden], qkv_bias)?;
+            if self.spelling == 1 && family == Family::Llama && [QUERY, KEY].contains(&name) {
+                part.part_pairs(head_dim);
+            }
+            match parts.last_mut() {
+                Some(last) if last.is_like(&part) => last.append(part),
+                _ => parts.push(part),
+            }
+        }
+        let mut qkv: Vec<Projection> = Vec::new();
+        for part in parts {
+            let (outputs, first) = (part.outputs, qkv.last().map_or(0, |last| last.columns.end));
+            qkv.push(self.upload(part, &[outputs], first)?);
+        }
+        let head_norms = match family {
+            Family::Qwen3 => Some([
+                norm(["self_attn.q_norm", "attn_q_norm"], head_dim)?,
+                norm(["self_attn.k_norm", "attn_k_norm"], head_dim)?,
+            ]),
+            _ => None,
+        };
+        let mut gate = matrix(["mlp.gate_proj", "ffn_gate"], [intermediate, hidden], mlp_bias)?;
+        let up = matrix(["mlp.up_proj", "ffn_up"], [intermediate, hidden], mlp_bias)?;
+        let gate_up = if gate.is_like(&up) {
+            gate.append(up);
+            GateUp::Fused(self.upload(gate, &[2, intermediate], 0)?)
+        } else {
+            GateUp::Apart([self.upload(gate, &[intermediate], 0)?, self.upload(up, &[intermediate], 0)?])
+        };
+        Ok(Layer {
+            attention_norm,
+            qkv,
+            head_norms,
+            output: single(["self_attn.o_proj", "attn_output"], [hidden, queries], output_bias)?,
+            mlp_norm: norm(["post_attention_layernorm", "ffn_norm"], hidden)?,
+            gate_up,
+            down: single(["mlp.down_proj", "ffn_down"], [hidden, intermediate], mlp_bias)?,
+        })
+    }
+
+    fn matrix(
+        &self,
+        name: String,
+        shape: [usize; 2],
+        biased: bool,
+        quantize: Option<Quantize>,
+    ) -> Result<Matrix> {
+        let ([outputs, inputs], bias) = (shape, format!("{name}.bias"));
+        let mut weight = self.checkpoint.read(&format!("{name}.weight"), &shape)?;
+        if let Some(quantize) = quantize {
+            weight =
+                quantize.apply(weight, inputs).with_context(|| format!("cannot quantize `{name}.weight`"))?;
+        }
+        ensure!(
+            biased || self.spelling == 0 || !self.checkpoint.has(&bias),
+            "only some layers have a `{bias}`"
+        );
+        let bias = biased.then(|| self.checkpoint.read(&bias, &[outputs])).transpose()?;
+        Ok(Matrix { name, weight, bias, outputs, inputs })
+    }
+
+    /// `outputs` is the shape of its outputs, and `first` the place of the first among those of its neighbours.
+    fn upload(&self, matrix: Matrix, outputs: &[usize], first: usize) -> Result<Projection> {
+        let (shape, columns) = ([outputs, &[matrix.inputs]].concat(), first..first + matrix.outputs);
+        let upload = || {
+            let weight = match matrix.weight.encoding {
+                Encoding::Blocks(format) => {
+                    Weight::quantized(self.session.context(), &matrix.weight.bytes, format, &shape)?
+                }
+                Encoding::Floats(_) => Weight::pack(&matrix.weight.upload(self.session, &shape)?)?,
+            };
+            let bias = matrix.bias.map(|bias| bias.upload(self.session, outputs)).transpose()?;
+            anyhow::Ok(Projection { weight, bias, columns })
+        };
+        upload().with_context(|| format!("cannot load `{}`", matrix.name))
+    }
+
+    fn norm(&self, name: &str, len: usize) -> Result<Tensor> {
+        let name = format!("{name}.weight");
+        self.checkpoint
+            .read(&name, &[len])?
+            .upload(self.session, &[len])
+            .with_context(|| format!("cannot load `{name}`"))
+    }
+}

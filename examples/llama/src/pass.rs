@@ -1,0 +1,248 @@
+//! The forward pass, against a pool of pages of keys and values.
+//!
+//! A pass is recorded once for its shape. Whatever changes from step to step is in one tensor, so decoding only
+//! writes that and replays.
+
+use kiln::{
+    DType, Recording, Result, Tensor,
+    ops::{
+        Activation, Attention, Cast, Embedding, Expr, IndexSelect, Linear, PageTable, PagedAttention,
+        Precision, RmsNorm, Rope,
+    },
+};
+
+use crate::{
+    Config, Model,
+    model::{GateUp, Layer, Projection},
+};
+
+/// The tokens in a page.
+pub(crate) const PAGE: usize = 32;
+
+/// How a model computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    /// The type of the activations and of the cache.
+    pub dtype: DType,
+    /// How much the linear layers may round their activations.
+    pub precision: Precision,
+}
+
+impl Default for Arithmetic {
+    fn default() -> Self {
+        Self { dtype: DType::F32, precision: Precision::Full }
+    }
+}
+
+/// What the tokens of a pass are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    /// The last `tokens` of one sequence of `length`. Its keys are gathered from their pages, for the attention that
+    /// has tiles. The input ends with the pool's row of each position.
+    Prompt { tokens: usize, length: usize },
+    /// One for each sequence, whose keys are read in their pages. The input ends with a [`PageTable`]: the offsets,
+    /// the lengths, and `pages` pages for each.
+    Step { sequences: usize, pages: usize },
+}
+
+/// The way of some tokens through the model.
+pub(crate) struct Pass {
+    pub shape: Shape,
+    /// Their ids, their positions and their rows in the pool, and then what `shape` says.
+    pub input: Tensor,
+    pub recording: Recording,
+    /// The output of the last layer, as [token, feature].
+    pub hidden: Tensor,
+    /// What follows each sequence, as [sequence, token] in `f32`.
+    pub logits: Tensor,
+}
+
+/// All the memory that passes work in.
+pub(crate) struct Workspace<'a> {
+    pub model: &'a Model,
+    arithmetic: Arithmetic,
+    /// Each layer's pool, as [head, row, feature]: the keys' heads, and then the values'.
+    pools: Vec<Tensor>,
+    /// The same for one sequence of one layer, in order.
+    gathered: Tensor,
+    /// Activations, as [token, feature].
+    buffers: [Tensor; 6],
+    logits: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+}
+
+/// How much a [`Workspace`] holds.
+pub(crate) struct Room {
+    pub pages: usize,
+    /// The most tokens in a sequence, and in a pass.
+    pub length: usize,
+    pub tokens: usize,
+    pub sequences: usize,
+}
+
+/// Where the attention of a pass finds its keys.
+enum Keys {
+    Gathered { rows: Tensor },
+    Paged(PageTable),
+}
+
+impl<'a> Workspace<'a> {
+    pub fn new(model: &'a Model, room: Room, arithmetic: Arithmetic) -> Result<Self> {
+        let Config { vocabulary, hidden, intermediate, heads, key_heads, head_dim, .. } = model.config;
+        let (session, dtype) = (&model.session, arithmetic.dtype);
+        let pool = |rows| session.empty([2 * key_heads, rows, head_dim], dtype);
+        let (queries, keys, pairs) = (heads * head_dim, key_heads * head_dim, head_dim / 2);
+        let widths = [hidden, hidden, queries + 2 * keys, queries, queries, intermediate];
+        let pools = model.layers.iter().map(|_| pool(room.pages * PAGE)).collect::<Result<_>>()?;
+        let tables = model.config.angles.tables(room.length, pairs);
+        let [cos, sin] = try_map(&tables, |table| session.tensor(table, [room.length, pairs]))?;
+        Ok(Self {
+            model,
+            arithmetic,
+            pools,
+            gathered: pool(room.length)?,
+            buffers: try_map(&widths, |&width| session.empty([room.tokens, width], dtype))?,
+            logits: session.empty([room.sequences, vocabulary], DType::F32)?,
+            cos,
+            sin,
+        })
+    }
+
+    pub fn record(&self, shape: Shape) -> Result<Pass> {
+        let Model { session, config, embedding, layers, .. } = self.model;
+        let (count, sequences, rest) = match shape {
+            Shape::Prompt { tokens, length } => (tokens, 1, length),
+            Shape::Step { sequences, pages } => (sequences, sequences, (2 + pages) * sequences + 1),
+        };
+        let input = session.empty([3 * count + rest], DType::I32)?;
+        let [ids, positions, slots] =
+            &try_map(&[0, 1, 2], |at| input.slice(0, at * count..(at + 1) * count))?;
+        let tail = input.slice(0, 3 * count..input.numel())?;
+        let keys = match shape {
+            Shape::Prompt { .. } => Keys::Gathered { rows: tail },
+            Shape::Step { pages, .. } => {
+                let parts = [0..count + 1, count + 1..2 * count + 1, 2 * count + 1..rest];
+                let [offsets, lengths, table] = &try_map(&parts, |part| tail.slice(0, part.clone()))?;
+                Keys::Paged(PageTable::new(&table.reshape([count, pages])?, offsets, lengths))
+            }
+        };
+        let [x, y, qkv, queries, mixed, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
+
+        let mut recording = session.recording();
+        recording.push(Embedding::new(embedding, ids, x.dtype()), x)?;
+        for (layer, pool) in layers.iter().zip(&self.pools) {
+            for part in &layer.qkv {
+                let projection = self.project(part, x).rms_norm(&layer.attention_norm, config.eps);
+                recording.push(projection, &qkv.slice(1, part.columns.clone())?)?;
+            }
+            self.turn(&mut recording, layer, [qkv, queries, mixed], [positions, slots], pool)?;
+            self.attend(&mut recording, queries, pool, &keys, mixed)?;
+            recording.push(self.project(&layer.output, mixed).residual(x), y)?;
+
+            let normed = |part| self.project(part, y).rms_norm(&layer.mlp_norm, config.eps);
+            match &layer.gate_up {
+                GateUp::Fused(both) => {
+                    recording.push(normed(both).activation(Activation::Silu).gated(), gated)?
+                }
+                GateUp::Apart([gate, up]) => {
+                    recording.push(normed(gate).activation(Activation::Silu), gated)?;
+                    recording.push(normed(up).then(Expr::product() * gated), gated)?;
+                }
+            }
+            recording.push(self.project(&layer.down, gated).residual(y), x)?;
+        }
+        let logits = self.logits.slice(0, 0..sequences)?;
+        let mut last = x.slice(0, count - sequences..count)?;
+        if last.dtype() != DType::F32 {
+            let widened = session.empty(last.shape(), DType::F32)?;
+            recording.push(Cast::new(&last, DType::F32), &widened)?;
+            last = widened;
+        }
+        recording.push(self.head(&last), &logits)?;
+        Ok(Pass { shape, input, recording, hidden: x.clone(), logits })
+    }
+
+    /// The logits that follow the rows of `hidden`.
+    pub fn head(&self, hidden: &Tensor) -> Linear {
+        let Model { head, norm, config, .. } = self.model;
+        Linear::new(hidden, head).rms_norm(norm, config.eps).precision(self.arithmetic.precision)
+    }
+
+    fn project(&self, projection: &Projection, x: &Tensor) -> Linear {
+        Linear::new(x, &projection.weight).bias(&projection.bias).precision(self.arithmetic.precision)
+    }
+
+    /// [token, feature] as [1, head, token, feature].
+    fn by_head(&self, rows: &Tensor) -> Result<Tensor> {
+        let (count, width, head_dim) = (rows.shape()[0], rows.shape()[1], self.model.config.head_dim);
+        rows.reshape([1, count, width / head_dim, head_dim])?.transpose(1, 2)
+    }
+
+    /// Turns the queries of `qkv` into `queries`, and its keys on their way into `pool`, with the values.
+    fn turn(
+        &self,
+        recording: &mut Recording,
+        layer: &Layer,
+        buffers: [&Tensor; 3],
+        [positions, slots]: [&Tensor; 2],
+        pool: &Tensor,
+    ) -> Result<()> {
+        let Config { heads, key_heads, eps, .. } = self.model.config;
+        let [qkv, queries, spare] = &try_map(&buffers, |rows| self.by_head(rows))?;
+        let (q, kv) = (qkv.slice(1, 0..heads)?, qkv.slice(1, heads..heads + 2 * key_heads)?);
+        let pool = pool.reshape([&[1], pool.shape()].concat())?;
+        let rope = |heads: &Tensor| Rope::new(heads, &self.cos, &self.sin, positions);
+        let store =
+            |heads: &Tensor, turned, pool: &Tensor| rope(heads).turned_heads(turned).cache(pool).slots(slots);
+        let Some([query_norm, key_norm]) = &layer.head_norms else {
+            recording.push(rope(&q), queries)?;
+            return recording.push(store(&kv, key_heads, &pool), &pool);
+        };
+        let ([k, v], [keys, values]) = (halves(&kv, 1)?, halves(&pool, 1)?);
+        let normed = spare.slice(1, 0..key_heads)?;
+        recording.push(RmsNorm::new(&q, eps).weight(query_norm), spare)?;
+        recording.push(rope(spare), queries)?;
+        recording.push(RmsNorm::new(&k, eps).weight(key_norm), &normed)?;
+        recording.push(store(&normed, key_heads, &keys), &keys)?;
+        recording.push(store(&v, 0, &values), &values)
+    }
+
+    fn attend(
+        &self,
+        recording: &mut Recording,
+        queries: &Tensor,
+        pool: &Tensor,
+        keys: &Keys,
+        mixed: &Tensor,
+    ) -> Result<()> {
+        let Config { heads, key_heads, head_dim, .. } = self.model.config;
+        match keys {
+            Keys::Gathered { rows } => {
+                let gathered = self.gathered.slice(1, 0..rows.numel())?;
+                recording.push(IndexSelect::new(pool, 1, rows), &gathered)?;
+                let [k, v] = halves(&gathered.reshape([&[1], gathered.shape()].concat())?, 1)?;
+                recording
+                    .push(Attention::new(&self.by_head(queries)?, &k, &v).causal(true), &self.by_head(mixed)?)
+            }
+            Keys::Paged(table) => {
+                let pages = pool.reshape([2 * key_heads, pool.shape()[1] / PAGE, PAGE, head_dim])?;
+                let [k, v] = halves(&pages.transpose(0, 1)?, 1)?;
+                let [q, out] =
+                    try_map(&[queries, mixed], |rows| rows.reshape([rows.shape()[0], heads, head_dim]))?;
+                recording.push(PagedAttention::new(&q, &k, &v, table), &out)
+            }
+        }
+    }
+}
+
+fn halves(tensor: &Tensor, dim: usize) -> Result<[Tensor; 2]> {
+    let half = tensor.shape()[dim] / 2;
+    try_map(&[0, half], |&first| tensor.slice(dim as isize, first..first + half))
+}
+
+/// `map`, for a function that can fail.
+fn try_map<T, const N: usize>(items: &[T; N], make: impl Fn(&T) -> Result<Tensor>) -> Result<[Tensor; N]> {
+    let tensors = items.iter().map(make).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|at| tensors[at].clone()))
+}

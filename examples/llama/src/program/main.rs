@@ -1,0 +1,107 @@
+//! Generates text with a Llama or Qwen model.
+
+mod answers;
+mod options;
+
+use std::{fs::File, path::PathBuf, process::ExitCode, time::Instant};
+
+use answers::{Prompts, print};
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use kiln::{Session, tune::Timing};
+use kiln_llama::{Batch, Config, Generation, Model, Source, Text};
+use options::{Options, read_text};
+use serde_json::json;
+
+/// It asks for huge pages, which speed up the CPU backend's walk through the weights.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let start = Instant::now();
+    match run(&Options::parse(), start) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Options, start: Instant) -> Result<()> {
+    // Whatever can be refused is refused before the weights are downloaded.
+    let (arithmetic, sampling) = (options.arithmetic()?, options.sampling()?);
+    let file =
+        options.batch.as_ref().or(options.perplexity.as_ref()).map(|path| read_text(path)).transpose()?;
+    let texts: Vec<&str> = match (&file, &options.batch) {
+        (Some(file), Some(_)) => file.lines().filter(|line| !line.trim().is_empty()).collect(),
+        (file, _) => vec![file.as_ref().unwrap_or(&options.prompt)],
+    };
+    ensure!(!texts.is_empty(), "the batch has no prompt");
+    let session = Session::named(&options.backend)?;
+    let source = Source::open(&options.model)?;
+    let (config, text) = (Config::read(&source)?, Text::read(&source)?);
+    let prompts = encode(options, &source, &text, &texts)?;
+    for (number, length) in (1..).zip(prompts.iter().map(Vec::len)) {
+        let name = match (&options.batch, &options.perplexity) {
+            (Some(_), _) => format!("prompt number {number}"),
+            (_, Some(_)) => "the text".into(),
+            _ => "the prompt".into(),
+        };
+        ensure!(length > 0, "{name} is empty");
+        ensure!(
+            length <= config.context,
+            "{name} has {length} tokens, beyond the model's context of {}",
+            config.context
+        );
+    }
+    // An earlier trace is kept until there is a new one.
+    let trace = |path: &PathBuf, fresh| {
+        let file = File::options().create(true).write(true).truncate(fresh).open(path);
+        file.with_context(|| format!("cannot write {}", path.display()))
+    };
+    options.profile.as_ref().map(|path| trace(path, false)).transpose()?;
+
+    let model = Model::load(&session, &source, config, options.quantize)?;
+    if let unused @ [first, ..] = model.unused_tensors() {
+        eprintln!("warning: the configuration has no place for {} tensors, such as `{first}`", unused.len());
+    }
+    session.sync()?;
+    let counters = options.profile.as_ref().map(|_| session.counters(Timing::Every)).transpose()?;
+    if options.perplexity.is_some() {
+        let tokens = prompts[0].len();
+        let perplexity = Batch::new(&model, &[tokens], arithmetic)?.surprise(0, &prompts[0])?.exp();
+        ensure!(perplexity.is_finite(), "the perplexity is {perplexity}: the model's weights are damaged");
+        print(&match options.json {
+            true => {
+                json!({ "backend": session.backend(), "length": tokens, "perplexity": perplexity })
+                    .to_string()
+                    + "\n"
+            }
+            false => format!("perplexity {perplexity:.4} over {tokens} tokens\n"),
+        })?;
+    } else {
+        let seed = options.seed.unwrap_or_else(rand::random);
+        let generation = Generation::new(&model, &prompts, options.tokens, arithmetic, sampling, seed)?;
+        let prompts = Prompts { tokens: &prompts, headings: options.batch.as_ref().map(|_| &texts[..]) };
+        answers::give(&session, &text, prompts, generation, options.json, start)?;
+    }
+    if let Some((counters, path)) = counters.zip(options.profile.as_ref()) {
+        eprintln!("\n{}", counters.report()?);
+        counters
+            .write_trace(trace(path, true)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        eprintln!("The trace is in {}; open it at https://ui.perfetto.dev", path.display());
+    }
+    Ok(())
+}
+
+fn encode(options: &Options, source: &Source, text: &Text, texts: &[&str]) -> Result<Vec<Vec<u32>>> {
+    if !options.raw && options.perplexity.is_none() {
+        match text.encode_chats(source, texts)? {
+            Some(chats) => return Ok(chats),
+            None => eprintln!("warning: the model has no chat template, so it continues the prompt as it is"),
+        }
+    }
+    texts.iter().map(|one| text.encode(one)).collect()
+}
