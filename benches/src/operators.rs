@@ -64,8 +64,8 @@ pub fn measure(
     .context("the result is wrong")?;
 
     let task = Task { op: operator.name, attrs: case.attrs.clone().into(), inputs, expected: out.clone() };
-    let run = || Ok(call.run(context, &outs, Some(variant)).map(drop)?);
-    let ours = timing::local(run, || Ok(session.sync()?));
+    let run = call.prepare(context, &outs, variant)?;
+    let ours = timing::local(|| Ok(run()?), || Ok(session.sync()?));
     // No peer has a quantized layer by itself.
     let entrants = if task.inputs.contains_key("blocks") { Vec::new() } else { peers.enter(&task)? };
     let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, entrants)?;

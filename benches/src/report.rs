@@ -30,9 +30,9 @@ impl fmt::Display for Label {
 }
 
 impl Label {
-    /// Whether it holds every word of `filter`.
+    /// Whether it holds every word of one of the parts of `filter` between commas.
     pub fn matches(&self, filter: &str) -> bool {
-        filter.split_whitespace().all(|word| self.to_string().contains(word))
+        filter.split(',').any(|part| part.split_whitespace().all(|word| self.to_string().contains(word)))
     }
 }
 

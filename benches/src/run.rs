@@ -30,7 +30,7 @@ pub struct Options {
     /// auto, cpu, cuda or wgpu
     #[arg(long, default_value = "auto")]
     backend: String,
-    /// Only the rows whose operator, problem and type hold every word of this
+    /// Only the rows whose operator, problem and type hold every word of this; commas part alternatives
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
     /// Also time OpenBLAS, faer, PyTorch and llama.cpp, in turns with kiln

@@ -2,7 +2,7 @@
 
 use std::{io::Write, str::FromStr};
 
-use kiln_launch::{Addressing, Context, DType, DeviceKind, Operator, Result};
+use kiln_launch::{Addressing, ByteDot, Context, DType, DeviceKind, Operator, Result};
 
 use crate::{Effort, Report, check};
 
@@ -89,8 +89,8 @@ fn setting<T: FromStr>(name: &str, default: T) -> T {
 }
 
 /// The device with 64-bit addresses for small tensors too, if it has them. A CPU also gets three cores,
-/// and AVX2's registers or AVX-512's: whichever it has not. LLVM splits vectors that are too wide, so any
-/// processor runs those plans.
+/// and AVX2's registers and instructions or AVX-512's registers: whichever it has not. LLVM splits vectors that are
+/// too wide, so any processor runs those plans.
 fn disguised(context: &Context) -> Option<Context> {
     let mut device = context.device().clone();
     if device.addressing == Addressing::Either {
@@ -99,6 +99,9 @@ fn disguised(context: &Context) -> Option<Context> {
     if let DeviceKind::Cpu(cpu) = &mut device.kind {
         (cpu.cores, cpu.registers, device.vector_width) =
             if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
+        if cpu.byte_dot == ByteDot::Quads && device.vector_width == 8 {
+            cpu.byte_dot = ByteDot::Pairs;
+        }
     }
     (device != *context.device()).then(|| Context::new(context.client(), device))
 }

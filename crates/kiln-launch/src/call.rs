@@ -77,6 +77,8 @@ impl Operator {
     }
 }
 
+type Repeat<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+
 /// A checked call of some operator.
 pub trait Call {
     /// Its results, by name.
@@ -91,6 +93,8 @@ pub trait Call {
     fn slack(&self, device: &Device, variant: &str) -> Result<f64>;
     /// [`Context::run_all`].
     fn run(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs>;
+    /// What runs it into `outs` again and again, through a [`KernelHandle`](crate::KernelHandle).
+    fn prepare<'a>(&'a self, context: &Context, outs: &'a [&Tensor], variant: &str) -> Result<Repeat<'a>>;
     /// The variant that [`run`](Self::run) would take if it were given none. Choosing it may tune.
     fn choice(&self, context: &Context) -> Result<&'static str>;
     /// [`Op::reference`].
@@ -134,6 +138,11 @@ impl<O: Op> Call for Checked<O> {
 
     fn run(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs> {
         context.run_all(&self.op, outs, variant)
+    }
+
+    fn prepare<'a>(&'a self, context: &Context, outs: &'a [&Tensor], variant: &str) -> Result<Repeat<'a>> {
+        let handle = context.prepare(&self.op, Some(variant))?;
+        Ok(Box::new(move || handle.run_all(&self.op, outs).map(drop)))
     }
 
     fn choice(&self, context: &Context) -> Result<&'static str> {

@@ -221,9 +221,13 @@ impl Runner {
             if !slots.is_empty() {
                 self.faults.prepare(client);
             }
-            for storage in effect.buffers() {
+            for storage in effect.inputs.iter().chain(&effect.outputs) {
                 storage.allocate(client);
             }
+            if let Some(cores) = self.cores {
+                return cores.launch(client, kernels, buffers, &mut launched);
+            }
+            effect.scratch.iter().for_each(|storage| _ = storage.allocate(client));
             // A later launch would wipe CubeCL's record of a failure, so each is checked.
             let outputs = || effect.outputs.iter().map(|output| output.allocate(client));
             let check = || match client.is_capturing() {
@@ -232,21 +236,15 @@ impl Runner {
             };
             match kernels {
                 Kernels::Fresh(kernels) => kernels.into_iter().try_for_each(|kernel| {
-                    launched.count(|| match self.cores {
-                        Some(cores) => cores.launch(client, kernel, buffers),
-                        None => {
-                            kernel(client);
-                            check()
-                        }
+                    launched.count(|| {
+                        kernel(client);
+                        check()
                     })
                 }),
                 Kernels::Packed(packed) => packed.all.iter().try_for_each(|one| {
-                    launched.count(|| match self.cores {
-                        Some(cores) => cores.launch_packed(client, one, buffers),
-                        None => {
-                            one.launch(client, buffers);
-                            check()
-                        }
+                    launched.count(|| {
+                        one.launch(client, buffers);
+                        check()
                     })
                 }),
             }

@@ -79,6 +79,11 @@ impl Tap {
     pub fn take(&self) -> Vec<Tapped> {
         // This waits for the tap's thread, and a recorder's flush cannot fail.
         let _ = self.client.flush();
+        self.take_at_once()
+    }
+
+    /// The same on the tap's own thread, where there is nothing to wait for.
+    pub(crate) fn take_at_once(&self) -> Vec<Tapped> {
         std::mem::take(&mut self.launches.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -80,22 +80,38 @@ impl Weight {
             DeviceKind::Gpu(_) => GPU_PANEL,
         };
         let (words, row_bytes) = (format.row_words(inputs), inputs / len * format.block_bytes());
-        let packed = [outputs.div_ceil(lanes), parts, words, lanes];
-        let mut bytes = vec![0; Layout::contiguous(&packed)?.numel() * size_of::<u32>()];
-        let (all, mut row) = (bytes.as_chunks_mut().0, Vec::new());
+        let (mut panels, mut row) =
+            (Interleaved::new([parts, outputs, words], lanes, DType::I32)?, Vec::new());
         for (index, blocks) in blocks.chunks(row_bytes).enumerate() {
-            let (part, output) = (index / outputs, index % outputs);
             row.clear();
             row.resize(words, 0);
             format.repack(blocks, &mut row);
-            let panel = &mut all[(output / lanes * parts + part) * words * lanes..];
-            panel
-                .chunks_exact_mut(lanes)
-                .zip(&row)
-                .for_each(|(line, word)| line[output % lanes] = word.to_ne_bytes());
+            panels.put::<4>(index, bytemuck::cast_slice(&row));
         }
-        let tensor = context.tensor_from_bytes(bytes, &packed, DType::I32)?;
-        Ok(Self { tensor, panels: Some(Panels { outputs, inputs, format: Some(format) }) })
+        Ok(Self {
+            tensor: panels.upload(context)?,
+            panels: Some(Panels { outputs, inputs, format: Some(format) }),
+        })
+    }
+
+    /// Uploads a weight of `shape` from the native-endian bytes of its floats, in the order that [`pack`](Self::pack)
+    /// gives. The host arranges them, so the device never holds a second copy.
+    pub fn upload(context: &Context, bytes: Vec<u8>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let check = Check("upload_weight");
+        let ([parts, outputs, inputs], wanted) =
+            (dims(check, shape)?, Layout::contiguous(shape)?.numel() * dtype.size());
+        check.argument(DType::FLOATS.contains(&dtype), || format!("a weight cannot be {dtype}"))?;
+        check.shape(bytes.len() == wanted, || {
+            format!("shape {shape:?} takes {wanted} bytes of {dtype}, but {} were given", bytes.len())
+        })?;
+        if matches!(context.device().kind, DeviceKind::Gpu(_)) || bytes.is_empty() {
+            return Ok(Self::from(&context.tensor_from_bytes(bytes, shape, dtype)?));
+        }
+        let mut panels = Interleaved::new([parts, outputs, inputs], context.device().lanes(), dtype)?;
+        let put = if dtype == DType::F32 { Interleaved::put::<4> } else { Interleaved::put::<2> };
+        bytes.chunks(inputs * dtype.size()).enumerate().for_each(|(index, row)| put(&mut panels, index, row));
+        drop(bytes);
+        Ok(Self { tensor: panels.upload(context)?, panels: Some(Panels { outputs, inputs, format: None }) })
     }
 
     /// Its size on the device, in bytes.
@@ -117,6 +133,36 @@ impl Weight {
                 Ok((Right::Matrices(self.tensor.transpose(-2, -1)?), parts))
             }
         }
+    }
+}
+
+/// Panels on the host, while they get their rows.
+struct Interleaved {
+    bytes: Vec<u8>,
+    shape: [usize; 4],
+    outputs: usize,
+    dtype: DType,
+}
+
+impl Interleaved {
+    fn new([parts, outputs, len]: [usize; 3], lanes: usize, dtype: DType) -> Result<Self> {
+        let shape = [outputs.div_ceil(lanes), parts, len, lanes];
+        Ok(Self { bytes: vec![0; Layout::contiguous(&shape)?.numel() * dtype.size()], shape, outputs, dtype })
+    }
+
+    /// Writes row number `index`, whose elements have `SIZE` bytes.
+    fn put<const SIZE: usize>(&mut self, index: usize, row: &[u8]) {
+        let ([_, parts, len, lanes], output) = (self.shape, index % self.outputs);
+        let first = (output / lanes * parts + index / self.outputs) * len * lanes;
+        let (lines, lane) =
+            (self.bytes.as_chunks_mut::<SIZE>().0[first..].chunks_exact_mut(lanes), output % lanes);
+        for (line, element) in lines.zip(row.as_chunks().0) {
+            line[lane] = *element;
+        }
+    }
+
+    fn upload(self, context: &Context) -> Result<Tensor> {
+        context.tensor_from_bytes(self.bytes, &self.shape, self.dtype)
     }
 }
 

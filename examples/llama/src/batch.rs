@@ -11,6 +11,9 @@ use crate::{
 /// The most tokens that go through the model together. It bounds the memory of a long prompt.
 const CHUNK: usize = 512;
 
+/// The longest prompt whose keys are read in their pages. That is slower, but needs no kernel that decoding does not.
+const SHORT: usize = 96;
+
 /// The most tokens whose logits are held at once, to score a text.
 const SCORED: usize = 64;
 
@@ -22,7 +25,7 @@ pub struct Batch<'a> {
     free: Vec<usize>,
     /// The most tokens in a sequence.
     length: usize,
-    /// The last pass of either shape, to be used again.
+    /// The last pass of a prompt and the last of a step, to be used again.
     passes: [Option<Pass>; 2],
     input: Vec<i32>,
 }
@@ -73,7 +76,7 @@ impl<'a> Batch<'a> {
         self.check(&[(sequence, tokens)])?;
         let mut logits = None;
         for chunk in tokens.chunks(CHUNK) {
-            logits = Some(self.forward(sequence, chunk)?.logits.clone());
+            logits = Some(self.forward(&[(sequence, chunk)])?.logits.clone());
         }
         logits.context("the prompt is empty")
     }
@@ -85,7 +88,7 @@ impl<'a> Batch<'a> {
             tokens.iter().map(|(sequence, token)| (*sequence, std::slice::from_ref(token))).collect();
         self.check(&additions)?;
         ensure!(!tokens.is_empty(), "a step needs a sequence");
-        Ok(self.step_unchecked(tokens)?.logits.clone())
+        Ok(self.forward(&additions)?.logits.clone())
     }
 
     /// Appends all but the last of `tokens` to a sequence, and gives the mean negative logarithm of the probability of
@@ -96,7 +99,7 @@ impl<'a> Batch<'a> {
         self.check(&[(sequence, fed)])?;
         let mut total = 0.0;
         for (chunk, next) in fed.chunks(CHUNK).zip(tokens[1..].chunks(CHUNK)) {
-            let hidden = session.cast(&self.forward(sequence, chunk)?.hidden, DType::F32)?;
+            let hidden = session.cast(&self.forward(&[(sequence, chunk)])?.hidden, DType::F32)?;
             for (first, next) in (0..).step_by(SCORED).zip(next.chunks(SCORED)) {
                 let logits =
                     session.run(&self.workspace.head(&hidden.slice(0, first..first + next.len())?))?;
@@ -136,40 +139,34 @@ impl<'a> Batch<'a> {
         pages.extend(self.free.drain(kept..).rev());
     }
 
-    fn forward(&mut self, index: usize, tokens: &[u32]) -> Result<&Pass> {
-        if let &[token] = tokens {
-            return self.step_unchecked(&[(index, token)]);
-        }
-        self.grow(index, tokens.len());
-        let (sequence, length) = (&self.sequences[index], self.sequences[index].len);
-        let new = length - tokens.len()..length;
-        let rows = new.clone().chain(0..length).map(|position| sequence.row(position));
-        self.input.clear();
-        self.input.extend(
-            tokens.iter().map(|&token| token as usize).chain(new).chain(rows).map(|value| value as i32),
-        );
-        self.replay(Shape::Prompt { tokens: tokens.len(), length })
-    }
-
-    fn step_unchecked(&mut self, tokens: &[(usize, u32)]) -> Result<&Pass> {
-        tokens.iter().for_each(|&(index, _)| self.grow(index, 1));
-        let (each, pages) =
-            (tokens.iter().map(|&(index, _)| &self.sequences[index]), self.length.div_ceil(PAGE));
-        let values = (tokens.iter().map(|&(_, token)| token as usize))
-            .chain(each.clone().map(|sequence| sequence.len - 1))
-            .chain(each.clone().map(|sequence| sequence.row(sequence.len - 1)))
-            .chain(0..=tokens.len())
-            .chain(each.clone().map(|sequence| sequence.len))
-            .chain(
-                each.flat_map(|sequence| (0..pages).map(|at| sequence.pages.get(at).copied().unwrap_or(0))),
-            );
-        self.input.clear();
-        self.input.extend(values.map(|value| value as i32));
-        self.replay(Shape::Step { sequences: tokens.len(), pages })
-    }
-
-    fn replay(&mut self, shape: Shape) -> Result<&Pass> {
-        let slot = &mut self.passes[usize::from(matches!(shape, Shape::Step { .. }))];
+    /// Appends checked tokens: any number to one sequence, or one to each of several.
+    fn forward(&mut self, additions: &[(usize, &[u32])]) -> Result<&Pass> {
+        additions.iter().for_each(|&(index, tokens)| self.grow(index, tokens.len()));
+        let each = additions.iter().map(|&(index, _)| &self.sequences[index]);
+        let (count, sequences, first) =
+            (additions[0].1.len(), additions.len(), &self.sequences[additions[0].0]);
+        let new = each
+            .clone()
+            .flat_map(|sequence| (sequence.len - count..sequence.len).map(move |at| (sequence, at)));
+        let input = &mut self.input;
+        input.clear();
+        let mut put =
+            |values: &mut dyn Iterator<Item = usize>| input.extend(values.map(|value| value as i32));
+        put(&mut additions.iter().flat_map(|(_, tokens)| *tokens).map(|&token| token as usize));
+        put(&mut new.clone().map(|(_, position)| position));
+        put(&mut new.map(|(sequence, position)| sequence.row(position)));
+        let shape = if count > 1 && first.len > SHORT {
+            put(&mut (0..first.len).map(|position| first.row(position)));
+            Shape::Gathered { tokens: count, length: first.len }
+        } else {
+            let pages = self.length.div_ceil(PAGE);
+            put(&mut (0..=sequences).map(|at| at * count));
+            put(&mut each.clone().map(|sequence| sequence.len));
+            put(&mut each
+                .flat_map(|sequence| (0..pages).map(|at| sequence.pages.get(at).copied().unwrap_or(0))));
+            Shape::Paged { tokens: count * sequences, sequences, pages }
+        };
+        let slot = &mut self.passes[usize::from(count == 1)];
         let pass = slot
             .take()
             .filter(|pass| pass.shape == shape)

@@ -1,6 +1,7 @@
 //! From a checkpoint's tensors to a model's weights.
 
 use std::{
+    panic::resume_unwind,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
 };
@@ -41,23 +42,14 @@ impl Model {
             Source::Gguf(file) => (file.checkpoint(), 1),
         };
         let loader = Loader { session, checkpoint, config: &config, spelling, quantize };
-        let (tables, layers) = thread::scope(|scope| {
-            let tables = scope.spawn(|| loader.tables());
-            let layers = loader.layers();
-            (joined(tables), layers)
-        });
         let (([embedding, head], layers), norm) =
-            ((tables?, layers?), ["model.norm", "output_norm"][spelling]);
+            (loader.weights()?, ["model.norm", "output_norm"][spelling]);
         let norm = loader.norm(norm, config.hidden)?;
         // RoPE's frequencies are a part of the configuration.
         let is_unused = |name: &String| !name.ends_with(".inv_freq") && name != "rope_freqs.weight";
         let unused = loader.checkpoint.remaining().filter(is_unused).collect();
         Ok(Self { session: session.clone(), config, embedding, layers, norm, head, unused })
     }
-}
-
-fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 struct Loader<'a> {
@@ -126,8 +118,9 @@ impl Loader<'_> {
         Ok([embedding.clone(), if is_tied { embedding } else { table(HEAD)? }])
     }
 
-    /// All layers, or the error of the first that has one.
-    fn layers(&self) -> Result<Vec<Layer>> {
+    /// The tables and all layers, or the error of the first that has one. The tables are the largest and come first, so
+    /// that the layers can reuse the memory that they passed through.
+    fn weights(&self) -> Result<([Weight; 2], Vec<Layer>)> {
         let (next, count) = (AtomicUsize::new(0), self.config.layers);
         let work = || {
             let indices =
@@ -136,12 +129,18 @@ impl Loader<'_> {
             indices.map(load).collect::<Vec<_>>()
         };
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let mut layers: Vec<_> = thread::scope(|scope| {
-            let all: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-            all.into_iter().flat_map(joined).collect()
+        let (tables, mut layers) = thread::scope(|scope| {
+            let others: Vec<_> = (1..threads).map(|_| scope.spawn(work)).collect();
+            let (tables, mut layers) = (self.tables().inspect_err(|_| next.store(count, Relaxed)), work());
+            layers.extend(
+                others
+                    .into_iter()
+                    .flat_map(|other| other.join().unwrap_or_else(|panic| resume_unwind(panic))),
+            );
+            (tables, layers)
         });
         layers.sort_by_key(|(index, _)| *index);
-        layers.into_iter().map(|(_, layer)| layer).collect()
+        Ok((tables?, layers.into_iter().map(|(_, layer)| layer).collect::<Result<_>>()?))
     }
 
     fn layer(&self, index: usize) -> Result<Layer> {
@@ -226,7 +225,9 @@ impl Loader<'_> {
                 Encoding::Blocks(format) => {
                     Weight::quantized(self.session.context(), &matrix.weight.bytes, format, &shape)?
                 }
-                Encoding::Floats(_) => Weight::pack(&matrix.weight.upload(self.session, &shape)?)?,
+                Encoding::Floats(dtype) => {
+                    Weight::upload(self.session.context(), matrix.weight.bytes, dtype, &shape)?
+                }
             };
             let bias = matrix.bias.map(|bias| bias.upload(self.session, outputs)).transpose()?;
             anyhow::Ok(Projection { weight, bias, columns })

@@ -39,10 +39,10 @@ impl Default for Arithmetic {
 pub(crate) enum Shape {
     /// The last `tokens` of one sequence of `length`. Its keys are gathered from their pages, for the attention that
     /// has tiles. The input ends with the pool's row of each position.
-    Prompt { tokens: usize, length: usize },
-    /// One for each sequence, whose keys are read in their pages. The input ends with a [`PageTable`]: the offsets,
-    /// the lengths, and `pages` pages for each.
-    Step { sequences: usize, pages: usize },
+    Gathered { tokens: usize, length: usize },
+    /// Any number for one sequence, or one for each of several. Keys are read in their pages. The input ends with a
+    /// [`PageTable`]: the offsets, the lengths, and `pages` pages for each sequence.
+    Paged { tokens: usize, sequences: usize, pages: usize },
 }
 
 /// The way of some tokens through the model.
@@ -112,19 +112,19 @@ impl<'a> Workspace<'a> {
     pub fn record(&self, shape: Shape) -> Result<Pass> {
         let Model { session, config, embedding, layers, .. } = self.model;
         let (count, sequences, rest) = match shape {
-            Shape::Prompt { tokens, length } => (tokens, 1, length),
-            Shape::Step { sequences, pages } => (sequences, sequences, (2 + pages) * sequences + 1),
+            Shape::Gathered { tokens, length } => (tokens, 1, length),
+            Shape::Paged { tokens, sequences, pages } => (tokens, sequences, (2 + pages) * sequences + 1),
         };
         let input = session.empty([3 * count + rest], DType::I32)?;
         let [ids, positions, slots] =
             &try_map(&[0, 1, 2], |at| input.slice(0, at * count..(at + 1) * count))?;
         let tail = input.slice(0, 3 * count..input.numel())?;
         let keys = match shape {
-            Shape::Prompt { .. } => Keys::Gathered { rows: tail },
-            Shape::Step { pages, .. } => {
-                let parts = [0..count + 1, count + 1..2 * count + 1, 2 * count + 1..rest];
+            Shape::Gathered { .. } => Keys::Gathered { rows: tail },
+            Shape::Paged { pages, .. } => {
+                let parts = [0..sequences + 1, sequences + 1..2 * sequences + 1, 2 * sequences + 1..rest];
                 let [offsets, lengths, table] = &try_map(&parts, |part| tail.slice(0, part.clone()))?;
-                Keys::Paged(PageTable::new(&table.reshape([count, pages])?, offsets, lengths))
+                Keys::Paged(PageTable::new(&table.reshape([sequences, pages])?, offsets, lengths))
             }
         };
         let [x, y, qkv, queries, mixed, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;

@@ -3,7 +3,8 @@
 use cubecl::client::Client;
 
 use crate::{
-    job::Kernel,
+    job::Kernels,
+    meter::Launched,
     packed::{Buffers, Packed},
 };
 
@@ -14,11 +15,7 @@ impl Cores {
         None
     }
 
-    pub fn launch(&self, _: &Client, _: Kernel, _: Buffers) -> Result<(), String> {
-        match *self {}
-    }
-
-    pub fn launch_packed(&self, _: &Client, _: &Packed, _: Buffers) -> Result<(), String> {
+    pub fn launch(&self, _: &Client, _: Kernels, _: Buffers, _: &mut Launched) -> Result<(), String> {
         match *self {}
     }
 

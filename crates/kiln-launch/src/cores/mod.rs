@@ -4,6 +4,7 @@
 //! Here the device's thread is itself the first worker, and a launch is a call that forks and joins. The buffers
 //! and the compiler are CubeCL's.
 
+mod memory;
 mod pool;
 mod program;
 
@@ -24,18 +25,16 @@ use cubecl::{
     server::{CubeCount, KernelArguments},
 };
 use cubecl_runtime::config::compilation::F16Evaluation;
+use memory::{ALIGNMENT, Arena, Memory};
 use pool::Pool;
 pub(crate) use program::Program;
 
 use crate::{
     Tap, Tapped,
-    job::Kernel,
+    job::{Kernel, Kernels},
+    meter::Launched,
     packed::{Buffers, Packed, binding, posing_as},
-    storage::{Pinned, Storage},
 };
-
-/// The alignment of CubeCL's allocations.
-const ALIGNMENT: u32 = 64;
 
 /// The processor, as a place to run kernels. All but [`of`](Self::of) is for the device's thread.
 pub(crate) struct Cores {
@@ -44,6 +43,7 @@ pub(crate) struct Cores {
     count: usize,
     f16_evaluation: F16Evaluation,
     pool: Mutex<Pool>,
+    arena: Mutex<Arena>,
 }
 
 impl Cores {
@@ -60,35 +60,57 @@ impl Cores {
                 count: properties.hardware.num_cpu_cores.map_or(1, |cores| cores as usize),
                 f16_evaluation: modes.into_iter().find(is_chosen).unwrap_or_default(),
                 pool: Mutex::default(),
+                arena: Mutex::default(),
             }
         };
         (client.service_id().service == TypeId::of::<CpuServer>()).then(|| CORES.get_or_init(open))
     }
 
-    /// Runs what `kernel` launches, on some of `buffers`.
-    pub fn launch(&self, client: &Client, kernel: Kernel, buffers: Buffers) -> Result<(), String> {
+    /// Runs the kernels of a job, whose inputs and outputs are allocated.
+    pub fn launch(
+        &self,
+        client: &Client,
+        kernels: Kernels,
+        buffers: Buffers,
+        launched: &mut Launched,
+    ) -> Result<(), String> {
+        let (scratch, mut arena) =
+            (&buffers.effect.scratch, self.arena.lock().unwrap_or_else(PoisonError::into_inner));
+        let memory = Memory { client, scratch, room: arena.room(scratch) };
+        match kernels {
+            Kernels::Fresh(kernels) => {
+                // Launch functions want handles, even for what lies in the arena.
+                let owner = if memory.room.is_some() { self.tap.client() } else { client };
+                scratch.iter().for_each(|buffer| _ = buffer.allocate(owner));
+                kernels
+                    .into_iter()
+                    .try_for_each(|kernel| launched.count(|| self.launch_fresh(kernel, buffers, &memory)))
+            }
+            Kernels::Packed(launches) => launches.all.iter().try_for_each(|packed| {
+                let places = packed.places(buffers).map(|(storage, offset)| memory.address(storage, offset));
+                let (addresses, Packed { kernel, count, arguments, .. }) =
+                    (places.collect::<Result<_, _>>()?, packed);
+                launched.count(|| self.run(client, program(packed), kernel, count, arguments, addresses))
+            }),
+        }
+    }
+
+    fn launch_fresh(&self, kernel: Kernel, buffers: Buffers, memory: &Memory) -> Result<(), String> {
         // A launch function that panicked may have left some.
-        self.tap.take();
+        self.tap.take_at_once();
         posing_as(self.tap.client().service_id(), || kernel(self.tap.client()));
-        self.tap.take().into_iter().try_for_each(|Tapped { kernel, count, arguments }| {
+        self.tap.take_at_once().into_iter().try_for_each(|Tapped { kernel, count, arguments }| {
             let find = |resource| {
                 let (binding, id) = (binding(resource), binding(resource).memory.id());
                 let storage = buffers.all().find(|storage| storage.id() == Some(id));
                 let storage =
                     storage.ok_or("a kernel takes only its operator's inputs, output and scratch")?;
-                address(client, storage, binding.offset_start.unwrap_or(0))
+                memory.address(storage, binding.offset_start.unwrap_or(0))
             };
             let addresses = arguments.resources.iter().map(find).collect::<Result<_, _>>()?;
             let program = Program::of(&*kernel, alignment(&arguments));
-            self.run(client, &program, &*kernel, &count, &arguments, addresses)
+            self.run(memory.client, &program, &*kernel, &count, &arguments, addresses)
         })
-    }
-
-    /// Runs `packed` on `buffers`.
-    pub fn launch_packed(&self, client: &Client, packed: &Packed, buffers: Buffers) -> Result<(), String> {
-        let places = packed.places(buffers).map(|(storage, offset)| address(client, storage, offset));
-        let addresses = places.collect::<Result<_, _>>()?;
-        self.run(client, program(packed), &packed.kernel, &packed.count, &packed.arguments, addresses)
     }
 
     /// Compiles those of `launches` that are new, on all cores at once.
@@ -145,20 +167,5 @@ fn program(packed: &Packed) -> &Arc<Program> {
 /// The greatest alignment that all the buffers of a launch have.
 fn alignment(arguments: &KernelArguments) -> u32 {
     let offsets = arguments.resources.iter().filter_map(|resource| binding(resource).offset_start);
-    1 << offsets.fold(u64::from(ALIGNMENT), |bits, offset| bits | offset).trailing_zeros()
-}
-
-/// The address of byte `offset` of `storage`, which holds as long as that lives.
-fn address(client: &Client, storage: &Storage, offset: u64) -> Result<*mut c_void, String> {
-    // CubeCL knows whether another framework's kernel has failed on a shared buffer.
-    let pinned = match storage.pinned.get().filter(|_| !storage.is_shared()) {
-        Some(pinned) => pinned,
-        None => {
-            let resource = client.get_resource::<CpuServer>(storage.allocate(client).clone());
-            let resource = resource.map_err(|error| error.to_string())?;
-            let address = resource.resource().get_write_ptr_and_length().0.expose_provenance();
-            storage.pinned.get_or_init(|| Pinned { address, _guard: Mutex::new(Box::new(resource)) })
-        }
-    };
-    Ok(std::ptr::with_exposed_provenance_mut(pinned.address + offset as usize))
+    1 << offsets.fold(ALIGNMENT as u64, |bits, offset| bits | offset).trailing_zeros()
 }

@@ -122,9 +122,14 @@ impl<E: Numeric> View<E> {
                     }
                 }
             } else {
+                // In memory, where LLVM can copy the lanes in runs.
+                let mut staged = Array::<Vector<T, N>>::new(1usize);
+                staged[0usize] = result;
+                let cells = staged.with_vector_size_mut::<Const<1>>();
                 for lane in 0..self.len - col {
-                    result.insert_dynamic(lane, self.get::<T>(row, col + lane));
+                    cells[lane] = Vector::new(self.get::<T>(row, col + lane));
                 }
+                result = staged[0usize];
             }
             result
         }
@@ -160,9 +165,12 @@ impl<E: Numeric> View<E> {
                 }
             }
         } else {
+            let mut staged = Array::<Vector<E, N>>::new(1usize);
+            staged[0usize] = stored;
+            let cells = staged.with_vector_size::<Const<1>>();
             for lane in 0..self.len - col {
                 let address = self.address(row, col + lane);
-                self.data[address] = stored.extract_dynamic(lane);
+                self.data[address] = cells[lane].extract(0usize);
             }
         }
     }

@@ -14,7 +14,7 @@ use kiln_tile::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue, prologue::Prologue, stream::Ahead};
+use super::{Kernel, Operands, Order, Problem, ahead::Ahead, epilogue::Epilogue, prologue::Prologue};
 use crate::{
     Quantization,
     quantized::{
@@ -120,6 +120,7 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         let (first_row, panel) = (task / across * block_rows, task % across);
         let rows = min(block_rows, m - first_row);
         let tiles = rows.div_ceil(tile_rows);
+        let end = right.start(min(panel + tasks.end - task, across) * parts);
         if task == tasks.start || panel == 0 {
             // The last row repeats to fill its tile.
             for row in 0..tiles * tile_rows {
@@ -135,7 +136,7 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         for part in 0..parts {
             let top = right.start(panel * parts + part);
             for tile in 0..tiles {
-                let ahead = Ahead::new::<W>(right, top, tile, tiles, left.len, order);
+                let ahead = Ahead::new::<W>(right, top, end, tile, tiles, left.len, order);
                 let own = settled(records_at + tile * groups * tile_rows * RECORD);
                 let sums =
                     multiply::<W, N>(&*scratch, own, right, top, groups, &ahead, tile_rows, format, how);

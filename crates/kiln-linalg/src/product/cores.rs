@@ -2,13 +2,13 @@
 //!
 //! The result is cut into blocks, and each core takes whole blocks, so cores share nothing and never
 //! wait. A core walks the depth in slices, and [packs](super::packing) both operands of each in its own
-//! scratch memory. The left block stays in L2. The right is packed a few panels at a time, and one panel stays in
-//! L1 while every tile of the left block streams past it.
+//! scratch memory. The left block stays in L2. The right is packed a panel at a time, which stays in L1 while every
+//! tile of the left block streams past it. Meanwhile the next panel is on its way from memory.
 //!
-//! Sums stay in scratch memory as `f32`, tile after tile, until the last slice.
+//! Sums stay in scratch memory as `f32`, tile after tile. After its last slice a tile goes straight to the result.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
     cpu::{Cache, prefetch},
     registers::{Left, TRANSPOSE_ROOM, fitting_tile_rows, multiply_add, tile_rows, zeros},
@@ -20,14 +20,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     Kernel, Operands, Order, Problem,
     epilogue::Epilogue,
-    packing::{Panels, Rows, Slice, pack_columns, pack_left, pack_right, pack_windows},
+    packing::{Panels, Rows, Slice, Source, ask_for, pack_columns, pack_left, pack_right, pack_windows},
     prologue::Prologue,
 };
 use crate::quantized;
-
-/// The panels packed together, so that a row of the right operand is read several cache lines at
-/// a time. It is even, so that it holds whole pairs of a gated product.
-const GROUP: usize = 8;
 
 /// The columns of the widest block, and the fewest rows that a small cache brings the tallest down to. Longer sides
 /// pack less often.
@@ -54,7 +50,13 @@ pub struct Blocks {
 }
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
-    blocks(problem, cpu, lanes).1
+    // A tile that is four registers wide takes fewer instructions for each multiply-add, where there are enough of
+    // them. Packed weights have their own width.
+    let fits = problem.n.next_multiple_of(2 * lanes) * 15 <= problem.n.next_multiple_of(lanes) * 16;
+    let is_wide = cpu.registers >= 32 && fits && !problem.order.is_in_panels();
+    let (mut pairs, factor) = (cpu, if is_wide { 2 } else { 1 });
+    pairs.registers /= factor;
+    blocks(problem, pairs, factor * lanes).1
 }
 
 pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize) -> (Blocks, Plan<Kernel>) {
@@ -64,11 +66,12 @@ pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize) -> (Blocks, Plan
     let n = n.div_ceil(lanes) * pair;
     let grid = core_grid(cpu.cores, problem.work() / lanes);
     let tile_rows = fitting_tile_rows(m.max(5), tile_rows(cpu.registers), 1);
-    // A panel takes a little over half of L1, which leaves room for the left operand's stream.
-    let max_depth = (cpu.l1_bytes * 5 / 8 / (lanes * size_of::<f32>())).max(lanes);
+    // A panel takes up to two thirds of L1, which leaves room for the left operand's stream.
+    let max_depth = (cpu.l1_bytes * 2 / 3 / (lanes * size_of::<f32>()) / lanes).max(1) * lanes;
     let grain = problem.order.format().map_or(lanes, |_| lanes.max(quantized::GROUP));
     let depth = k.div_ceil(k.div_ceil(max_depth)).next_multiple_of(grain);
-    let max_rows = (cpu.l2_bytes * 2 / 5 / (max_depth * size_of::<f32>())).clamp(LEAST_MAX_ROWS, MAX_COLS);
+    let max_rows =
+        (cpu.l2_bytes * 2 / 5 / (max_depth * size_of::<f32>())).clamp(LEAST_MAX_ROWS, 2 * LEAST_MAX_ROWS);
 
     // Of the even cuts that keep blocks in bounds, take the one whose busiest core is done first.
     let cuts = |len: usize, max: usize, multiple: usize| {
@@ -84,8 +87,8 @@ pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize) -> (Blocks, Plan
         .min_by_key(time)
         .unwrap_or((tile_rows, pair));
 
-    let operands = rows * depth + GROUP * lanes * depth + ROOM * lanes * lanes;
-    let scratch = grid.units * (operands + rows * cols + rows.next_multiple_of(lanes));
+    let operands = rows * depth + lanes * depth + ROOM * lanes * lanes;
+    let scratch = grid.units * (operands + tile_rows * lanes + rows * cols + rows.next_multiple_of(lanes));
     let blocks = Blocks { tile_rows, rows, cols, depth };
     (blocks, Plan { variant: Kernel::Cores(blocks), grid, lanes, scratch })
 }
@@ -169,7 +172,8 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let room = scales_at + block_rows.div_ceil(lanes);
     let left_at = room + ROOM * lanes;
     let right_at = left_at + block_rows * block_depth / lanes;
-    let sums_at = right_at + GROUP * block_depth;
+    let finished_at = right_at + block_depth;
+    let sums_at = finished_at + tile_rows;
 
     let (down, across) = (m.div_ceil(block_rows), n.div_ceil(block_cols));
     let slices = max(k.div_ceil(block_depth), 1usize);
@@ -200,37 +204,52 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                     }
                 }
             }
-            for group in range_stepped(0, panels, GROUP) {
-                let (first, count) = (first_col / lanes + group, min(GROUP, panels - group));
-                let packed = Panels { matrix, first, count, at: right_at, parts, order };
-                pack_right::<W, N>(right, out.len, &packed, &slice, scratch, room);
-                let group_at = sums_at + group * tiles * tile_rows;
-                for panel in 0..count {
-                    for tile in 0..tiles {
-                        multiply_tile::<N>(
-                            scratch,
-                            left_at + tile * slice.chunks * tile_rows,
-                            right_at + panel * slice.chunks * lanes,
-                            group_at + (panel * tiles + tile) * tile_rows,
-                            &slice,
-                            tile_rows,
-                        );
+            let all = Panels { matrix, first: first_col / lanes, parts, order };
+            let is_last = index + 1 == slices;
+            for panel in 0..panels {
+                let source = all.source::<W, N>(right, panel, start, len);
+                pack_right::<W, N>(right, out.len, &source, scratch, right_at, room);
+                // After the last panel comes the first of the next slice.
+                let (wraps, later) = (panel + 1 == panels, start + len);
+                let (next_start, next_len) =
+                    (select(wraps, later, start), select(wraps, min(block_depth, k - later), len));
+                let next = all.source::<W, N>(right, select(wraps, 0usize, panel + 1), next_start, next_len);
+                let each = settled(next.vectors.div_ceil(max(tiles * slice.chunks, 1usize)));
+                let (col, finishes) =
+                    ((all.first + panel) / parts * lanes, is_last && panel % parts == parts - 1);
+                for tile in 0..tiles {
+                    let (at, row) = (sums_at + (panel * tiles + tile) * tile_rows, tile * tile_rows);
+                    let height = min(tile_rows, rows - row);
+                    if finishes {
+                        for own in 0..height {
+                            ask_for::<E, N>(&*out, out.start(first_row + row + own) + col, 0usize);
+                        }
                     }
-                }
-                if index + 1 == slices {
-                    for row in 0..rows {
-                        let scale = Vector::new(scratch.get(scales_at * lanes + row));
-                        for panel in range_stepped(0, count, parts) {
-                            let at = group_at + panel * tiles * tile_rows + row;
-                            let sums = scratch.read::<N>(at) * scale;
-                            let last = scratch.read::<N>(at + (parts - 1) * tiles * tile_rows) * scale;
-                            epilogue.store::<N>(
-                                out,
-                                first_row + row,
-                                (first + panel) / parts * lanes,
-                                sums,
-                                last,
-                            );
+                    let places = Places {
+                        left: settled(left_at + row * slice.chunks),
+                        right: right_at,
+                        sums: at,
+                        result: select(finishes, finished_at, at),
+                    };
+                    multiply_tile::<W, N>(
+                        scratch,
+                        &places,
+                        &slice,
+                        right,
+                        &next,
+                        tile * slice.chunks * each,
+                        each,
+                        tile_rows,
+                    );
+                    if finishes {
+                        for own in 0..height {
+                            let scale = Vector::new(scratch.get(scales_at * lanes + row + own));
+                            let last = scratch.read::<N>(finished_at + own) * scale;
+                            let mut first = last;
+                            if comptime!(parts > 1) {
+                                first = scratch.read::<N>(at - tiles * tile_rows + own) * scale;
+                            }
+                            epilogue.store::<N>(out, first_row + row + own, col, first, last);
                         }
                     }
                 }
@@ -239,33 +258,53 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     }
 }
 
-/// Adds one tile's product over one slice to its sums. Positions count vectors of scratch memory.
+/// Where the operands of a tile start, in vectors of scratch memory; where its sums are, and where they go.
+#[derive(CubeType)]
+struct Places {
+    left: usize,
+    right: usize,
+    sums: usize,
+    result: usize,
+}
+
+/// Adds one tile's product over one slice to its sums. With each chunk it asks for `each` vectors of `next`, from
+/// number `first` on.
 #[cube]
-fn multiply_tile<N: Size>(
+fn multiply_tile<W: Numeric, N: Size>(
     scratch: &mut Scratch,
-    left_at: usize,
-    right_at: usize,
-    sums_at: usize,
+    places: &Places,
     slice: &Slice,
+    right: &View<W>,
+    next: &Source,
+    first: usize,
+    each: usize,
     #[comptime] tile_rows: usize,
 ) {
     let lanes = N::value();
-    let mut tile = zeros::<N>(tile_rows);
     let bytes = comptime!(lanes * size_of::<f32>());
-    prefetch::<f32>(scratch.buffer(), sums_at * bytes, comptime!(tile_rows * bytes), Cache::Far);
+    let mut tile = zeros::<N>(tile_rows);
     for chunk in 0..slice.chunks {
-        let start = (left_at + chunk * tile_rows) * lanes;
-        let left = Left { start, row_stride: lanes.runtime(), depth_stride: 1usize };
-        multiply_add::<N>(&mut tile, &*scratch, left, right_at + chunk * lanes, lanes);
+        for vector in first + chunk * each..min(first + chunk * each + each, next.vectors) {
+            next.ask::<W, N>(right, vector);
+        }
+        // The sums are on their way in time, if the slice is of any length.
+        let asked = places.sums + min(3 * chunk, comptime!(tile_rows.saturating_sub(3)));
+        prefetch::<f32>(scratch.buffer(), asked * bytes, comptime!(3 * bytes), Cache::Far);
+        // LLVM unrolls the steps between, which would otherwise spend a twentieth of their instructions on the loop.
+        for k in range_stepped(0, lanes, 4) {
+            let start = (places.left + chunk * tile_rows) * lanes + k;
+            let left = Left { start, row_stride: lanes.runtime(), depth_stride: 1usize };
+            multiply_add::<N>(&mut tile, &*scratch, left, places.right + chunk * lanes + k, 4usize);
+        }
     }
     if slice.start > 0 {
         #[unroll]
         for row in 0..tile_rows {
-            tile[row] += scratch.read::<N>(sums_at + row);
+            tile[row] += scratch.read::<N>(places.sums + row);
         }
     }
     #[unroll]
     for row in 0..tile_rows {
-        scratch.write::<N>(sums_at + row, tile[row]);
+        scratch.write::<N>(places.result + row, tile[row]);
     }
 }

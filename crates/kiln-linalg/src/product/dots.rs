@@ -12,7 +12,12 @@ use kiln_tile::{
     team::{self, Team},
 };
 
-use super::{Kernel, Operands, Problem, epilogue::Epilogue, group::Group, prologue::Prologue};
+use super::{
+    Kernel, Operands, Problem, epilogue::Epilogue, group::Group, packing::ask_for, prologue::Prologue,
+};
+
+/// How far ahead a processor asks for the columns, in bytes.
+const LEAD: usize = 4096;
 
 pub(super) fn plans(problem: &Problem, device: &Device) -> impl Iterator<Item = Plan<Kernel>> {
     let tasks = problem.batch * problem.n * problem.m.div_ceil(problem.row_group());
@@ -82,6 +87,7 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             let column = columns.start(matrix * parts + part) + col * columns.pitch;
             let mut sums = zeros::<N>(group);
             for k in range_stepped(depth.start, depth.end, depth.step) {
+                ask_for::<W, N>(columns, column + k, LEAD);
                 let values = prologue.weigh::<N>(columns.load::<N>(column, k), k);
                 #[unroll]
                 for row in 0..group {

@@ -1,5 +1,6 @@
 //! The product that `matmul` and `linear` both come down to.
 
+mod ahead;
 mod bytes;
 mod columns;
 mod cores;

@@ -13,10 +13,7 @@ use kiln_tile::{
 use super::{Order, prologue::Prologue};
 use crate::quantized::{GROUP, QUADS, decode::Group};
 
-/// How far ahead of a stream its memory is asked for, in bytes.
-pub(super) const LEAD: usize = 4096;
-
-/// The same where the rows of a matrix are read a piece at a time, in rows.
+/// How many rows ahead the left operand is asked for.
 const LEAD_ROWS: usize = 8;
 
 /// A slice of the depth.
@@ -93,6 +90,9 @@ pub(super) fn pack_columns<E: Numeric, N: Size>(
     for chunk in 0..slice.chunks {
         for col in range_stepped(first / lanes * lanes, first + rows.count, lanes) {
             let from = top + (slice.start + chunk * lanes) * columns.pitch;
+            for line in 0..lanes {
+                ask_for::<E, N>(columns, from + line * columns.pitch + col + 2 * lanes, 0usize);
+            }
             load_square::<E, N>(columns, from, col, slice.len - chunk * lanes, scratch, room);
             transpose::<N>(scratch, room, room + 2 * lanes);
             for row in max(col, first)..min(col + lanes, first + rows.count) {
@@ -118,7 +118,6 @@ fn load_square<E: Numeric, N: Size>(
 ) {
     let lanes = N::value();
     for line in 0..min(lanes, count) {
-        ask_for::<E, N>(lines, top + line * lines.pitch + col + 2 * lanes, 0usize);
         scratch.write::<N>(room + line, lines.load::<N>(top + line * lines.pitch, col));
     }
     for line in count..lanes {
@@ -155,14 +154,11 @@ pub(super) fn pack_windows<E: Numeric, N: Size>(
     }
 }
 
-/// The panels of the right operand that are packed, and the vector of scratch memory where they go. Those of a gated
-/// product's parts alternate.
+/// A run of the right operand's panels. Those of a gated product's parts alternate.
 #[derive(CubeType)]
 pub(super) struct Panels {
     pub matrix: usize,
     pub first: usize,
-    pub count: usize,
-    pub at: usize,
     #[cube(comptime)]
     pub parts: usize,
     #[cube(comptime)]
@@ -180,70 +176,103 @@ impl Panels {
             (right.start(self.matrix * self.parts + panel % self.parts), panel / self.parts * N::value())
         }
     }
+
+    /// The slice of one that has `len` from `start` on.
+    pub fn source<W: Numeric, N: Size>(
+        &self,
+        right: &View<W>,
+        index: usize,
+        start: usize,
+        len: usize,
+    ) -> Source {
+        let (top, col) = self.start::<W, N>(right, index);
+        let order = comptime!(self.order);
+        let mut first = top + start * right.pitch + col;
+        let mut vectors = len;
+        if comptime!(order == Order::AlongDepth) {
+            first = top + col * right.pitch + start;
+        } else if comptime!(order.format().is_some()) {
+            let format = comptime!(order.format().unwrap());
+            let (words, span) = (comptime!(format.span_words()), comptime!(format.span_groups() * GROUP));
+            first = top + start * words / span * right.pitch;
+            vectors = (len * words).div_ceil(span);
+        }
+        Source { top, col, start, len, first, vectors, order }
+    }
 }
 
-/// Packs panels of a matrix of `n` columns. If its order is along the depth, `right` is its transpose.
+/// A slice of a panel, where it lies. If its order is along the depth, the view is of the operand's transpose.
+#[derive(CubeType)]
+pub(super) struct Source {
+    top: usize,
+    col: usize,
+    start: usize,
+    len: usize,
+    /// The address of the first of the vectors that it takes up, and their number.
+    first: usize,
+    pub vectors: usize,
+    #[cube(comptime)]
+    order: Order,
+}
+
+#[cube]
+impl Source {
+    /// Asks for one of its vectors.
+    pub fn ask<W: Numeric, N: Size>(&self, right: &View<W>, vector: usize) {
+        let lanes = N::value();
+        if comptime!(self.order == Order::AlongDepth) {
+            ask_for::<W, N>(
+                right,
+                self.first + vector % lanes * right.pitch + vector / lanes * lanes,
+                0usize,
+            );
+        } else {
+            ask_for::<W, N>(right, self.first + vector * right.pitch, 0usize);
+        }
+    }
+}
+
+/// Packs `source`, of a matrix of `n` columns, from vector `to` on.
 #[cube]
 pub(super) fn pack_right<W: Numeric, N: Size>(
     right: &View<W>,
     n: usize,
-    panels: &Panels,
-    slice: &Slice,
+    source: &Source,
     scratch: &mut Scratch,
+    to: usize,
     room: usize,
 ) {
     let lanes = N::value();
-    let order = comptime!(panels.order);
-    let padded = slice.chunks * lanes;
-    if comptime!(order == Order::AlongColumns && panels.parts == 1) {
-        let top = right.start(panels.matrix);
-        for k in 0..slice.len {
-            for panel in 0..panels.count {
-                let (line, col) = (top + (slice.start + k) * right.pitch, (panels.first + panel) * lanes);
-                ask_for::<W, N>(right, line + LEAD_ROWS * right.pitch + col, 0usize);
-                scratch.write::<N>(panels.at + panel * padded + k, right.load::<N>(line, col));
+    let order = comptime!(source.order);
+    let (top, col, start, len) = (source.top, source.col, source.start, source.len);
+    if comptime!(order == Order::AlongDepth) {
+        for k in range_stepped(0, len, lanes) {
+            load_square::<W, N>(right, top + col * right.pitch, start + k, n - col, scratch, room);
+            transpose::<N>(scratch, room, to + k);
+        }
+    } else if comptime!(order.format().is_some()) {
+        for k in range_stepped(0, len, GROUP) {
+            let group = Group::<N>::read::<W>(
+                right,
+                top,
+                col,
+                (start + k) / GROUP,
+                comptime!(order.format().unwrap()),
+            );
+            for quad in 0..QUADS {
+                let numbers = group.quad::<W>(right, quad);
+                #[unroll]
+                for byte in 0..4usize {
+                    scratch.write::<N>(to + k + 4 * quad + byte, group.weight(numbers, quad, byte));
+                }
             }
         }
     } else {
-        for panel in 0..panels.count {
-            let ((top, col), to) = (panels.start::<W, N>(right, panel), panels.at + panel * padded);
-            if comptime!(order == Order::AlongDepth) {
-                for k in range_stepped(0, slice.len, lanes) {
-                    load_square::<W, N>(
-                        right,
-                        top + col * right.pitch,
-                        slice.start + k,
-                        n - col,
-                        scratch,
-                        room,
-                    );
-                    transpose::<N>(scratch, room, to + k);
-                }
-            } else if comptime!(order.format().is_some()) {
-                for k in range_stepped(0, slice.len, GROUP) {
-                    let index = (slice.start + k) / GROUP;
-                    let group =
-                        Group::<N>::read::<W>(right, top, col, index, comptime!(order.format().unwrap()));
-                    for quad in 0..QUADS {
-                        let numbers = group.quad::<W>(right, quad);
-                        #[unroll]
-                        for byte in 0..4usize {
-                            scratch.write::<N>(to + k + 4 * quad + byte, group.weight(numbers, quad, byte));
-                        }
-                    }
-                }
-            } else {
-                for k in 0..slice.len {
-                    let line = top + (slice.start + k) * right.pitch;
-                    ask_for::<W, N>(right, line + col, LEAD);
-                    scratch.write::<N>(to + k, right.load::<N>(line, col));
-                }
-            }
+        for k in 0..len {
+            scratch.write::<N>(to + k, right.load::<N>(top + (start + k) * right.pitch, col));
         }
-    }
-    for panel in 0..panels.count {
-        for k in slice.len..padded {
-            scratch.write::<N>(panels.at + panel * padded + k, Vector::new(0.0f32));
+        for k in len..len.div_ceil(lanes) * lanes {
+            scratch.write::<N>(to + k, Vector::new(0.0f32));
         }
     }
 }

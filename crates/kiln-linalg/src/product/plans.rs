@@ -134,6 +134,10 @@ impl Problem {
         }
         let many = vec![cores::plan(self, cpu, lanes)];
         let stream = (self.m <= MAX_STREAMED_ROWS).then(|| stream::plan(self, cpu, lanes)).flatten();
+        // Packing such a weight again would take longer than all of the product.
+        if let (Some(plan), true) = (&stream, self.order.is_in_panels() && self.m <= FEW_ROWS) {
+            return vec![plan.clone()];
+        }
         let has_dots = self.m <= MAX_FEW_ROWS && !self.order.is_in_panels();
         let dots = has_dots.then(|| dots::plans(self, device)).into_iter().flatten();
         let (few, most): (Plans, _) = match self.order {

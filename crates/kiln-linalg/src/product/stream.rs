@@ -7,7 +7,6 @@
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
-    cpu::{Cache, prefetch},
     registers::{fitting_tile_rows, tile_rows, zeros},
     spread::{Spread, core_grid, share},
     team::Team,
@@ -15,8 +14,9 @@ use kiln_tile::{
 
 use super::{
     Kernel, Operands, Order, Problem,
+    ahead::Ahead,
     epilogue::Epilogue,
-    packing::{LEAD, Panels, Rows, Slice, pack_left, size_of_elem},
+    packing::{Panels, Rows, Slice, pack_left},
     prologue::Prologue,
 };
 use crate::{
@@ -27,8 +27,15 @@ use crate::{
 /// The most values of the left operand that a core packs.
 const MAX_LEFT: usize = 1 << 20;
 
-/// The columns of a plain matrix that are walked together: a page of `f32`.
-const RUN: usize = 1024;
+/// The columns of a plain matrix that are walked together: some pages of each row.
+const RUN: usize = 4096;
+
+/// The same for packed weights, where it only spaces out the stores.
+const PANEL_RUN: usize = 256;
+
+fn run(order: Order) -> usize {
+    if order.is_in_panels() { PANEL_RUN } else { RUN }
+}
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Kernel>> {
     // Widening quantized weights takes registers, and as long as four rows.
@@ -37,7 +44,8 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Ker
         fitting_tile_rows(problem.m, tile_rows(cpu.registers - spare.min(cpu.registers / 4)), overhead);
     let (rows, grid) = (problem.m.next_multiple_of(tile_rows), core_grid(cpu.cores, problem.work()));
     let left = rows.saturating_mul(problem.k.next_multiple_of(lanes));
-    let scratch = || grid.units * (rows.next_multiple_of(lanes) + left + rows * problem.parts * RUN);
+    let scratch =
+        || grid.units * (rows.next_multiple_of(lanes) + left + rows * problem.parts * run(problem.order));
     (left <= MAX_LEFT).then(|| Plan { variant: Kernel::Stream(tile_rows), grid, lanes, scratch: scratch() })
 }
 
@@ -95,10 +103,11 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let depth = if comptime!(order.is_in_panels()) { max(all.chunks, 1usize) } else { 1usize.runtime() };
 
     let tasks = share(batch * across, Spread::Cores);
+    let end = right.start(tasks.end * parts);
     let mut task = tasks.start;
     while task < tasks.end {
         let (matrix, first) = (task / across, task % across);
-        let count = min(min(comptime!(RUN / lanes), across - first), tasks.end - task);
+        let count = min(min(comptime!(run(order) / lanes), across - first), tasks.end - task);
         if task == tasks.start || first == 0 {
             for row in 0..m {
                 let scale = prologue.scale::<E, N>(left, left.start(matrix * m + row), Team::Core);
@@ -107,14 +116,14 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             let block = Rows { first: matrix * m, count: m, at: left_at, tile: tile_rows };
             pack_left::<E, G, N>(left, prologue, &block, &all, scratch);
         }
-        let panels = Panels { matrix, first: first * parts, count: count * parts, at: sums_at, parts, order };
+        let panels = Panels { matrix, first: first * parts, parts, order };
         for chunk in range_stepped(0, max(all.chunks, 1usize), depth) {
-            for panel in 0..panels.count {
+            for panel in 0..count * parts {
                 let (top, col) = panels.start::<W, N>(right, panel);
                 for tile in 0..tiles {
                     let own = settled(left_at + tile * all.chunks * tile_rows);
                     let (len, ahead) =
-                        (left.len, Ahead::new::<W>(right, top + col, tile, tiles, left.len, order));
+                        (left.len, Ahead::new::<W>(right, top + col, end, tile, tiles, left.len, order));
                     let mut sums = if comptime!(order.format().is_some()) {
                         let format = comptime!(order.format().unwrap());
                         multiply_groups::<W, N>(&*scratch, own, right, top, len, &ahead, tile_rows, format)
@@ -147,63 +156,6 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             }
         }
         task += count;
-    }
-}
-
-/// What a pass over a panel asks the memory for: with line number `i` of the panel, the byte `start + i * step`.
-#[derive(CubeType)]
-pub(super) struct Ahead {
-    start: usize,
-    step: usize,
-}
-
-#[cube]
-impl Ahead {
-    /// For pass number `pass` over the panel at `top`, of `depth`. The passes share out the next panel, so that the
-    /// memory is never idle; a single one runs just ahead of itself. A plain matrix is asked for its next slice.
-    pub fn new<W: Numeric>(
-        right: &View<W>,
-        top: usize,
-        pass: usize,
-        passes: usize,
-        depth: usize,
-        #[comptime] order: Order,
-    ) -> Ahead {
-        let size = size_of_elem::<W>();
-        let line = right.pitch * size;
-        if comptime!(order.is_in_panels()) {
-            let mut lines = depth;
-            if comptime!(order.format().is_some()) {
-                let format = comptime!(order.format().unwrap());
-                lines =
-                    depth.div_ceil(comptime!(format.span_groups() * GROUP)) * comptime!(format.span_words());
-            }
-            let lead = select(passes > 1, lines * line + lines * line / passes * pass, LEAD);
-            Ahead { start: settled(top * size + lead), step: settled(line.div_ceil(passes)) }
-        } else {
-            Ahead { start: top * size + GROUP * line, step: line }
-        }
-    }
-
-    /// Asks for as much as `lines` lines of `N` elements have, from number `first` on.
-    pub fn ask<W: Numeric, N: Size>(&self, right: &View<W>, first: usize, #[comptime] lines: usize) {
-        let (size, lanes) = (size_of_elem::<W>(), N::value());
-        #[unroll]
-        for line in 0..lines {
-            let at = self.start + (first + line) * self.step;
-            prefetch::<W>(right.buffer(), at, comptime!(lanes * size), Cache::Far);
-        }
-    }
-
-    /// Asks for as much as group number `index` has.
-    pub fn ask_group<W: Numeric, N: Size>(
-        &self,
-        right: &View<W>,
-        index: usize,
-        #[comptime] format: Quantization,
-    ) {
-        let first = index * comptime!(format.span_words()) / comptime!(format.span_groups());
-        self.ask::<W, N>(right, first, comptime!(format.bits() + 1));
     }
 }
 

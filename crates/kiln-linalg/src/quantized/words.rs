@@ -110,3 +110,26 @@ impl Quantization {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hashes are of what `dequantize` of the Python package gguf gives for the same blocks.
+    #[test]
+    fn every_format_gives_the_bits_that_ggufs_own_reader_does() {
+        let hashes = [0x0ed3_bcc0, 0x183e_3c00, 0xeaaf_8600, 0xe81c_a5c8, 0x906b_7b6f, 0x1146_6628];
+        for (&format, wanted) in Quantization::ALL.iter().zip(hashes) {
+            let len = 3 * format.block_len();
+            let mut words = vec![0; format.row_words(len)];
+            format.repack(&format.scrambled(3), &mut words);
+            // Adding zero takes the sign off a zero.
+            let bits = (0..len).map(|at| (format.value(&words, at) + 0.0).to_bits());
+            assert_eq!(
+                bits.fold(0u32, |hash, bits| hash.wrapping_mul(31).wrapping_add(bits)),
+                wanted,
+                "{format}"
+            );
+        }
+    }
+}

@@ -92,7 +92,7 @@ impl fmt::Display for Report {
             |part: fn(&OperatorCounts) -> f64| self.operators.iter().fold(0.0, |sum, row| sum + part(row));
         let timed = sum(|row| row.seconds.unwrap_or(0.0));
         let mut line = |[op, variant, cells @ ..]: [&str; 9]| {
-            write!(f, "{op:14}{variant:13}")?;
+            write!(f, "{op:22}{variant:13}")?;
             cells.iter().try_for_each(|cell| write!(f, "{cell:>10}")).and_then(|()| writeln!(f))
         };
         line(["operator", "variant", "calls", "timed", "ms", "share", "GFLOP", "GB", "roofline"])?;

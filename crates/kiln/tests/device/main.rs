@@ -13,6 +13,8 @@ mod lending;
 mod offline;
 mod operators;
 mod pages;
+mod processors;
+mod quantized;
 mod recordings;
 mod sessions;
 mod sharing;

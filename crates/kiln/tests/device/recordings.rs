@@ -18,17 +18,13 @@ fn accumulator(s: &Session) -> (Recording, Tensor, Tensor) {
     (recording, index, sum)
 }
 
-fn set(s: &Session, tensor: &Tensor, value: i32) {
-    s.copy_into(&s.tensor(&[value], [1]).unwrap(), tensor).unwrap();
-}
-
 #[test]
 fn each_replay_runs_once_on_the_contents_of_its_time() {
     for s in SESSIONS.iter() {
         let (mut recording, index, sum) = accumulator(s);
         assert_eq!(sum.to_vec::<f32>().unwrap(), [0.0]);
         for value in [0, 1, 2, 1, 2, 2] {
-            set(s, &index, value);
+            index.write(&[value]).unwrap();
             recording.replay().unwrap();
             // Memory that the recording let go of would be reused here.
             s.add(&sum, &s.tensor(&[5.0f32], [1]).unwrap()).unwrap();
@@ -45,7 +41,7 @@ fn a_bad_index_fails_any_replay_and_the_next_one_works() {
         let error = Error::IndexOutOfRange { op: "index_select", argument: "index", position: 0, bound: 3 };
         for (value, expected) in [(3, Err(error)), (1, Ok(vec![10.0f32]))].into_iter().cycle().take(6) {
             s.copy_into(&s.tensor(&[0.0f32], [1]).unwrap(), &sum).unwrap();
-            set(s, &index, value);
+            index.write(&[value]).unwrap();
             recording.replay().unwrap();
             assert_eq!(sum.to_vec(), expected);
         }
@@ -56,7 +52,7 @@ fn a_bad_index_fails_any_replay_and_the_next_one_works() {
 fn a_failed_input_fails_a_replay() {
     for s in SESSIONS.iter() {
         let (mut recording, index, sum) = accumulator(s);
-        set(s, &index, 0);
+        index.write(&[0]).unwrap();
         (0..3).for_each(|_| recording.replay().unwrap());
         s.run_into(
             &IndexSelect::new(&s.tensor(&[0], [1]).unwrap(), 0, &s.tensor(&[5], [1]).unwrap()),
@@ -95,11 +91,35 @@ fn a_step_past_the_cache_is_an_error() {
             (s.tensor(&[1.0f32; 9], [9, 1]).unwrap(), |value: i32| s.tensor(&[value], [1]).unwrap());
         let message = |result: kiln::Result<Tensor>| result.unwrap().to_vec::<f32>().unwrap_err().to_string();
         assert!(message(s.run(&Rope::new(&x, &table, &table, &at(2)).cache(&cache))).contains("0..2"));
+        assert!(
+            message(s.run(&Rope::new(&x, &table, &table, &at(8)).cache(&cache).slots(&at(2))))
+                .contains("`slots`")
+        );
         for length in [-1, 3] {
             assert!(
                 message(s.run(&Attention::new(&x, &cache, &cache).lengths(&at(length))))
                     .contains("`lengths`")
             );
         }
+    }
+}
+
+#[test]
+fn a_write_replaces_a_whole_tensor_and_its_failure() {
+    for s in SESSIONS.iter() {
+        let all =
+            s.index_select(&s.tensor(&[0], [1]).unwrap(), 0, &s.tensor(&[0, 5, 0], [3]).unwrap()).unwrap();
+        let later = s.add(&all, &all).unwrap();
+        all.write(&[1, 2, 3]).unwrap();
+        assert_eq!((all.to_vec(), later.to_vec::<i32>().is_err()), (Ok(vec![1, 2, 3]), true));
+        assert!(all.write(&[1, 2]).is_err() && all.write(&[1.0f32; 3]).is_err());
+        assert!(
+            all.slice(0, 0..2)
+                .unwrap()
+                .write(&[1, 2])
+                .unwrap_err()
+                .to_string()
+                .contains("not all of its buffer")
+        );
     }
 }

@@ -1,6 +1,8 @@
 //! The model and its program, as users run them. They are one binary, because each links LLVM.
 
+mod batches;
 mod downloads;
+mod gguf;
 mod reference;
 mod refusals;
 mod results;

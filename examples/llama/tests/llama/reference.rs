@@ -58,6 +58,14 @@ impl Tiny {
                 let normed = self.norm(&format!("model.layers.{layer}.input_layernorm"), &x);
                 let [q, k, v] =
                     ["self_attn.q", "self_attn.k", "self_attn.v"].map(|name| project(name, &normed));
+                let [q, k] =
+                    [("q", q), ("k", k)].map(|(part, heads)| match self.config["model_type"] == "qwen3" {
+                        true => {
+                            let name = format!("model.layers.{layer}.self_attn.{part}_norm");
+                            heads.chunks(HEAD_DIM).flat_map(|head| self.norm(&name, head)).collect()
+                        }
+                        false => heads,
+                    });
                 cache.push([turn(k, position, frequencies), v]);
                 add(&mut x, &project("self_attn.o", &attend(&turn(q, position, frequencies), cache)), 1.0);
 
@@ -93,7 +101,7 @@ impl Tiny {
     }
 
     fn norm(&self, name: &str, x: &[f64]) -> Vec<f64> {
-        let size = (dot(x, x) / HIDDEN as f64 + self.config["rms_norm_eps"].as_f64().unwrap()).sqrt();
+        let size = (dot(x, x) / x.len() as f64 + self.config["rms_norm_eps"].as_f64().unwrap()).sqrt();
         x.iter()
             .zip(self.values(&format!("{name}.weight")).unwrap())
             .map(|(x, weight)| x / size * weight)

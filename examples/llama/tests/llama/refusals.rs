@@ -16,6 +16,8 @@ fn an_unsupported_or_senseless_option_is_named() {
         (json!({ "architectures": ["LlamaForSequenceClassification"] }), "LlamaForSequenceClassification"),
         (json!({ "hidden_act": "gelu" }), "`hidden_act` is \"gelu\""),
         (json!({ "sliding_window": 8 }), "`sliding_window`"),
+        (json!({ "model_type": "qwen2", "use_sliding_window": true }), "`use_sliding_window`"),
+        (json!({ "model_type": "qwen3", "layer_types": ["sliding_attention"] }), "`sliding_attention`"),
         (json!({ "quantization_config": { "bits": 4 } }), "`quantization_config`"),
         (json!({ "rope_scaling": { "rope_type": "yarn", "factor": 2 } }), "`yarn`"),
         (json!({ "rope_scaling": { "rope_type": "llama3", "factor": 2 } }), "`low_freq_factor` is missing"),
@@ -24,7 +26,7 @@ fn an_unsupported_or_senseless_option_is_named() {
         (json!({ "num_key_value_heads": 3 }), "no multiple"),
         (json!({ "hidden_size": null }), "`hidden_size` is missing"),
         (json!({ "head_dim": 512 }), "`head_dim` is 512"),
-        (json!({ "intermediate_size": 4_000_000_000u32 }), "has shape [72, 40]"),
+        (json!({ "intermediate_size": 4_000_000_000u32 }), "has shape [160, 64]"),
         (json!({ "num_hidden_layers": 4_000_000_000u32 }), "no tensor `model.layers.2."),
         (json!({ "max_position_embeddings": 2 }), "3 tokens, beyond the model's context of 2"),
     ];
@@ -66,6 +68,7 @@ fn a_missing_or_spoilt_weight_gives_no_text() {
     tiny.weights.get_mut("model.layers.0.mlp.up_proj.weight").unwrap().1[7] = bf16::NAN;
     tiny.save("model.safetensors", |_| true);
     refused(&mut tiny.program(PROMPT), &["NaN", "damaged"]);
+    refused(tiny.program(PROMPT).args(["--quantize", "q4_0"]), &["mlp.up_proj.weight", "NaN", "damaged"]);
 }
 
 #[test]
@@ -84,6 +87,8 @@ fn a_bad_command_line_is_explained() {
     refused(&mut tiny.program(&["--backend", "tpu"]), &["`tpu`", "cpu"]);
     refused(&mut tiny.program(&["--dtype", "i32"]), &["--dtype", "i32"]);
     refused(&mut tiny.program(&["--temperature", "-1"]), &["temperature is -1"]);
+    refused(&mut tiny.program(&["--temperature", "1", "--top-p", "0"]), &["top-p is 0"]);
+    refused(&mut tiny.program(&["--temperature", "1", "--top-k", "0"]), &["top-k is 0"]);
     refused(&mut program(&["--model", "./no/such/folder"]), &["neither a folder nor a hub name"]);
     tiny.write("tokenizer_config.json", &json!({ "chat_template": "{{ raise_exception('no users') }}" }));
     refused(&mut tiny.program(&[]), &["no users", "--raw"]);

@@ -3,7 +3,8 @@
 use std::{f64::consts::TAU, fs};
 
 use kiln::DType;
-use kiln_llama::{Config, Model, Sampler, Sequence, Source, Text};
+use kiln_llama::{Arithmetic, Batch, Config, Model, Quantize, Sampler, Sampling, Source, Text};
+use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::json;
 
 use crate::{
@@ -15,6 +16,18 @@ use crate::{
 
 /// Feeds tokens in pieces of these `lengths` on every backend, and compares the logits after each.
 fn agrees(tiny: &Tiny, frequencies: Frequencies, lengths: &[usize], dtype: DType) {
+    agrees_from(&Source::open(tiny.name()).unwrap(), None, tiny, frequencies, lengths, dtype);
+}
+
+/// The same for `source`, which must hold the weights of `tiny`.
+pub fn agrees_from(
+    source: &Source,
+    quantize: Option<Quantize>,
+    tiny: &Tiny,
+    frequencies: Frequencies,
+    lengths: &[usize],
+    dtype: DType,
+) {
     let tolerance = match dtype {
         DType::F32 => 1e-4,
         DType::F16 => 1e-2,
@@ -22,19 +35,20 @@ fn agrees(tiny: &Tiny, frequencies: Frequencies, lengths: &[usize], dtype: DType
     };
     let tokens: Vec<u32> = (0..lengths.iter().sum()).map(|at: usize| (at * at % VOCABULARY) as u32).collect();
     let expected = tiny.logits(&tokens, frequencies);
-    let source = Source::open(tiny.name()).unwrap();
     for session in SESSIONS.iter() {
-        let model = Model::load(session, &source, Config::read(&source).unwrap()).unwrap();
-        let mut sequence = Sequence::new(&model, tokens.len(), dtype).unwrap();
+        let model = Model::load(session, source, Config::read(source).unwrap(), quantize).unwrap();
+        assert_eq!(model.unused_tensors(), [""; 0]);
+        let mut batch =
+            Batch::new(&model, &[tokens.len()], Arithmetic { dtype, ..Arithmetic::default() }).unwrap();
         let mut fed = 0;
         for length in lengths {
-            let got = sequence.feed(&tokens[fed..fed + length]).unwrap().to_f64().unwrap();
+            let got = batch.feed(0, &tokens[fed..fed + length]).unwrap().to_f64().unwrap();
             fed += length;
             let apart: f64 = got.iter().zip(&expected[fed - 1]).map(|(got, want)| (got - want).powi(2)).sum();
             let error = (apart / expected[fed - 1].iter().map(|want| want * want).sum::<f64>()).sqrt();
             assert!(error < tolerance, "{session:?}, {dtype}: an error of {error} after {fed} tokens");
         }
-        assert!(sequence.feed(&[0]).unwrap_err().to_string().contains("do not fit"));
+        assert!(batch.feed(0, &[0]).unwrap_err().to_string().contains("do not fit"));
     }
 }
 
@@ -55,6 +69,41 @@ fn shards_biases_and_a_tied_head_are_honoured() {
     let options =
         json!({ "attention_bias": true, "mlp_bias": true, "tie_word_embeddings": true, "rope_theta": 50 });
     agrees(&Tiny::new(options).sharded(), plain_frequencies(50.0), &[9, 1], DType::F32);
+}
+
+#[test]
+fn qwen2s_biases_and_qwen3s_norms_are_honoured() {
+    for family in ["qwen2", "qwen3"] {
+        let options = json!({ "model_type": family, "sliding_window": 4, "use_sliding_window": false });
+        agrees(&Tiny::new(options), plain_frequencies(1e4), &[9, 1], DType::F32);
+    }
+}
+
+#[test]
+fn quantizing_loses_nothing_of_weights_that_blocks_can_hold() {
+    for (quantize, bits) in [(Quantize::Q8_0, 8), (Quantize::Q4_0, 4)] {
+        let tiny = Tiny::new(json!({})).on_grid(bits);
+        let source = Source::open(tiny.name()).unwrap();
+        agrees_from(&source, Some(quantize), &tiny, plain_frequencies(1e4), &[9, 1], DType::F32);
+        let size = |quantize| {
+            Model::load(&SESSIONS[0], &source, Config::read(&source).unwrap(), quantize).unwrap().size()
+        };
+        assert!(size(Some(quantize)).bytes * 16 < size(None).bytes * (bits as usize + 3));
+    }
+}
+
+#[test]
+fn the_perplexity_is_that_of_the_reference() {
+    let (tiny, tokens) = (Tiny::new(json!({})), (0..530).map(|at| at * at % 47).collect::<Vec<u32>>());
+    fs::write(tiny.path("text"), tokens.iter().map(|token| format!("t{token}\n")).collect::<String>())
+        .unwrap();
+    let surprise = |(logits, &next): (Vec<f64>, &u32)| {
+        logits.iter().map(|logit| logit.exp()).sum::<f64>().ln() - logits[next as usize]
+    };
+    let total: f64 =
+        tiny.logits(&tokens, plain_frequencies(1e4)).into_iter().zip(&tokens[1..]).map(surprise).sum();
+    let got = report(tiny.program(&["--perplexity"]).arg(tiny.path("text")))["perplexity"].as_f64().unwrap();
+    assert!((got / (total / 529.0).exp() - 1.0).abs() < 1e-4, "{got}");
 }
 
 #[test]
@@ -85,11 +134,21 @@ fn rope_scaling_is_honoured_in_the_old_and_the_new_spelling() {
 fn samples_follow_the_softmax_at_their_temperature() {
     let session = SESSIONS.last().unwrap();
     let logits = session.tensor(&[0.1f32, 0.2, 0.7].map(|share| 2.0 * share.ln()), [3]).unwrap();
-    let mut sampler = Sampler::new(session, 2.0, Some(0)).unwrap();
-    let mut counts = [0i32; 3];
-    (0..2000).for_each(|_| counts[sampler.pick(&logits).unwrap() as usize] += 1);
-    // Four standard deviations of the widest count.
-    assert!(counts.iter().zip([200, 400, 1400]).all(|(count, mean)| (count - mean).abs() < 82), "{counts:?}");
+    let (logits, mut rng) = (logits.broadcast_to([2000, 3]).unwrap(), StdRng::seed_from_u64(0));
+    for (top_k, top_p, means) in
+        [(3, 1.0, [200, 400, 1400]), (2, 1.0, [0, 444, 1556]), (2, 0.75, [0, 0, 2000])]
+    {
+        let mut sampler = Sampler::new(session, Sampling { temperature: 2.0, top_k, top_p }, 2000).unwrap();
+        let mut counts = [0i32; 3];
+        sampler
+            .pick(&logits, |_| rng.random())
+            .unwrap()
+            .into_iter()
+            .for_each(|token| counts[token as usize] += 1);
+        // Four standard deviations of the widest count.
+        let is_near = |(count, mean): (&i32, i32)| (count - mean).abs() < 82 && (*count == 0) == (mean == 0);
+        assert!(counts.iter().zip(means).all(is_near), "{counts:?}");
+    }
 }
 
 #[test]
@@ -121,7 +180,7 @@ fn a_profile_names_the_operators_and_leaves_a_trace() {
     let trace: serde_json::Value =
         serde_json::from_slice(&fs::read(tiny.path("trace.json")).unwrap()).unwrap();
     assert_eq!(
-        trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == "argmax").count(),
+        trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == "sample").count(),
         6
     );
     crate::refused(&mut run("absent/trace.json"), &["cannot write", "absent"]);

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const VOCABULARY: usize = 50;
-pub const HIDDEN: usize = 40;
-pub const INTERMEDIATE: usize = 72;
+pub const HIDDEN: usize = 64;
+pub const INTERMEDIATE: usize = 160;
 pub const LAYERS: usize = 2;
-pub const HEADS: usize = 4;
+pub const HEADS: usize = 8;
 pub const KEY_HEADS: usize = 2;
 /// Not `HIDDEN / HEADS`, so that the two are never confused.
 pub const HEAD_DIM: usize = 12;
@@ -36,7 +36,7 @@ impl Tiny {
         config.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let mut rng = StdRng::seed_from_u64(0);
         let fill = |(name, shape): (String, Vec<usize>)| {
-            let range = if name.ends_with("norm.weight") { 0.5..1.5 } else { -0.4..0.4 };
+            let range = if name.ends_with("norm.weight") { 0.5..1.5 } else { -0.25..0.25 };
             let values = (0..shape.iter().product()).map(|_| bf16::from_f32(rng.random_range(range.clone())));
             let values = values.collect();
             (name, (shape, values))
@@ -53,6 +53,25 @@ impl Tiny {
         tiny.write("config.json", &tiny.config);
         tiny.save("model.safetensors", |_| true);
         tiny
+    }
+
+    /// The same model with its matrices rounded to what blocks of these `bits` hold exactly, and its tables to 8.
+    pub fn on_grid(mut self, bits: u32) -> Self {
+        for (name, (_, values)) in self.weights.iter_mut().filter(|(_, (shape, _))| shape.len() == 2) {
+            let (steps, extreme) =
+                if bits == 4 && name.contains("layers") { (32.0, -8.0) } else { (512.0, 127.0f32) };
+            for (at, value) in values.iter_mut().enumerate() {
+                let most = extreme.abs() - 1.0;
+                let number = if at % 32 == at / 32 % 32 {
+                    extreme
+                } else {
+                    (value.to_f32() * steps).round().clamp(-most, most)
+                };
+                *value = bf16::from_f32(number / steps);
+            }
+        }
+        self.save("model.safetensors", |_| true);
+        self
     }
 
     /// The same model in two files and an index.
@@ -119,9 +138,16 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
             ["input", "post_attention"]
                 .map(|norm| (format!("{layer}.{norm}_layernorm.weight"), vec![HIDDEN])),
         );
+        if config["model_type"] == "qwen3" {
+            shapes.extend(
+                ["q", "k"].map(|part| (format!("{layer}.self_attn.{part}_norm.weight"), vec![HEAD_DIM])),
+            );
+        }
         for (name, outputs, inputs) in projections {
             shapes.push((format!("{layer}.{name}_proj.weight"), vec![outputs, inputs]));
-            if config[if name.starts_with("mlp") { "mlp_bias" } else { "attention_bias" }] == true {
+            let has_bias = config["model_type"] == "qwen2" && name.ends_with(['q', 'k', 'v']);
+            if has_bias || config[if name.starts_with("mlp") { "mlp_bias" } else { "attention_bias" }] == true
+            {
                 shapes.push((format!("{layer}.{name}_proj.bias"), vec![outputs]));
             }
         }
