@@ -4,6 +4,7 @@ interface is called directly, with its default options."""
 import ctypes
 import functools
 import json
+import logging
 from pathlib import Path
 
 import gguf
@@ -140,7 +141,8 @@ def feed(model, tokens, step, quantize):
     return call
 
 
-llama_cpp._logger.set_verbose(False)
+# It would warn of each matrix that is too narrow for a K format.
+logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
 llama_cpp.llama_backend_init()
 features = llama_cpp.llama_print_system_info().decode().partition(":")[2].replace("= 1 |", "").split()
 serve(

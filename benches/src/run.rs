@@ -127,11 +127,11 @@ pub fn run(options: &Options) -> Result<()> {
             record(subject.measure(trial, &peers).with_context(|| trial.label(&options.model))?)?;
         }
     }
-    for mix in mixes {
-        println!("{}", perplexity::compare(&session, &options.model, mix, &peers)?);
-    }
     for path in charts::write(&folder, &session.device().name, roofline, &rows)? {
         println!("chart: {}", path.display());
+    }
+    for mix in mixes {
+        println!("{}", perplexity::compare(&session, &options.model, mix, &peers)?);
     }
     Ok(())
 }

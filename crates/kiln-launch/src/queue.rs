@@ -5,7 +5,7 @@
 //!
 //! - A panic in a backend's compiler is seen, where it would otherwise leave stale data behind.
 //! - The calling thread does not choose the stream. CubeCL's streams are per thread, and unordered.
-//! - On the CPU, the caller and the device's thread do not spin on the cores that the kernels need.
+//! - On the CPU, the caller does not spin on a core that the kernels need.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 

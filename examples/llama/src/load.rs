@@ -183,7 +183,10 @@ impl Loader<'_> {
             gate.append(up);
             GateUp::Fused(self.upload(gate, &[2, intermediate], 0)?)
         } else {
-            GateUp::Apart([self.upload(gate, &[intermediate], 0)?, self.upload(up, &[intermediate], 0)?])
+            GateUp::Apart(Box::new([
+                self.upload(gate, &[intermediate], 0)?,
+                self.upload(up, &[intermediate], 0)?,
+            ]))
         };
         Ok(Layer {
             attention_norm,

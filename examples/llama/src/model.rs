@@ -51,7 +51,7 @@ pub(crate) struct Projection {
 pub(crate) enum GateUp {
     Fused(Projection),
     /// They differ in their encodings.
-    Apart([Projection; 2]),
+    Apart(Box<[Projection; 2]>),
 }
 
 impl Model {
@@ -66,7 +66,7 @@ impl Model {
         let projections = self.layers.iter().flat_map(|layer| {
             let gate_up = match &layer.gate_up {
                 GateUp::Fused(both) => std::slice::from_ref(both),
-                GateUp::Apart(both) => both,
+                GateUp::Apart(both) => &both[..],
             };
             layer.qkv.iter().chain(gate_up).chain([&layer.output, &layer.down])
         });

@@ -84,7 +84,7 @@ pub(crate) struct Room {
 /// Where the attention of a pass finds its keys.
 enum Keys {
     Gathered { rows: Tensor },
-    Paged(PageTable),
+    Paged(Box<PageTable>),
 }
 
 impl<'a> Workspace<'a> {
@@ -124,7 +124,7 @@ impl<'a> Workspace<'a> {
             Shape::Paged { pages, .. } => {
                 let parts = [0..sequences + 1, sequences + 1..2 * sequences + 1, 2 * sequences + 1..rest];
                 let [offsets, lengths, table] = &try_map(&parts, |part| tail.slice(0, part.clone()))?;
-                Keys::Paged(PageTable::new(&table.reshape([sequences, pages])?, offsets, lengths))
+                Keys::Paged(PageTable::new(&table.reshape([sequences, pages])?, offsets, lengths).into())
             }
         };
         let [x, y, qkv, queries, mixed, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
@@ -145,7 +145,8 @@ impl<'a> Workspace<'a> {
                 GateUp::Fused(both) => {
                     recording.push(normed(both).activation(Activation::Silu).gated(), gated)?
                 }
-                GateUp::Apart([gate, up]) => {
+                GateUp::Apart(both) => {
+                    let [gate, up] = &**both;
                     recording.push(normed(gate).activation(Activation::Silu), gated)?;
                     recording.push(normed(up).then(Expr::product() * gated), gated)?;
                 }

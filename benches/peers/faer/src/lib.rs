@@ -13,7 +13,8 @@ pub struct Matrices {
 
 impl Matrices {
     fn start(&self, index: usize) -> *mut f32 {
-        std::ptr::with_exposed_provenance_mut::<f32>(self.address).wrapping_offset(index as isize * self.strides[0])
+        std::ptr::with_exposed_provenance_mut::<f32>(self.address)
+            .wrapping_offset(index as isize * self.strides[0])
     }
 }
 
@@ -26,7 +27,9 @@ impl Matrices {
 pub unsafe extern "C" fn multiply([out, a, b]: &[Matrices; 3], threads: usize) {
     // SAFETY: the caller vouches for the memory, and each index is taken once.
     let one = |index: usize, par: Par| unsafe {
-        let [a, b] = [a, b].map(|x| MatRef::from_raw_parts(x.start(index), x.shape[1], x.shape[2], x.strides[1], x.strides[2]));
+        let [a, b] = [a, b].map(|x| {
+            MatRef::from_raw_parts(x.start(index), x.shape[1], x.shape[2], x.strides[1], x.strides[2])
+        });
         let (shape, strides) = (out.shape, out.strides);
         let out = MatMut::from_raw_parts_mut(out.start(index), shape[1], shape[2], strides[1], strides[2]);
         matmul(out, Accum::Replace, a, b, 1.0, par);

@@ -56,6 +56,7 @@ pub struct View<E: Numeric> {
 }
 
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "kernels have no iterator adapters")]
 impl<E: Numeric> View<E> {
     /// Where row or matrix number `index` starts.
     pub fn start(&self, index: usize) -> usize {

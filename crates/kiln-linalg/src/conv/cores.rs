@@ -32,7 +32,7 @@ pub(super) fn launch(
 
     let whole = len.next_multiple_of(launch.device().lanes());
     let right = match weight.reshape([*groups, runs * len, outputs]) {
-        Ok(right) if whole == len && right.layout().strides()[2] == 1 => right,
+        Ok(right) if whole == len && right.layout().strides()[1..].contains(&1) => right,
         _ => {
             let rows = launch.temporary(&[*groups, runs, whole, outputs], weight.dtype())?;
             let spare = rows.slice(2, len..whole)?;

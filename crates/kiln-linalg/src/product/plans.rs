@@ -120,7 +120,7 @@ impl Problem {
             DeviceKind::Gpu(gpu) if self.is_exact() && self.mma_input.is_some() => {
                 self.many_rows(device, gpu).into_iter().chain(exact::plans(self, device)).collect()
             }
-            _ if self.is_exact() => exact::plans(self, device).into_iter().collect(),
+            _ if self.is_exact() => exact::plans(self, device).collect(),
             DeviceKind::Cpu(cpu) => self.cpu_plans(device, cpu),
             DeviceKind::Gpu(gpu) => self.gpu_plans(device, gpu),
         }

@@ -119,7 +119,7 @@ pub(super) fn sample_kernel<E: Numeric, N: Size>(
         if let ComptimeOption::Some(uniform) = uniform {
             let size = f32::reinterpret(top.abs());
             let row = Row { start, peak: select(top < 0, -size, size), coldness, team };
-            let mut least = i32::min_value();
+            let mut least = i32::MIN.runtime();
             if top_k < logits.len {
                 least = row.threshold::<E, N>(logits, f32::cast_from(top_k), false);
             }

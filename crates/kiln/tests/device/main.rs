@@ -33,7 +33,7 @@ use kiln_check::say;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Held by the long tests. The CPU's workers spin, so two such tests at once take far longer than in turn.
+/// Held by the long tests. Each needs all cores, and some judge by times.
 static CORES: Mutex<()> = Mutex::new(());
 
 /// A session on each backend that this build and this machine have. A missing one is named; in CI

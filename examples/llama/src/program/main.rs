@@ -67,6 +67,8 @@ fn run(options: &Options, start: Instant) -> Result<()> {
         eprintln!("warning: the configuration has no place for {} tensors, such as `{first}`", unused.len());
     }
     session.sync()?;
+    // SAFETY: it only gives back memory that is free. The compiler, which comes next, has another allocator.
+    unsafe { libmimalloc_sys::mi_collect(true) };
     let counters = options.profile.as_ref().map(|_| session.counters(Timing::Every)).transpose()?;
     if options.perplexity.is_some() {
         let tokens = prompts[0].len();
