@@ -13,6 +13,9 @@ use crate::{
 /// After each so many replays, the chooser is asked again.
 const REVIEW: usize = 64;
 
+/// The most scratch memory of a graph. A list reuses that from call to call, where a graph holds all at once.
+const MAX_GRAPH_SCRATCH: usize = 256 << 20;
+
 /// Calls on fixed tensors, to be replayed as their contents change.
 ///
 /// From its second replay on, it is a device graph where CubeCL has one, and otherwise a prepared
@@ -118,10 +121,12 @@ impl Recording {
             }
             _ => {
                 let jobs = jobs()?;
+                let scratch: usize =
+                    jobs.iter().flat_map(|job| &job.effect.scratch).map(|buffer| buffer.bytes).sum();
                 let mut queue = context.queue();
                 jobs.into_iter().try_for_each(|job| queue.push(job))?;
                 if let (Stage::New, DeviceKind::Gpu(_)) = (&self.stage, context.device().kind) {
-                    self.stage = Stage::ReplayedOnce;
+                    self.stage = if scratch <= MAX_GRAPH_SCRATCH { Stage::ReplayedOnce } else { Stage::List };
                 }
             }
         }

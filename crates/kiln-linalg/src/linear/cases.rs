@@ -78,6 +78,8 @@ impl Listed for Linear {
                 whole.filled("weight", dtype, [24, 12], Fill::Below(2048)).attr("precision", "reduced"),
             );
         }
+        // With one input, the weight runs along its outputs.
+        cases.push(layer(dtype, dtype, &[3, 1], 40));
         cases.extend(quantized_cases(dtype));
         let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
         cases.extend(ACTIVATIONS.map(|activation| {

@@ -166,8 +166,10 @@ fn record(
 ) {
     // Compared as bits, NaN is the largest. The least that counts is 2^-119, whose inverse times 127 is finite.
     let sizes = Vector::<u32, Whole>::reinterpret(values) & Vector::new(0x7fff_ffffu32);
-    let largest = f32::reinterpret(max(fold_lanes::<u32, Whole>(sizes, Fold::Max), 0x0400_0000u32));
-    let scale = largest * comptime!(1.0f32 / 127.0);
+    let bits = fold_lanes::<u32, Whole>(sizes, Fold::Max);
+    let largest = f32::reinterpret(max(bits, 0x0400_0000u32));
+    // Zeros are common, and that least scale times a weight's is subnormal, which Intel's cores take long over.
+    let scale = select(bits == 0, 0.0f32, largest * comptime!(1.0f32 / 127.0));
     // Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
     let rounded = fma(values, Vector::new(127.0f32 / largest), Vector::new(12_582_912.0f32));
     let numbers = Vector::<u32, Whole>::reinterpret(rounded) - Vector::new(0x4b40_0000u32);

@@ -2,8 +2,9 @@
 
 use kiln::{
     DType, Error, Recording, Session, Tensor,
-    ops::{Add, Attention, IndexSelect, Rope},
+    ops::{Add, Attention, Cast, IndexSelect, Rope},
 };
+use kiln_launch::{Launch, Output, Stepwise, Summary};
 
 use crate::{SESSIONS, grids::Numbering};
 
@@ -121,5 +122,42 @@ fn a_write_replaces_a_whole_tensor_and_its_failure() {
                 .to_string()
                 .contains("not all of its buffer")
         );
+    }
+}
+
+/// A copy that asks for this many values of scratch memory.
+struct Hungry(Tensor, usize);
+
+impl Stepwise for Hungry {
+    const NAME: &str = "hungry";
+
+    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
+        vec![("x", &self.0)]
+    }
+
+    fn describe(&self) -> kiln::Result<Summary> {
+        Ok(Summary::new(Output::like(&self.0), 0))
+    }
+
+    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> kiln::Result<()> {
+        let between = launch.temporary(&[self.1], DType::F32)?.slice(0, self.1 - 1..self.1)?;
+        Cast::store(launch, &self.0, &between)?;
+        Cast::store(launch, &between, &outs[0])
+    }
+
+    fn reference(&self) -> kiln::Result<Vec<f64>> {
+        self.0.to_f64()
+    }
+}
+
+#[test]
+fn calls_with_much_scratch_memory_stay_a_list() {
+    for s in SESSIONS.iter() {
+        let (x, out) = (s.tensor(&[7.0f32], [1]).unwrap(), s.empty([1], DType::F32).unwrap());
+        let mut recording = s.recording();
+        // Each is also more than a CPU keeps from call to call.
+        (0..4).for_each(|_| recording.push(Hungry(x.clone(), 17 << 20), &out).unwrap());
+        (0..3).for_each(|_| recording.replay().unwrap());
+        assert_eq!((out.to_vec(), recording.is_graph()), (Ok(vec![7.0f32]), false));
     }
 }
