@@ -5,6 +5,7 @@ import sys
 import torch
 
 from serve import serve
+from torch_matrices import TASKS as SPARSE_TASKS
 from torch_operators import TASKS
 from torch_resnet import classify
 
@@ -23,4 +24,5 @@ def tensor(array, stored):
 hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else torch.backends.cpu.get_cpu_capability()
 with torch.inference_mode():
     description = f"{torch.__version__} for {hardware}, eager, {torch.get_num_threads()} threads"
-    serve(description, TASKS | {"classify": classify}, lambda result: result.double().cpu().numpy(), tensor, finish)
+    tasks = TASKS | SPARSE_TASKS | {"classify": classify}
+    serve(description, tasks, lambda result: result.double().cpu().numpy(), tensor, finish)

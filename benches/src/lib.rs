@@ -14,7 +14,8 @@ pub mod report;
 mod resnet;
 pub mod run;
 pub mod self_test;
-pub mod timing;
+mod sparse;
+mod timing;
 pub mod tune;
 pub mod tuning;
 

@@ -48,8 +48,20 @@ pub fn measure(
     variant: &'static str,
     peers: &Peers,
 ) -> Result<Row> {
+    let inputs = kiln_check::dense_inputs(session.context(), case, 0)?;
+    measure_on(session, operator, case, inputs, variant, peers)
+}
+
+/// Like [`measure`], with the attributes of `case` and these tensors.
+pub fn measure_on(
+    session: &Session,
+    operator: &Operator,
+    case: &Case,
+    inputs: BTreeMap<String, Tensor>,
+    variant: &'static str,
+    peers: &Peers,
+) -> Result<Row> {
     let context = session.context();
-    let inputs = kiln_check::dense_inputs(context, case, 0)?;
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
     let results = call.run(context, &[], Some(variant))?;
     // A result that is named after an input replaces it, as it does in the peers.

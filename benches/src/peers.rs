@@ -20,16 +20,18 @@ use tempfile::TempDir;
 use crate::{case_file, timing::Contestant};
 
 /// The peers' names, and their scripts.
-const PEERS: [(&str, &str); 5] = [
+const PEERS: [(&str, &str); 6] = [
     ("faer", include_str!("../peers/peer_faer.py")),
     ("openblas", include_str!("../peers/peer_openblas.py")),
     ("pytorch", include_str!("../peers/peer_pytorch.py")),
+    ("scipy", include_str!("../peers/peer_scipy.py")),
     ("transformers", include_str!("../peers/peer_transformers.py")),
     ("llama.cpp", include_str!("../peers/peer_llama_cpp.py")),
 ];
 /// The modules that they import.
-const MODULES: [(&str, &str); 3] = [
+const MODULES: [(&str, &str); 4] = [
     ("serve.py", include_str!("../peers/serve.py")),
+    ("torch_matrices.py", include_str!("../peers/torch_matrices.py")),
     ("torch_operators.py", include_str!("../peers/torch_operators.py")),
     ("torch_resnet.py", include_str!("../peers/torch_resnet.py")),
 ];

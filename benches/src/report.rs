@@ -54,6 +54,9 @@ pub struct Row {
     /// The number of tokens, in a model's rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<usize>,
+    /// The iterations of kiln and of its peer, in a solver's rows.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub iterations: BTreeMap<&'static str, usize>,
     /// Each peer's median time.
     pub peers: BTreeMap<&'static str, f64>,
 }
@@ -68,7 +71,8 @@ impl Row {
         timing: Timing,
     ) -> Self {
         let (backend, Timing { median: seconds, spread }) = (session.backend(), timing);
-        Self { label, backend, variant, seconds, spread, flops, bytes, tokens: None, peers: BTreeMap::new() }
+        let (iterations, peers) = Default::default();
+        Self { label, backend, variant, seconds, spread, flops, bytes, tokens: None, iterations, peers }
     }
 
     /// Times `ours` in turns with `peers`.
@@ -104,7 +108,9 @@ impl Row {
         let tokens = self.tokens.map(|tokens| format!("{:.1} tok/s", tokens as f64 / self.seconds));
         let ratios =
             self.peers.iter().map(|(name, seconds)| format!("{:.2}x {name}", seconds / self.seconds));
-        let rest = tokens.into_iter().chain(ratios).collect::<Vec<_>>().join(", ");
+        let iterations =
+            self.iterations.iter().map(|(name, count)| format!("{name} takes {count} iterations"));
+        let rest = tokens.into_iter().chain(ratios).chain(iterations).collect::<Vec<_>>().join(", ");
         let cells =
             [self.variant.to_string(), time, format!("{:.1}%", self.spread * 100.0), rate, share, rest];
         columns(&self.label.to_string(), cells.each_ref().map(String::as_str))

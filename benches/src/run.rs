@@ -17,7 +17,9 @@ use crate::{
     peers::Peers,
     perplexity,
     report::{self, Label, Row},
-    resnet, tuning,
+    resnet,
+    sparse::{self, Kind, Work},
+    tuning,
 };
 
 /// The time that each limit of the roofline is measured for.
@@ -33,7 +35,7 @@ pub struct Options {
     /// Only the rows whose operator, problem and type hold every word of this; commas part alternatives
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
-    /// Also time OpenBLAS, faer, PyTorch and llama.cpp, in turns with kiln
+    /// Also time OpenBLAS, faer, PyTorch, SciPy and llama.cpp, in turns with kiln
     #[arg(long)]
     peers: bool,
     /// Also time this one peer; `pytorch` runs on the GPU if the backend is cuda
@@ -67,6 +69,12 @@ pub fn run(options: &Options) -> Result<()> {
         .flat_map(|op| (op.benchmarks)(session.device()).into_iter().map(move |case| (op, case)));
     let cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
     let others = !(options.operators || options.unproven);
+    let works = Kind::ALL.map(|kind| {
+        let is_wanted =
+            |&work: &Work| !options.unproven && (others || work != Work::Cg) && wanted(work.label(kind));
+        (kind, Work::on(kind).filter(is_wanted).collect::<Vec<_>>())
+    });
+    let works: Vec<_> = works.into_iter().filter(|(_, works)| !works.is_empty()).collect();
     let wanted = |label| others && wanted(label);
     let trials: Vec<_> = Trial::all().filter(|trial| wanted(trial.label(&options.model))).collect();
     let mixes: Vec<_> =
@@ -75,7 +83,14 @@ pub fn run(options: &Options) -> Result<()> {
     let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
     ensure!(
-        cases.len() + batches.len() + overheads.len() + tasks.len() + trials.len() + mixes.len() > 0,
+        cases.len()
+            + works.len()
+            + batches.len()
+            + overheads.len()
+            + tasks.len()
+            + trials.len()
+            + mixes.len()
+            > 0,
         "no row matches `{}`",
         options.filter
     );
@@ -111,6 +126,9 @@ pub fn run(options: &Options) -> Result<()> {
                     .with_context(|| operators::label(op, case))?,
             )?;
         }
+    }
+    for (kind, works) in works {
+        sparse::measure(&session, kind, &works, &peers, &mut record)?;
     }
     for kind in overheads {
         record(kind.measure(&session).with_context(|| kind.label())?)?;

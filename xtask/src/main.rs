@@ -24,6 +24,7 @@ Usage: cargo xtask TASK [OPTIONS]
 
   generate       Run a language model on kiln's kernels
   classify       Say what an IMAGE shows, with a ResNet on kiln's kernels
+  solve          Solve a sparse system: a Matrix Market FILE, or a 3-D Poisson problem
   train          Train a small transformer in Burn, with its operators and with kiln's
   test           Run the tests, with --burn first also the adapter's; other options go to `cargo test`
   bench          Time the operators and the models, with --peers beside other libraries
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
     let outcome = match task.to_str() {
         Some("generate") => program("kiln-llama", &options),
         Some("classify") => program("kiln-resnet", &options),
+        Some("solve") => program("kiln-solve", &options),
         Some("train") => program("kiln-train", &options),
         Some("check-install") => install::check(&options).map(|()| ExitCode::SUCCESS),
         Some("bench") => program("kiln-bench", &options),

@@ -15,6 +15,8 @@ use crate::{
 /// The variable that tells the benchmark which Python has the peers.
 pub const PYTHON_VARIABLE: &str = "KILN_PEERS_PYTHON";
 
+const PACKAGES: [&str; 5] = ["gguf", "safetensors", "scipy", "threadpoolctl", "transformers"];
+
 /// Installs the peers if they are missing, and gives their Python.
 pub fn ensure() -> Result<PathBuf> {
     let prefix = tool_folder("peers")?;
@@ -34,7 +36,7 @@ pub fn faer(subcommand: &str) -> Command {
 
 fn ensure_python(prefix: &Path) -> Result<PathBuf> {
     let (python, done) = (prefix.join("bin/python"), prefix.join(".kiln-peers-installed"));
-    if done.exists() {
+    if fs::read_to_string(&done).is_ok_and(|installed| installed == PACKAGES.join(" ")) {
         return Ok(python);
     }
     eprintln!("setup: installing the peers in {}; building llama.cpp takes some minutes", prefix.display());
@@ -50,9 +52,9 @@ fn ensure_python(prefix: &Path) -> Result<PathBuf> {
     };
     // PyPI's numpy carries OpenBLAS; the one that came with PyTorch uses MKL.
     pip(&["--force-reinstall", "--no-deps", "numpy"])?;
-    pip(&["gguf", "safetensors", "threadpoolctl", "transformers"])?;
+    pip(&PACKAGES)?;
     // The benchmark calls its C interface, which changes often.
     pip(&["--no-cache-dir", "--no-binary", "llama-cpp-python", "llama-cpp-python==0.3.38"])?;
-    at(&done, fs::write(&done, ""))?;
+    at(&done, fs::write(&done, PACKAGES.join(" ")))?;
     Ok(python)
 }

@@ -15,7 +15,7 @@ use svg::{Anchor, Axis, COLOURS, GRID, INK, Svg, WIDTH};
 use crate::report::Row;
 
 /// The operators and models of the short chart.
-const HEADLINES: [&str; 12] = [
+const HEADLINES: [&str; 14] = [
     "matmul",
     "linear",
     "attention",
@@ -25,6 +25,8 @@ const HEADLINES: [&str; 12] = [
     "rms_norm",
     "cross_entropy",
     "adamw",
+    "spmm",
+    "cg",
     "classify",
     "prefill",
     "decode",

@@ -11,6 +11,7 @@ mod map;
 mod pad;
 mod reduce;
 mod scatter;
+mod search;
 mod sort;
 mod unary_backward;
 
@@ -26,6 +27,7 @@ pub use map::Map;
 pub use pad::Pad;
 pub use reduce::{Reduce, Reduction};
 pub use scatter::ScatterAdd;
+pub use search::SearchSorted;
 pub use sort::Sort;
 pub use unary_backward::UnaryBackward;
 

@@ -29,7 +29,7 @@ enum Strides {
     ColumnMajor,
     /// Every other element is unused.
     Stepped,
-    /// The first dimension has stride 0. An output takes this as row-major.
+    /// The first dimension has stride 0. An output takes this as row-major, and so do values that a case spells out.
     Broadcast,
 }
 
@@ -41,6 +41,11 @@ impl Placement {
         use Strides::*;
         let strides = [RowMajor, Padded(32), Padded(3), Transposed, ColumnMajor, Stepped, Broadcast];
         Self { offset: draw.pick(&[0, 64, 1, 6]), strides: draw.pick(&strides) }
+    }
+
+    /// The same, with a place for every element.
+    fn injective(self) -> Self {
+        if self.strides == Strides::Broadcast { Self { strides: Strides::RowMajor, ..self } } else { self }
     }
 
     fn layout(self, shape: &[usize]) -> Result<Layout> {
@@ -79,13 +84,10 @@ impl Placed {
     pub fn poisoned(
         context: &Context,
         output: &Output,
-        mut placement: Placement,
+        placement: Placement,
         values: &[f64],
     ) -> Result<Self> {
-        if placement.strides == Strides::Broadcast {
-            placement.strides = Strides::RowMajor;
-        }
-        Self::new(context, output.dtype, placement.layout(&output.shape)?, values, POISON)
+        Self::new(context, output.dtype, placement.injective().layout(&output.shape)?, values, POISON)
     }
 
     /// Requires all of a poisoned buffer outside the view to be untouched.
@@ -136,7 +138,8 @@ pub(crate) fn inputs(
 ) -> Result<BTreeMap<String, Tensor>> {
     tensors(case, seed, |input, values| {
         let around = if input.dtype.is_float() { f64::NAN } else { -1.0 };
-        Ok(Placed::new(context, input.dtype, place().layout(&input.shape)?, values, around)?.view)
+        let placement = if matches!(input.fill, Fill::Values(_)) { place().injective() } else { place() };
+        Ok(Placed::new(context, input.dtype, placement.layout(&input.shape)?, values, around)?.view)
     })
 }
 

@@ -5,7 +5,7 @@ use std::{cell::Cell, collections::BTreeMap};
 use serde_json::{Map, Value};
 
 use crate::{
-    Args, Case, Context, Cost, DType, Device, Draw, Input, Listed, Op, Output, Outputs, Result, Tensor,
+    Args, Case, Context, Cost, DType, Device, Draw, Fill, Input, Listed, Op, Output, Outputs, Result, Tensor,
     Variant, choice::Want,
 };
 
@@ -69,10 +69,18 @@ impl Operator {
         Ok(call)
     }
 
-    /// The call of `case` on tensors with unspecified contents, to ask for its cost and its plans.
+    /// The call of `case`, to ask for its cost and its plans. Its tensors have unspecified contents, but for
+    /// indices that the case spells out.
     pub fn blank(&self, context: &Context, case: &Case) -> Result<Box<dyn Call>> {
-        let blank =
-            |input: &Input| Ok((input.name.to_string(), context.unallocated(&input.shape, input.dtype)?));
+        let blank = |Input { name, dtype, shape, fill }: &Input| {
+            let tensor = match (fill, dtype) {
+                (Fill::Values(values), DType::I32 | DType::I64) => {
+                    context.tensor_from_f64(values, shape, *dtype)
+                }
+                _ => context.unallocated(shape, *dtype),
+            };
+            Ok((name.to_string(), tensor?))
+        };
         self.call(case.inputs.iter().map(blank).collect::<Result<_>>()?, case.attrs.clone())
     }
 }

@@ -85,6 +85,11 @@ impl Check {
         self.dtype(argument, tensor, &[other.dtype])
     }
 
+    /// Requires `tensor` not to be [frozen](Tensor::freeze).
+    pub(crate) fn writable(self, argument: &str, tensor: &Tensor) -> Result<()> {
+        self.argument(!tensor.is_frozen(), || format!("`{argument}` is read-only; use a copy"))
+    }
+
     /// Requires `tensor` to hold indices.
     pub fn index(self, argument: &'static str, tensor: &Tensor) -> Result<()> {
         self.dtype(argument, tensor, &[DType::I32, DType::I64])

@@ -82,8 +82,8 @@ impl Contest<'_> {
     }
 
     /// Runs `variant` a number of times on `stand_ins`, which replace the buffer of each input and
-    /// result, and gives the time that took. Lent values are read where they are. Events and observers do
-    /// not see it, and a panic is an error.
+    /// result, and gives the time that took. Lent values and frozen tensors are read where they are. Events and
+    /// observers do not see it, and a panic is an error.
     pub fn rehearse(&self, variant: &str, stand_ins: &[StandIn], launches: usize) -> Result<Duration> {
         let check = Check(self.op);
         let swaps: Arc<[_]> =
@@ -91,9 +91,10 @@ impl Contest<'_> {
         stand_ins.iter().try_for_each(|pair| self.context.check_owned(self.op, "scratch", &pair.scratch))?;
         for (name, tensor) in self.inputs.iter().copied().chain(self.outs.iter()) {
             let swap = swaps.iter().find(|(real, _)| Arc::ptr_eq(real, &tensor.storage));
-            check.argument(swap.is_some_and(|(real, scratch)| real.bytes == scratch.bytes), || {
-                format!("`{name}` has no stand-in of its size")
-            })?;
+            check.argument(
+                swap.map_or(tensor.is_frozen(), |(real, scratch)| real.bytes == scratch.bytes),
+                || format!("`{name}` has no stand-in of its size"),
+            )?;
         }
         let job = |_| {
             let job =

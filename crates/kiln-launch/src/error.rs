@@ -30,6 +30,9 @@ pub enum Error {
     /// A kernel met an index outside the dimension it selects from.
     #[error("{op}: element {position} of `{argument}` is out of the range 0..{bound}")]
     IndexOutOfRange { op: &'static str, argument: &'static str, position: usize, bound: usize },
+    /// A row of a triangular solve, or of a factorization, would divide by zero.
+    #[error("{op}: zero pivot: the diagonal is zero in row {row}, counted from 0")]
+    ZeroPivot { op: &'static str, row: usize },
     /// A size is past one of kiln's or the device's limits.
     #[error("{op}: {what} is past the limit of {limit}")]
     TooLarge { op: &'static str, what: String, limit: usize },

@@ -35,8 +35,8 @@ const KEPT: usize = 32;
 /// The most suspect buffers that are tracked before the flags are read, to bound memory.
 const MAX_SUSPECTS: usize = 4096;
 
-/// Where a kernel reports an index that is out of range. Get one from
-/// [`Launch::index_fault`](crate::Launch::index_fault).
+/// Where a kernel reports an index that is out of range, or a row that is at fault. Get one from
+/// [`Launch::index_fault`](crate::Launch::index_fault) or [`pivot_fault`](crate::Launch::pivot_fault).
 #[derive(CubeType)]
 pub struct IndexFault {
     flag: Box<[u32]>,
@@ -56,9 +56,17 @@ impl IndexFault {
         }
         select(valid, at, 0usize)
     }
+
+    /// Reports `row`, unless an earlier step has reported one.
+    pub fn raise(&mut self, row: usize) {
+        if self.flag[0usize] == 0 {
+            self.flag[0usize] = row as u32 + 1;
+        }
+    }
 }
 
-/// The launch argument of an [`IndexFault`].
+/// The launch argument of an [`IndexFault`]. Its clones share the flag, among the kernels of one call.
+#[derive(Clone)]
 pub struct IndexFaultArg {
     place: Place,
     bound: usize,
@@ -90,10 +98,18 @@ impl LaunchArg for IndexFault {
 
 /// What a flag means if it is raised.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Meaning {
-    pub op: &'static str,
-    pub argument: &'static str,
-    pub bound: usize,
+pub(crate) enum Meaning {
+    Index { op: &'static str, argument: &'static str, bound: usize },
+    Pivot { op: &'static str },
+}
+
+impl Meaning {
+    fn error(self, position: usize) -> Error {
+        match self {
+            Self::Index { op, argument, bound } => Error::IndexOutOfRange { op, argument, position, bound },
+            Self::Pivot { op } => Error::ZeroPivot { op, row: position },
+        }
+    }
 }
 
 /// A job's need for a flag.
@@ -105,7 +121,8 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub fn new(meaning: Meaning) -> (Self, IndexFaultArg) {
-        let arg = IndexFaultArg { place: Place::default(), bound: meaning.bound };
+        let bound = if let Meaning::Index { bound, .. } = meaning { bound } else { 0 };
+        let arg = IndexFaultArg { place: Place::default(), bound };
         (Self { meaning, place: Some(arg.place.clone()) }, arg)
     }
 
@@ -208,10 +225,8 @@ impl Faults {
             self.prepare(client);
             download::<u32>(client, &self.flags, 0..SLOTS * SLOT_WORDS)
         });
-        let verdict = |(slot, Meaning { op, argument, bound }): (usize, _)| match &flags {
-            Ok(flags) => flags[slot * SLOT_WORDS].checked_sub(1).map(|position| {
-                (slot, Error::IndexOutOfRange { op, argument, position: position as usize, bound })
-            }),
+        let verdict = |(slot, meaning): (usize, Meaning)| match &flags {
+            Ok(flags) => flags[slot * SLOT_WORDS].checked_sub(1).map(|at| (slot, meaning.error(at as usize))),
             Err(error) => Some((slot, error.clone())),
         };
         let raised: Vec<_> = self.armed.drain(..).filter_map(verdict).collect();

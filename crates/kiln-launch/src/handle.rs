@@ -16,7 +16,8 @@ use crate::{
 /// The most arrangements of tensors for which a handle keeps packed arguments.
 const ARRANGEMENTS: usize = 4;
 
-/// A plan for one problem, whose kernels are compiled. Clones share it, and it holds no tensor.
+/// A plan for one problem, whose kernels are compiled. Clones share it. It holds no operand, but for the
+/// pattern of a sparse one.
 pub struct KernelHandle<O: Op>(Arc<Prepared<O>>);
 
 struct Prepared<O: Op> {

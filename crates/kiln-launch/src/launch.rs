@@ -187,6 +187,7 @@ impl<'a> Launch<'a> {
     /// Lets kernels read and write a tensor of a lent value.
     pub(crate) fn also_writes(&mut self, tensor: &Tensor) -> Result<()> {
         self.admit(tensor, self.effect.inputs.iter().chain(&self.effect.outputs))?;
+        Check(self.op()).writable("lent", tensor)?;
         Check(self.op()).argument(tensor.layout.is_injective(), || {
             format!("a lent tensor that is written overlaps itself, as it has {:?}", tensor.layout)
         })?;
@@ -263,8 +264,18 @@ impl<'a> Launch<'a> {
         if bound == 0 {
             return Err(Error::IndexOutOfRange { op, argument, position: 0, bound });
         }
-        Check(op).limit(self.watches.len() + 1, MAX_WATCHES, || "the number of index tensors".into())?;
-        let (watch, arg) = Watch::new(Meaning { op, argument, bound });
+        self.watch(Meaning::Index { op, argument, bound })
+    }
+
+    /// A place to [`raise`](crate::IndexFault::raise) an [`Error::ZeroPivot`].
+    pub fn pivot_fault(&mut self) -> Result<IndexFaultArg> {
+        self.watch(Meaning::Pivot { op: self.op() })
+    }
+
+    fn watch(&mut self, meaning: Meaning) -> Result<IndexFaultArg> {
+        Check(self.op())
+            .limit(self.watches.len() + 1, MAX_WATCHES, || "the number of index tensors".into())?;
+        let (watch, arg) = Watch::new(meaning);
         self.watches.push(watch);
         Ok(arg)
     }

@@ -56,6 +56,7 @@ impl Outputs {
                 continue;
             };
             Check(O::NAME).like(name, out, &wanted)?;
+            Check(O::NAME).writable(name, out)?;
             let aliasing = |other| Err(Error::Aliasing { op: O::NAME, output: name, other });
             if !out.layout.is_injective() {
                 return aliasing(format!("itself, as it has {:?}", out.layout));

@@ -72,6 +72,7 @@ impl Tensor {
     /// What the first stream's [`client`](Context::client) is given from now on comes after all of kiln's work
     /// so far. A failure that it depends on is returned here; to learn of a bad index, this waits for the device.
     pub fn export(&self) -> Result<Handle> {
+        Check("export").writable("self", self)?;
         self.context.queue().export(&self.storage)
     }
 }

@@ -47,6 +47,7 @@ pub(crate) struct Storage {
     /// The first bytes, which hold all elements. In another's allocation that is as far as any import reaches.
     used: AtomicUsize,
     shared: AtomicBool,
+    frozen: AtomicBool,
     handle: OnceLock<Handle>,
     health: Mutex<Health>,
     uses: Mutex<Uses>,
@@ -67,6 +68,7 @@ impl Storage {
             bytes,
             used: bytes.into(),
             shared: false.into(),
+            frozen: false.into(),
             handle: OnceLock::new(),
             health: Mutex::default(),
             uses: Mutex::default(),
@@ -91,6 +93,14 @@ impl Storage {
 
     pub fn is_shared(&self) -> bool {
         self.shared.load(Relaxed)
+    }
+
+    pub fn freeze(&self) {
+        self.frozen.store(true, Relaxed);
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.load(Relaxed)
     }
 
     pub fn used_bytes(&self) -> usize {

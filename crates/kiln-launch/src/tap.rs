@@ -4,6 +4,7 @@
 //! is the only way to get at them: to launch them again without that work, or to compile them offline.
 
 use std::{
+    collections::HashMap,
     fmt,
     sync::{
         Arc, Mutex, PoisonError,
@@ -25,7 +26,7 @@ use cubecl_environment::stream::StreamId;
 use cubecl_runtime::{
     dry_run::LaunchMode,
     logging::ServerLogger,
-    memory_management::{ManagedMemoryHandle, MemoryAllocationMode, StreamMemoryReport},
+    memory_management::{ManagedMemoryHandle, ManagedMemoryId, MemoryAllocationMode, StreamMemoryReport},
     storage::{ComputeStorage, ManagedResource, StorageHandle, StorageId},
 };
 
@@ -42,7 +43,8 @@ pub struct Tapped {
     pub arguments: KernelArguments,
 }
 
-/// A client that runs nothing, and whose buffers all read as zeros. Its thread lasts as long as the process.
+/// A client that runs nothing, so its buffers read as they were uploaded, or else as zeros. Its thread lasts
+/// as long as the process.
 pub struct Tap {
     client: Client,
     launches: Arc<Mutex<Vec<Tapped>>>,
@@ -65,9 +67,9 @@ impl Tap {
         let (service, logger) = (ServiceId::of::<Recorder>(id), Arc::new(ServerLogger::default()));
         let (utilities, _) = ServerUtilities::init(service, "tap", properties, target, logger, Unpadded);
         let launches = Arc::<Mutex<_>>::default();
-        let client =
-            Client::init(id, Recorder { utilities: Arc::new(utilities), launches: launches.clone() });
-        Self { client, launches }
+        let recorder =
+            Recorder { utilities: Arc::new(utilities), launches: launches.clone(), uploads: HashMap::new() };
+        Self { client: Client::init(id, recorder), launches }
     }
 
     /// The client to launch on.
@@ -91,6 +93,7 @@ impl Tap {
 struct Recorder {
     utilities: Arc<ServerUtilities>,
     launches: Arc<Mutex<Vec<Tapped>>>,
+    uploads: HashMap<ManagedMemoryId, Vec<u8>>,
 }
 
 impl fmt::Debug for Recorder {
@@ -132,9 +135,12 @@ impl Server for Recorder {
     }
 
     fn read(&mut self, copies: Vec<CopyDescriptor>, _: StreamId) -> DynFut<Result<Vec<Bytes>, ServerError>> {
-        let zeros =
-            |copy: &CopyDescriptor| Bytes::from_bytes_vec(vec![0; copy.handle.size_in_used() as usize]);
-        Box::pin(std::future::ready(Ok(copies.iter().map(zeros).collect())))
+        let contents = |CopyDescriptor { handle, .. }: &CopyDescriptor| {
+            let upload = self.uploads.get(&handle.memory.id()).into_iter().flatten().copied();
+            let bytes = upload.chain(std::iter::repeat(0)).skip(handle.offset_start.unwrap_or(0) as usize);
+            Bytes::from_bytes_vec(bytes.take(handle.size_in_used() as usize).collect())
+        };
+        Box::pin(std::future::ready(Ok(copies.iter().map(contents).collect())))
     }
 
     fn logger(&self) -> Arc<ServerLogger> {
@@ -149,7 +155,9 @@ impl Server for Recorder {
         Ok(())
     }
 
-    fn write(&mut self, _: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {}
+    fn write(&mut self, copies: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {
+        self.uploads.extend(copies.iter().map(|(copy, bytes)| (copy.handle.memory.id(), bytes.to_vec())));
+    }
 
     fn sync(&mut self, _: Vec<BufferBinding>, _: StreamId) -> DynFut<Result<(), ServerError>> {
         Box::pin(std::future::ready(Ok(())))

@@ -109,10 +109,23 @@ impl Tensor {
         Ok(self.view(Layout::contiguous(&[self.storage.bytes / self.dtype.size()])?))
     }
 
+    /// Makes its whole buffer read-only, for contents that were checked once and that kernels rely on. No later call
+    /// takes it as a result, and the tuner leaves it as it is. Call this before anyone else has a view of it.
+    pub fn freeze(self) -> Self {
+        self.storage.freeze();
+        self
+    }
+
+    /// Whether its buffer is [read-only](Self::freeze).
+    pub fn is_frozen(&self) -> bool {
+        self.storage.is_frozen()
+    }
+
     /// Queues an upload of `values` in place of all its elements, with no new buffer: so a
     /// [`Recording`](crate::Recording) gets its inputs. It must be row-major, and all of its buffer.
     pub fn write<T: Element>(&self, values: &[T]) -> Result<()> {
         let check = Check("write");
+        check.writable("self", self)?;
         check.dtype("self", self, &[T::DTYPE])?;
         check.shape(values.len() == self.numel(), || {
             format!("shape {:?} holds {} values, but {} were given", self.shape(), self.numel(), values.len())

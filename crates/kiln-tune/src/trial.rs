@@ -168,12 +168,12 @@ fn lies_in(tensor: &Tensor, buffer: &Tensor) -> bool {
     tensor.buffer().is_ok_and(|own| own.is(buffer))
 }
 
-/// The buffers of a call.
+/// The buffers of a call that need a stand-in.
 fn reals(contest: &Contest) -> Result<Vec<Tensor>> {
     let mut reals: Vec<Tensor> = Vec::new();
     for (_, tensor) in contest.outs.iter().chain(contest.inputs.iter().copied()) {
         let buffer = tensor.buffer()?;
-        if !reals.iter().any(|other| other.is(&buffer)) {
+        if !buffer.is_frozen() && !reals.iter().any(|other| other.is(&buffer)) {
             reals.push(buffer);
         }
     }

@@ -33,5 +33,6 @@ pub use kiln_launch::{
     Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Output, Outputs, Recording, Result,
     Tensor,
 };
+pub use kiln_sparse as sparse;
 pub use kiln_tune as tune;
 pub use session::Session;

@@ -4,6 +4,7 @@ pub use kiln_array::*;
 use kiln_launch::Operator;
 pub use kiln_linalg::*;
 pub use kiln_nn::*;
+pub use kiln_sparse::{Diagonal, Ilu0, Sddmm, Spmm, SpmmBackward, TriangularSolve};
 
 /// The one list of operators. Whatever is here is tested, benchmarked and replayed.
 pub const ALL: &[Operator] = &[
@@ -19,11 +20,13 @@ pub const ALL: &[Operator] = &[
     Operator::of::<CrossEntropy>(),
     Operator::of::<CrossEntropyBackward>(),
     Operator::of::<Cumsum>(),
+    Operator::of::<Diagonal>(),
     Operator::of::<Embedding>(),
     Operator::of::<Gather>(),
     Operator::of::<GradNorm>(),
     Operator::of::<GroupNorm>(),
     Operator::of::<GroupNormBackward>(),
+    Operator::of::<Ilu0>(),
     Operator::of::<IndexSelect>(),
     Operator::of::<LayerNorm>(),
     Operator::of::<NormBackward<true>>(),
@@ -43,11 +46,16 @@ pub const ALL: &[Operator] = &[
     Operator::of::<RopeBackward>(),
     Operator::of::<Sample>(),
     Operator::of::<ScatterAdd>(),
+    Operator::of::<Sddmm>(),
+    Operator::of::<SearchSorted>(),
     Operator::of::<Softmax>(),
     Operator::of::<SoftmaxBackward>(),
     Operator::of::<Sort>(),
+    Operator::of::<Spmm>(),
+    Operator::of::<SpmmBackward>(),
     Operator::of::<SwiGlu>(),
     Operator::of::<SwiGluBackward>(),
+    Operator::of::<TriangularSolve>(),
     Operator::of::<UnaryBackward>(),
 ];
 

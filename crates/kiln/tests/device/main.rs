@@ -18,6 +18,8 @@ mod quantized;
 mod recordings;
 mod sessions;
 mod sharing;
+mod solvers;
+mod sparse;
 mod streams;
 mod surveys;
 mod tensor_maps;

@@ -1,0 +1,102 @@
+//! The operands of a product as its kernels see them.
+
+use cubecl::prelude::*;
+use kiln_launch::{Launch, Result, Tensor, View};
+use kiln_tile::cpu::{Cache, prefetch};
+
+use super::{Problem, Spmm};
+use crate::{
+    dense::batched,
+    places::{Places, listed},
+};
+
+/// How many entries ahead a core asks for the rows of `x`.
+const AHEAD: usize = 12;
+
+/// The two factors, each a list of `matrices`.
+#[derive(CubeType, CubeLaunch)]
+pub struct Factors<E: Numeric> {
+    pub places: Places,
+    order: ComptimeOption<View<i32>>,
+    values: View<E>,
+    x: View<E>,
+    pub matrices: usize,
+    /// Whether `x` is a list of rows, which stand for its one column.
+    #[cube(comptime)]
+    is_vector: bool,
+}
+
+impl Spmm {
+    /// `x` is its dense operand, as matrices.
+    pub(super) fn factors<E: Numeric>(
+        &self,
+        launch: &Launch,
+        problem: &Problem,
+        x: &Tensor,
+    ) -> Result<FactorsLaunch<E>> {
+        let (is_vector, x) = (problem.width == 1, batched(x, 2, &problem.batch)?);
+        Ok(FactorsLaunch::new(
+            problem.pattern.places(launch),
+            self.order.as_ref().map(|order| launch.rows_of(order, 1)).into(),
+            launch.rows_of(&batched(self.a.values(), 1, &problem.batch)?, 1),
+            if is_vector {
+                launch.rows_of(&x.reshape(&x.shape()[..x.rank() - 1])?, 1)
+            } else {
+                launch.matrices(&x)
+            },
+            problem.matrices(),
+            is_vector,
+        ))
+    }
+}
+
+/// Where one matrix of each factor starts.
+#[derive(CubeType)]
+pub struct Origin {
+    values: usize,
+    x: usize,
+}
+
+#[cube]
+impl<E: Numeric> Factors<E> {
+    pub fn origin(&self, matrix: usize) -> Origin {
+        Origin { values: self.values.start(matrix), x: self.x.start(matrix) }
+    }
+
+    /// The entry's value, times the columns from `col` on of its row of `x`.
+    pub fn term<T: Numeric, N: Size>(&self, origin: &Origin, entry: usize, col: usize) -> Vector<T, N> {
+        let mut at = entry;
+        #[comptime]
+        if let ComptimeOption::Some(order) = &self.order {
+            at = listed(order, entry);
+        }
+        let row = self.places.column(entry);
+        let factor = if comptime!(self.is_vector) {
+            Vector::new(self.x.get::<T>(origin.x, row))
+        } else {
+            self.x.load_or::<T, N>(origin.x + row * self.x.pitch, col, T::from_int(0))
+        };
+        factor * Vector::new(self.values.get::<T>(origin.values, at))
+    }
+
+    /// The sum of the terms of the entries `first..last`.
+    pub fn sum<T: Numeric, N: Size>(
+        &self,
+        origin: &Origin,
+        first: usize,
+        last: usize,
+        col: usize,
+    ) -> Vector<T, N> {
+        let (lanes, size) = (N::value(), E::size());
+        let mut sum = Vector::<T, N>::new(T::from_int(0));
+        for entry in first..last {
+            if comptime!(!self.is_vector) {
+                let later = self.places.column(min(entry + AHEAD, self.places.entries() - 1));
+                let at = (origin.x + later * self.x.pitch + col) * size;
+                prefetch::<E>(self.x.buffer(), at, comptime!(lanes * size), Cache::Near);
+            }
+            sum += self.term::<T, N>(origin, entry, col);
+        }
+        sum
+    }
+}
