@@ -113,8 +113,7 @@ pub fn measure(
         };
         let inputs = tensors(inputs);
         let variants = operator.call(inputs.clone(), case.attrs.clone())?.variants(session.device());
-        let is_cpu =
-            matches!(session.device().kind, DeviceKind::Cpu(_)) && std::env::var_os("EVERY").is_none();
+        let is_cpu = matches!(session.device().kind, DeviceKind::Cpu(_));
         for variant in variants.into_iter().take(if is_cpu { 1 } else { usize::MAX }) {
             let row = operators::measure_on(session, &operator, &case, inputs.clone(), variant, peers);
             let mut row = row.with_context(|| label.clone())?;

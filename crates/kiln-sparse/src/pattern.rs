@@ -63,8 +63,6 @@ struct Known {
 pub(crate) struct Lengths {
     pub mean: usize,
     pub longest: usize,
-    /// Whether most rows are as long as the one before, so that a processor foresees their ends.
-    pub is_regular: bool,
 }
 
 impl Pattern {
@@ -105,13 +103,8 @@ impl Pattern {
     ) -> Result<Self> {
         static PATTERNS: AtomicU64 = AtomicU64::new(0);
         let (rows, entries) = (starts.len() - 1, starts[starts.len() - 1] as usize);
-        let lengths = || spans(starts).map(|row| row.len());
-        let changes = lengths().zip(lengths().skip(1)).filter(|(a, b)| a != b).count();
-        let lengths = Lengths {
-            mean: entries / rows.max(1),
-            longest: lengths().max().unwrap_or(0),
-            is_regular: changes <= rows / 8,
-        };
+        let longest = spans(starts).map(|row| row.len()).max().unwrap_or(0);
+        let lengths = Lengths { mean: entries / rows.max(1), longest };
         let mut tiles = Vec::new();
         for (row, span) in spans(starts).enumerate() {
             tiles.resize((span.end + row + 1).div_ceil(TILE), row as i32);

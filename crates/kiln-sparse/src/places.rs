@@ -59,6 +59,10 @@ impl Places {
         listed(&self.starts, row)
     }
 
+    pub fn columns(&self) -> &[i32] {
+        self.columns.buffer()
+    }
+
     pub fn column(&self, entry: usize) -> usize {
         listed(&self.columns, entry)
     }

@@ -5,10 +5,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{View, settled};
-use kiln_tile::{
-    math::{Fold, counting, fold_lanes},
-    spread::{CUBE_UNITS, Spread, share},
-};
+use kiln_tile::spread::{CUBE_UNITS, Spread, share};
 
 use super::operands::Factors;
 use crate::places::{Places, TILE, Tile};
@@ -83,45 +80,33 @@ pub(super) fn walk_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     }
 }
 
-/// A core writes all the terms of a tile to its row of `stage`, and then adds up each row as a masked vector. So no
-/// branch on a short row's length is mispredicted, and the reads of `x` overlap.
+/// A core walks tiles for a vector. Rows are short, so the loop over them leaves out the two shared ones.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub(super) fn staged_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
+pub(super) fn vector_kernel<E: Numeric, T: Numeric, O: Numeric>(
     factors: &Factors<E>,
     sums: &mut Sums<T, O>,
-    stage: &mut View<T>,
+    #[comptime] is_streamed: bool,
     #[define(E, T, O)] _elems: [ElemType; 3],
 ) {
-    let (lanes, zero, tiles) = (N::value(), T::from_int(0), factors.places.tiles());
-    let (tasks, own) = (share(factors.matrices * tiles, Spread::Cores), stage.start(UNIT_POS as usize));
+    let tiles = factors.places.tiles();
+    let tasks = share(factors.matrices * tiles, Spread::Cores);
     for task in tasks.start..tasks.end {
         let (matrix, tile) = (settled(task / tiles), factors.places.tile(settled(task % tiles)));
         let (origin, target) = (factors.origin(matrix), sums.target(matrix, task));
-        for entry in tile.first..tile.last {
-            stage.set::<T>(
-                own,
-                entry - tile.first,
-                factors.term::<T, Const<1>>(&origin, entry, 0usize).extract(0usize),
-            );
-        }
-        let mut at = 0usize;
-        for row in tile.top..tile.bottom + 1 {
-            let end = factors.places.end_within(row, &tile) - tile.first;
-            let mut sum = Vector::<T, N>::new(zero);
-            while at + lanes < end {
-                sum += stage.load_or::<T, N>(own, at, zero);
-                at += lanes;
+        let mut first = factors.places.end_within(tile.top, &tile);
+        let head = factors.dot::<T>(&origin, tile.first, first);
+        sums.edges.set::<T>(select(tile.top == tile.bottom, target.tail, target.head), 0usize, head);
+        for row in tile.top + 1..tile.bottom {
+            let last = factors.places.start(row + 1);
+            if comptime!(is_streamed) {
+                factors.stream(&origin, first);
             }
-            let inside = counting::<N>(0usize).less_than(&Vector::new((end - at) as u32));
-            sum += select_many(inside, stage.load_or::<T, N>(own, at, zero), Vector::new(zero));
-            sums.put::<Const<1>>(
-                &target,
-                &tile,
-                row,
-                0usize,
-                Vector::new(fold_lanes::<T, N>(sum, Fold::Sum)),
-            );
-            at = end;
+            let start = target.out + row * sums.out.pitch;
+            sums.out.set::<T>(start, 0usize, factors.dot::<T>(&origin, first, last));
+            first = last;
+        }
+        if tile.top < tile.bottom {
+            sums.edges.set::<T>(target.tail, 0usize, factors.dot::<T>(&origin, first, tile.last));
         }
     }
 }

@@ -158,8 +158,7 @@ impl Op for Spmm {
     }
 
     fn settings(Problem { pattern, .. }: &Problem) -> Vec<(&'static str, usize)> {
-        let lengths = pattern.lengths();
-        vec![("longest", lengths.longest.next_power_of_two()), ("regular", lengths.is_regular.into())]
+        vec![("longest", pattern.lengths().longest.next_power_of_two())]
     }
 
     /// Small whole numbers add up exactly in any order. A long row of signed ones would cancel to its rounding errors.

@@ -1,7 +1,7 @@
 //! The operands of a product as its kernels see them.
 
 use cubecl::prelude::*;
-use kiln_launch::{Launch, Result, Tensor, View};
+use kiln_launch::{Launch, Result, Tensor, View, settled};
 use kiln_tile::cpu::{Cache, prefetch};
 
 use super::{Problem, Spmm};
@@ -12,6 +12,12 @@ use crate::{
 
 /// How many entries ahead a core asks for the rows of `x`.
 const AHEAD: usize = 12;
+
+/// How many entries ahead it asks for values that are out of order.
+const VALUES_AHEAD: usize = 32;
+
+/// How many bytes ahead it asks for a matrix that it streams.
+const STREAM_AHEAD: usize = 2048;
 
 /// The two factors, each a list of `matrices`.
 #[derive(CubeType, CubeLaunch)]
@@ -77,6 +83,38 @@ impl<E: Numeric> Factors<E> {
             self.x.load_or::<T, N>(origin.x + row * self.x.pitch, col, T::from_int(0))
         };
         factor * Vector::new(self.values.get::<T>(origin.values, at))
+    }
+
+    /// Asks for a later part of the matrix than `entry`, to be read once.
+    pub fn stream(&self, origin: &Origin, entry: usize) {
+        let at = entry * comptime!(size_of::<i32>()) + STREAM_AHEAD;
+        prefetch::<i32>(self.places.columns(), at, 1usize, Cache::Once);
+        #[comptime]
+        match &self.order {
+            ComptimeOption::Some(order) => prefetch::<i32>(order.buffer(), at, 1usize, Cache::Once),
+            ComptimeOption::None => {
+                let at = (origin.values + entry) * E::size() + STREAM_AHEAD;
+                prefetch::<E>(self.values.buffer(), at, 1usize, Cache::Once);
+            }
+        }
+    }
+
+    /// [`sum`](Self::sum) for a vector, on a core.
+    pub fn dot<T: Numeric>(&self, origin: &Origin, first: usize, last: usize) -> T {
+        // LLVM cannot unroll a loop whose step it does not know. Unrolled, a short row has several branches to mispredict.
+        let step = settled(1usize);
+        let mut sum = T::from_int(0);
+        let mut entry = first;
+        while entry < last {
+            #[comptime]
+            if let ComptimeOption::Some(order) = &self.order {
+                let later = listed(order, min(entry + VALUES_AHEAD, self.places.entries() - 1));
+                prefetch::<E>(self.values.buffer(), (origin.values + later) * E::size(), 1usize, Cache::Near);
+            }
+            sum += self.term::<T, Const<1>>(origin, entry, 0usize).extract(0usize);
+            entry += step;
+        }
+        sum
     }
 
     /// The sum of the terms of the entries `first..last`.

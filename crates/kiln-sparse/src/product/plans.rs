@@ -12,13 +12,16 @@ const MOST_TERMS: usize = 4096;
 /// The most columns of `x` that a core holds sums for.
 const CORE_LANES: usize = 64;
 
+/// About how many times larger the last cache is than all the second-level ones.
+const LAST_CACHE: usize = 16;
+
 /// How the entries of a product are shared out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Split {
     /// CPU-shaped: a core walks a run of tiles.
     Cores,
-    /// CPU-shaped, for a vector: a core multiplies all of a tile before it adds up any row.
-    Staged,
+    /// CPU-shaped, for a vector: a core walks them, and reads the matrix past the caches, which keep `x`.
+    Streamed,
     /// GPU-shaped: a unit takes a row.
     Units,
     /// GPU-shaped, for a vector: a plane takes a row.
@@ -28,7 +31,7 @@ pub enum Split {
 }
 
 impl Variant for Split {
-    const NAMES: &[&str] = &["cores", "staged", "units", "planes", "merge"];
+    const NAMES: &[&str] = &["cores", "streamed", "units", "planes", "merge"];
     const BASELINES: &[&str] = &["cores", "units", "merge"];
 
     fn name(&self) -> &'static str {
@@ -50,11 +53,12 @@ pub(super) fn plans(
             let grid = core_grid(cpu.cores, tiles.saturating_mul(crate::places::TILE * width));
             let register = device.vector_width * size_of::<f32>() / dtype.arithmetic().size();
             let cores = plan(Split::Cores, grid, fitting((register * cpu.registers / 2).min(CORE_LANES)));
-            let staged = plan(Split::Staged, grid, register);
-            match (is_vector, lengths.is_regular) {
+            let streamed = plan(Split::Streamed, grid, 1);
+            let bytes = pattern.entries().saturating_mul(dtype.size() + size_of::<i32>());
+            match (is_vector, bytes > LAST_CACHE * cpu.cores * cpu.l2_bytes) {
                 (false, _) => vec![cores],
-                (true, true) => vec![cores, staged],
-                (true, false) => vec![staged, cores],
+                (true, false) => vec![cores, streamed],
+                (true, true) => vec![streamed, cores],
             }
         }
         DeviceKind::Gpu(Gpu { plane, .. }) => {

@@ -1,15 +1,15 @@
 //! The launches of each variant.
 
-use kiln_launch::{DeviceKind, Launch, Result, Tensor, launch};
+use kiln_launch::{Launch, Result, Tensor, launch};
 use kiln_tile::spread::Spread;
 
 use super::{
     Problem, Spmm,
-    merge::{SumsLaunch, cubes_kernel, mend_kernel, staged_kernel, walk_kernel},
+    merge::{SumsLaunch, cubes_kernel, mend_kernel, vector_kernel, walk_kernel},
     plans::Split,
     rows::{planes_kernel, units_kernel},
 };
-use crate::{dense::with_whole_rows, places::TILE};
+use crate::dense::with_whole_rows;
 
 /// Queues a product that has entries. `out` is its result as matrices.
 pub(super) fn multiply(
@@ -25,7 +25,7 @@ pub(super) fn multiply(
     let elems = [launch.elem(x)?, launch.device().storage_type(dtype.arithmetic())?, launch.elem(out)?];
     let result = launch.matrices(out);
     // SAFETY: the pattern is checked and frozen, and its rows and columns are those of `out` and `x`. An order holds
-    // only places among the values. `edges` has two rows for each tile, and `stage` a tile and a vector for each core.
+    // only places among the values. `edges` has two rows for each tile.
     unsafe {
         if split == Split::Units {
             launch!(
@@ -45,23 +45,21 @@ pub(super) fn multiply(
         let edges = launch.temporary(&[2 * tiles, width], dtype.arithmetic())?;
         let edges = launch.rows(&edges);
         let sums = (result.clone(), edges.clone());
-        match (split, launch.device().kind) {
-            (Split::Staged, DeviceKind::Cpu(cpu)) => {
-                let stage = launch.temporary(&[cpu.cores, TILE + 2 * lanes], dtype.arithmetic())?;
+        match (split, width) {
+            (Split::Merge, 1) => {
+                let (factors, sums) = (op.factors(launch, problem, x)?, SumsLaunch::new(sums.0, sums.1));
+                launch!(launch, cubes_kernel::launch_unchecked, factors, sums, elems);
+            }
+            (_, 1) => {
                 let (factors, sums) = (op.factors(launch, problem, x)?, SumsLaunch::new(sums.0, sums.1));
                 launch!(
                     launch,
-                    staged_kernel::launch_unchecked,
-                    lanes,
+                    vector_kernel::launch_unchecked,
                     factors,
                     sums,
-                    launch.rows_of(&stage, 1),
+                    split == Split::Streamed,
                     elems
                 );
-            }
-            (Split::Merge, _) if width == 1 => {
-                let (factors, sums) = (op.factors(launch, problem, x)?, SumsLaunch::new(sums.0, sums.1));
-                launch!(launch, cubes_kernel::launch_unchecked, factors, sums, elems);
             }
             _ => {
                 let spread = if split == Split::Cores { Spread::Cores } else { Spread::Units };

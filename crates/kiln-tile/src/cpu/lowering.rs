@@ -15,7 +15,8 @@ use pliron_llvm::{
 use super::{CpuOp, Intrinsic};
 
 impl Intrinsic {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
+        Self::PrefetchOnce,
         Self::PrefetchNear,
         Self::PrefetchFar,
         Self::DotBytes,
@@ -41,7 +42,9 @@ impl Intrinsic {
             Self::MultiplyBytes => (either("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw"), &[8, 8], 16),
             Self::MultiplyHalves => (either("sse2.pmadd.wd", "avx2.pmadd.wd"), &[16, 16], 32),
             Self::SignBytes => (either("ssse3.psign.b.128", "avx2.psign.b"), &[8, 8], 8),
-            Self::PrefetchNear | Self::PrefetchFar => ("llvm.prefetch.p0".into(), &[], 0),
+            Self::PrefetchOnce | Self::PrefetchNear | Self::PrefetchFar => {
+                ("llvm.prefetch.p0".into(), &[], 0)
+            }
         }
     }
 }
@@ -92,9 +95,13 @@ impl Writer<'_> {
     fn prefetch(&mut self, intrinsic: Intrinsic, buffer: Value, offset: Value) {
         let byte = IntegerType::get(self.ctx, 8, Signedness::Signless).into();
         let address = self.push(|ctx| GetElementPtrOp::new(ctx, buffer, vec![GepIndex::Value(offset)], byte));
+        let locality = match intrinsic {
+            Intrinsic::PrefetchOnce => 0,
+            Intrinsic::PrefetchFar => 2,
+            _ => 3,
+        };
         // To read, how near to keep it, and that it is data.
-        let options = [0, if intrinsic == Intrinsic::PrefetchNear { 3 } else { 2 }, 1];
-        let options = options.map(|option| insert_i32_const(self.ctx, self.rewriter, option));
+        let options = [0, locality, 1].map(|option| insert_i32_const(self.ctx, self.rewriter, option));
         let (name, nothing) = (intrinsic.signature(0).0, VoidType::get(self.ctx).into());
         self.push(|ctx| call_op(ctx, &name, nothing, [&[address], &options[..]].concat()));
     }

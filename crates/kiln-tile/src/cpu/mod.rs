@@ -40,6 +40,7 @@ impl MemoryEffectsOp for CpuOp {
 /// What a [`CpuOp`] does. All but the prefetches take vectors of words, and give one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Intrinsic {
+    PrefetchOnce,
     PrefetchNear,
     PrefetchFar,
     /// `vpdpbusd`: adds four products of an unsigned and a signed byte to each word.
@@ -72,6 +73,8 @@ fn is_native() -> comptime_type!(bool) {
 /// The cache that a prefetch fills.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cache {
+    /// The first level and no other, for a stream that would push out what is read again.
+    Once,
     /// The first level, for what is read within some hundred cycles.
     Near,
     /// The second, which can wait for many more lines of memory at once.
@@ -94,7 +97,11 @@ pub fn prefetch<E: Numeric>(buffer: &[E], at: usize, #[comptime] bytes: usize, #
 #[allow(unused_variables, reason = "only the expansion uses them")]
 fn prefetch_line<E: Numeric>(buffer: &[E], at: usize, #[comptime] cache: Cache) {
     intrinsic!(|scope| {
-        let intrinsic = if cache == Cache::Near { Intrinsic::PrefetchNear } else { Intrinsic::PrefetchFar };
+        let intrinsic = match cache {
+            Cache::Once => Intrinsic::PrefetchOnce,
+            Cache::Near => Intrinsic::PrefetchNear,
+            Cache::Far => Intrinsic::PrefetchFar,
+        };
         intrinsic.add(scope, vec![crate::cuda::pointer(scope, buffer), at.read_value(scope)], false);
     })
 }
