@@ -5,6 +5,7 @@ pub mod charts;
 pub mod devices;
 pub mod lint_cuda;
 pub mod model;
+pub mod multi;
 pub mod operators;
 pub mod overhead;
 pub mod peers;

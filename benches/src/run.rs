@@ -12,6 +12,7 @@ use kiln::{
 use crate::{
     charts,
     model::{Subject, Trial},
+    multi::Job,
     operators,
     overhead::Overhead,
     peers::Peers,
@@ -81,6 +82,7 @@ pub fn run(options: &Options) -> Result<()> {
         perplexity::MIXES.into_iter().filter(|&mix| wanted(perplexity::label(&options.model, mix))).collect();
     let overheads: Vec<_> = Overhead::ALL.into_iter().filter(|kind| wanted(kind.label())).collect();
     let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
+    let jobs: Vec<_> = Job::all().filter(|job| wanted(job.label())).collect();
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
     ensure!(
         cases.len()
@@ -88,6 +90,7 @@ pub fn run(options: &Options) -> Result<()> {
             + batches.len()
             + overheads.len()
             + tasks.len()
+            + jobs.len()
             + trials.len()
             + mixes.len()
             > 0,
@@ -135,6 +138,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     for task in tasks {
         task.measure(&session).with_context(|| task.label())?.into_iter().try_for_each(&mut record)?;
+    }
+    for job in jobs {
+        job.measure(&session).with_context(|| job.label())?.into_iter().try_for_each(&mut record)?;
     }
     for batch in batches {
         record(resnet::measure(&session, batch, &peers).with_context(|| resnet::label(batch))?)?;

@@ -1,4 +1,4 @@
-//! Cargo commands. All that build select the same packages and features, so nothing builds twice.
+//! Cargo commands. All that build select the same backends and features of CubeCL's, so that it builds once.
 
 use std::{env, path::PathBuf, process::Command};
 
@@ -22,6 +22,13 @@ pub enum Burn {
     Without,
 }
 
+/// Whether it links MPI. That builds only kiln's own crates again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mpi {
+    With,
+    Without,
+}
+
 pub fn cargo(subcommand: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root()).arg(subcommand);
@@ -37,9 +44,10 @@ pub fn cargo(subcommand: &str) -> Command {
 }
 
 /// `subcommand`, on the whole workspace with every backend.
-pub fn workspace(subcommand: &str, burn: Burn) -> Command {
+pub fn workspace(subcommand: &str, burn: Burn, mpi: Mpi) -> Command {
     let top = if burn == Burn::With { BURN[1] } else { "kiln" };
-    let features: Vec<_> = BACKENDS.iter().map(|backend| format!("{top}/{backend}")).collect();
+    let mut features: Vec<_> = BACKENDS.iter().map(|backend| format!("{top}/{backend}")).collect();
+    features.extend((mpi == Mpi::With).then(|| "kiln-bench/mpi".into()));
     let mut command = cargo(subcommand);
     command.args(["--workspace", "--features", &features.join(",")]);
     if burn == Burn::Without {
@@ -49,12 +57,12 @@ pub fn workspace(subcommand: &str, burn: Burn) -> Command {
 }
 
 /// Builds the program `name`, and gives its path.
-pub fn build(name: &str) -> Result<PathBuf> {
+pub fn build(name: &str, mpi: Mpi) -> Result<PathBuf> {
     let path = env::current_exe()?.with_file_name(format!("{name}{}", env::consts::EXE_SUFFIX));
     if !path.exists() {
         eprintln!("setup: building {name}; the first build takes about 15 minutes on two cores");
     }
-    run(workspace("build", if BURN.contains(&name) { Burn::With } else { Burn::Without })
+    run(workspace("build", if BURN.contains(&name) { Burn::With } else { Burn::Without }, mpi)
         .args(["--bin", name]))?;
     Ok(path)
 }
@@ -69,10 +77,20 @@ pub fn run_tests_with(command: &mut Command, variables: &Variables) {
 }
 
 /// Checks formatting, clippy on all targets, the documentation, and each backend alone.
-pub fn lint() -> Result<()> {
+pub fn lint(mpi: Mpi) -> Result<()> {
     run(cargo("fmt").args(["--all", "--check"]))?;
-    run(workspace("clippy", Burn::With).args(["--all-targets", "--", "--deny", "warnings"]))?;
-    run(workspace("doc", Burn::With).args(["--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
+    run(workspace("clippy", Burn::With, mpi).args(["--all-targets", "--", "--deny", "warnings"]))?;
+    if mpi == Mpi::With {
+        run(workspace("clippy", Burn::With, Mpi::Without).args([
+            "--all-targets",
+            "--",
+            "--deny",
+            "warnings",
+        ]))?;
+    }
+    run(workspace("doc", Burn::With, mpi)
+        .args(["--no-deps", "--lib"])
+        .env("RUSTDOCFLAGS", "--deny warnings"))?;
     run(faer("fmt").arg("--check"))?;
     let target = env::current_exe()?.with_file_name("faer");
     run(faer("clippy").arg("--target-dir").arg(target).args(["--", "--deny", "warnings"]))?;

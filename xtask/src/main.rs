@@ -6,6 +6,7 @@ mod cuda;
 mod install;
 mod lavapipe;
 mod llvm;
+mod mpi;
 mod pack;
 mod peers;
 mod scaffold;
@@ -16,7 +17,7 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use cargo::Burn;
+use cargo::{Burn, Mpi};
 use system::{Result, run};
 
 const USAGE: &str = "\
@@ -55,7 +56,9 @@ fn main() -> ExitCode {
         Some("bench") => program("kiln-bench", &options),
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
-        Some("lint") => llvm::ensure().and_then(|()| cargo::lint()).map(|()| ExitCode::SUCCESS),
+        Some("lint") => {
+            llvm::ensure().and_then(|()| cargo::lint(mpi_if_possible()?)).map(|()| ExitCode::SUCCESS)
+        }
         Some("lint-cuda" | "devices" | "tune") => {
             program("kiln-probe", &[std::slice::from_ref(&task), &options].concat())
         }
@@ -83,6 +86,7 @@ fn setup(options: &[OsString]) -> Result<()> {
     };
     llvm::ensure()?;
     lavapipe::ensure()?;
+    mpi_if_possible()?;
     if with_peers {
         peers::ensure()?;
     }
@@ -93,12 +97,20 @@ fn setup(options: &[OsString]) -> Result<()> {
 /// Builds and runs one of the workspace's programs, with what its options call for.
 fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     llvm::ensure()?;
-    let mut command = Command::new(cargo::build(name)?);
-    let has = |option: &str| options.iter().any(|word| word == option);
-    let on_wgpu = options.windows(2).any(|pair| pair == ["--backend", "wgpu"]) || has("--backend=wgpu");
+    let has = |option: &str| {
+        options.iter().any(|word| word.to_str().is_some_and(|word| word.split('=').next() == Some(option)))
+    };
+    let mpi = match name {
+        "kiln-llama" if has("--ranks") => mpi::ensure().map(|()| Mpi::With)?,
+        "kiln-bench" => mpi_if_possible()?,
+        _ => Mpi::Without,
+    };
+    let mut command = Command::new(cargo::build(name, mpi)?);
+    let on_wgpu = options.windows(2).any(|pair| pair == ["--backend", "wgpu"])
+        || options.iter().any(|word| word == "--backend=wgpu");
     if on_wgpu
         || std::env::var_os("KILN_BACKEND").is_some_and(|backend| backend == "wgpu")
-        || has("devices") && lavapipe::is_installed()
+        || (has("devices") || name == "kiln-bench") && lavapipe::is_installed()
     {
         command.envs(lavapipe::ensure()?);
     }
@@ -114,6 +126,18 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::try_from(code).unwrap_or(1)))
 }
 
+/// Installs MPI. Only CI cannot do without.
+fn mpi_if_possible() -> Result<Mpi> {
+    match mpi::ensure() {
+        Ok(()) => Ok(Mpi::With),
+        Err(error) if std::env::var_os("CI").is_some() => Err(error),
+        Err(error) => {
+            eprintln!("warning: what needs MPI will NOT RUN: {error}");
+            Ok(Mpi::Without)
+        }
+    }
+}
+
 fn test(options: &[OsString]) -> Result<ExitCode> {
     llvm::ensure()?;
     let (burn, options) = match options {
@@ -123,7 +147,7 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     if burn == Burn::Without {
         eprintln!("test: the Burn adapter is NOT RUN; `cargo xtask test --burn` takes it in");
     }
-    let mut command = cargo::workspace("test", burn);
+    let mut command = cargo::workspace("test", burn, mpi_if_possible()?);
     // Tests neither read the user's tuning cache nor change it.
     let cache = std::env::current_exe()?.with_file_name("test-tuning");
     let _ = std::fs::remove_dir_all(&cache);

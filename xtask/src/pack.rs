@@ -23,7 +23,7 @@ pub fn pack(options: &[OsString]) -> Result<()> {
         _ => return Err("usage: cargo xtask pack [--out FILE.tar.xz]".into()),
     };
     llvm::ensure()?;
-    let program = cargo::build("kiln-probe")?;
+    let program = cargo::build("kiln-probe", cargo::Mpi::Without)?;
     let build = program.parent().and_then(Path::parent).ok_or("the build has no folder")?;
     let (folder, archive) = (build.join(FOLDER), chosen.unwrap_or_else(|| build.join("kiln-pack.tar.xz")));
     at(&folder, fs::create_dir_all(&folder))?;

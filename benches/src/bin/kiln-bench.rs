@@ -10,5 +10,9 @@ use kiln_bench::run::{Options, run};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    kiln_bench::exit_code(kiln_bench::tuning::serve().unwrap_or_else(|| run(&Options::parse())))
+    kiln_bench::exit_code(
+        kiln_bench::tuning::serve()
+            .or_else(kiln_bench::multi::serve)
+            .unwrap_or_else(|| run(&Options::parse())),
+    )
 }

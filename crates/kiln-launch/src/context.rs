@@ -38,6 +38,11 @@ impl Context {
         self.queue().client()
     }
 
+    /// Whether it takes `tensor`: whether that belongs to this stream or to a sibling.
+    pub fn owns(&self, tensor: &Tensor) -> bool {
+        self.0.is_sibling(&tensor.context.0)
+    }
+
     /// A tensor whose contents are unspecified until they are written.
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let tensor = self.unallocated(shape, dtype)?;
@@ -175,7 +180,7 @@ impl Context {
         argument: &'static str,
         tensor: &Tensor,
     ) -> Result<()> {
-        match self.0.is_sibling(&tensor.context.0) {
+        match self.owns(tensor) {
             true => Ok(()),
             false => Err(Error::ForeignTensor { op, argument }),
         }

@@ -54,6 +54,15 @@ pub enum Error {
     /// The device failed to allocate, compile, run or copy.
     #[error("{op}: the device failed: {reason}")]
     Device { op: &'static str, reason: String },
+    /// A task of a graph failed: the one that was asked for, or one that it depends on.
+    #[error("task {task} failed: {cause}")]
+    Task { task: usize, cause: Box<Error> },
+    /// The caller's own code panicked.
+    #[error("it panicked: {message}")]
+    Panic { message: String },
+    /// The ranks of a collective disagree, or one has failed or left.
+    #[error("{op}: {reason}")]
+    Ranks { op: &'static str, reason: String },
 }
 
 /// Runs a call into CubeCL, and gives the message of a panic inside it as an error.

@@ -204,6 +204,20 @@ impl Queue {
         self.submit("sync", |runner| runner.sync("sync"))
     }
 
+    /// Waits for this stream's work and for all that writes `storage`, and gives the failure of that.
+    pub fn wait(&mut self, storage: &Arc<Storage>) -> Result<()> {
+        self.submit("wait", |runner| runner.read::<u8>(storage, 0..0).and_then(|_| runner.sync("wait")))
+    }
+
+    /// Runs what is queued, and gives the address of `storage` if that is in the host's memory.
+    pub fn address(&mut self, storage: &Arc<Storage>) -> Result<Option<usize>> {
+        let Some(cores) = self.runner.cores else { return Ok(None) };
+        self.submit("read", |runner| {
+            runner.read::<u8>(storage, 0..0)?;
+            cores.address(runner.client(), storage).map(Some).map_err(|reason| failed("read", reason))
+        })
+    }
+
     /// [`Runner::read`], after what is queued.
     pub fn read<T: bytemuck::Pod + Send>(
         &mut self,

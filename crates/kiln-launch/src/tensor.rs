@@ -136,6 +136,11 @@ impl Tensor {
         self.context.queue().write(&self.storage, bytemuck::cast_slice(values).to_vec())
     }
 
+    /// Waits for the elements, and gives any failure that [`to_vec`](Self::to_vec) would. It copies nothing.
+    pub fn wait(&self) -> Result<()> {
+        self.context.queue().wait(&self.storage)
+    }
+
     /// Waits for the elements and gives them in row-major order. If the operator that wrote them
     /// failed, or any that it depends on, that failure is returned here.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {

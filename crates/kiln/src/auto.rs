@@ -37,6 +37,23 @@ impl Session {
         })
     }
 
+    /// Opens every device of the linked backends that passes a self-test; [`survey`](Self::survey) says why another
+    /// does not. A GPU that both CUDA and wgpu reach is opened once, through CUDA.
+    pub fn all() -> Result<Vec<Self>> {
+        let (policy, mut sessions) = (Policy::from_env()?, Vec::<Self>::new());
+        for found in Backend::ALL.iter().filter_map(|&backend| devices::list(backend).ok()).flatten() {
+            let is_same = |open: &Self| {
+                open.backend() != found.identity.backend && open.device().name == found.identity.device
+            };
+            if !sessions.iter().any(is_same)
+                && let Ok(context) = (found.open)().and_then(|context| self_test(&context).map(|()| context))
+            {
+                sessions.push(Self::new(context, found.identity, policy, Cache::from_env())?);
+            }
+        }
+        Ok(sessions)
+    }
+
     /// Every device, with the one that [`auto_for`](Self::auto_for) takes and the reason.
     pub fn survey(workload: &Workload, depth: Depth) -> Result<Survey> {
         look(workload, &Cache::from_env(), depth).map(|(survey, _)| survey)

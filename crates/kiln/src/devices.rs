@@ -79,6 +79,11 @@ pub(crate) fn runtime(client: &Client) -> &'static str {
     client.name().split('<').next().unwrap_or_default()
 }
 
+pub(crate) fn is_software(runtime: &str, name: &str) -> bool {
+    let is_it = |adapter: &adapters::Adapter| adapter.name == name && adapter.kind == WgpuDeviceKind::Cpu;
+    runtime == Backend::Wgpu.name() && adapters::all().iter().any(is_it)
+}
+
 fn identify(client: &Client) -> Identity {
     let (runtime, properties) = (runtime(client), client.properties());
     let (name, target) = (&properties.identity.name, &properties.identity.fingerprint);

@@ -5,8 +5,8 @@ use std::{fmt, sync::Arc};
 use cubecl::{client::Client, server::Handle};
 use cubecl_runtime::runtime::Runtime;
 use kiln_launch::{
-    Context, DType, Device, Element, Event, KernelHandle, Layout, Op, Outputs, Recording, Result, Tensor,
-    Timing,
+    Context, DType, Device, DeviceKind, Element, Event, KernelHandle, Layout, Op, Outputs, Recording, Result,
+    Tensor, Timing,
 };
 use kiln_tune::{Cache, Identity, PerformanceCounters, Policy, Tuner};
 
@@ -75,6 +75,12 @@ impl Session {
     /// The device's name and properties.
     pub fn device(&self) -> &Device {
         self.context.device()
+    }
+
+    /// Whether its kernels run on the host's cores: on the CPU, or on a program that imitates a GPU.
+    pub fn runs_on_host(&self) -> bool {
+        matches!(self.device().kind, DeviceKind::Cpu(_))
+            || devices::is_software(self.backend, &self.device().name)
     }
 
     /// The launch context, for tools that choose variants themselves.

@@ -173,7 +173,7 @@ impl<'a> Batch<'a> {
             .map_or_else(|| self.workspace.record(shape), Ok)?;
         let pass = slot.insert(pass);
         pass.input.write(&self.input)?;
-        pass.recording.replay()?;
+        pass.run(self.workspace.model.ranks.as_ref())?;
         Ok(pass)
     }
 }

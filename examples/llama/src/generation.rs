@@ -99,7 +99,14 @@ impl<'a> Generation<'a> {
         };
         let draw =
             |row: usize| self.answers[sequences[row]].as_mut().map_or(0.0, |answer| answer.rng.random());
-        let ids = self.sampler.pick(&logits, draw)?;
+        let mut ids = self.sampler.pick(&logits, draw)?;
+        // Ranks may round a near tie differently, and have other seeds.
+        if let Some(ranks) = &self.model.ranks {
+            let shared =
+                ranks.session().tensor(&ids.iter().map(|&id| id as i32).collect::<Vec<_>>(), [ids.len()])?;
+            ranks.broadcast(&shared, 0)?;
+            ids = shared.to_vec::<i32>()?.into_iter().map(|id| id as u32).collect();
+        }
         Ok(sequences.into_iter().zip(ids).filter_map(|(sequence, id)| self.add(sequence, id)).collect())
     }
 

@@ -8,12 +8,15 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use kiln::{Session, Tensor, ops::Weight};
-use kiln_hub::{Checkpoint, Encoding, Stored};
+use kiln_hub::{Checkpoint, Encoding};
+use kiln_multi::Communicator;
 
 use crate::{
     Config, Model, Quantize, Source,
     config::Family,
+    matrix::Matrix,
     model::{GateUp, Layer, Projection},
+    share::Share,
 };
 
 /// The most layers that are loaded at once. Each has a few copies of a matrix in memory.
@@ -27,6 +30,7 @@ const HEAD: Name = ["lm_head", "output"];
 const LAYER: Name = ["model.layers", "blk"];
 const QUERY: Name = ["self_attn.q_proj", "attn_q"];
 const KEY: Name = ["self_attn.k_proj", "attn_k"];
+const VALUE: Name = ["self_attn.v_proj", "attn_v"];
 
 impl Model {
     /// Loads the weights at `source`, and checks each against `config`. They keep their encoding, unless `quantize`
@@ -37,18 +41,39 @@ impl Model {
         config: Config,
         quantize: Option<Quantize>,
     ) -> Result<Self> {
-        let (checkpoint, spelling) = match source {
-            Source::Folder(source) => (Checkpoint::open(source)?, 0),
-            Source::Gguf(file) => (file.checkpoint(), 1),
-        };
-        let loader = Loader { session, checkpoint, config: &config, spelling, quantize };
+        Self::load_share(session, source, &config, quantize, Share::of(&config, 0, 1)?)
+    }
+
+    /// Like [`load`](Self::load), with only one rank's share of each layer. All ranks must then be given the same
+    /// tokens, and get the same logits but for rounding.
+    pub fn load_on(
+        ranks: Communicator,
+        source: &Source,
+        config: Config,
+        quantize: Option<Quantize>,
+    ) -> Result<Self> {
+        let share = Share::of(&config, ranks.rank(), ranks.size())?;
+        let model = Self::load_share(ranks.session(), source, &config, quantize, share)?;
+        Ok(Self { ranks: Some(ranks), ..model })
+    }
+
+    fn load_share(
+        session: &Session,
+        source: &Source,
+        whole: &Config,
+        quantize: Option<Quantize>,
+        share: Share,
+    ) -> Result<Self> {
+        let config = share.config(whole);
+        let (checkpoint, spelling) = (source.checkpoint()?, usize::from(matches!(source, Source::Gguf(_))));
+        let loader = Loader { session, checkpoint, config: whole, share, spelling, quantize };
         let (([embedding, head], layers), norm) =
             (loader.weights()?, ["model.norm", "output_norm"][spelling]);
         let norm = loader.norm(norm, config.hidden)?;
         // RoPE's frequencies are a part of the configuration.
         let is_unused = |name: &String| !name.ends_with(".inv_freq") && name != "rope_freqs.weight";
         let unused = loader.checkpoint.remaining().filter(is_unused).collect();
-        Ok(Self { session: session.clone(), config, embedding, layers, norm, head, unused })
+        Ok(Self { session: session.clone(), config, embedding, layers, norm, head, unused, ranks: None })
     }
 }
 
@@ -56,48 +81,10 @@ struct Loader<'a> {
     session: &'a Session,
     checkpoint: Checkpoint,
     config: &'a Config,
+    share: Share,
     /// Which of a [`Name`] the checkpoint has.
     spelling: usize,
     quantize: Option<Quantize>,
-}
-
-/// A projection on the host.
-struct Matrix {
-    name: String,
-    weight: Stored,
-    bias: Option<Stored>,
-    outputs: usize,
-    inputs: usize,
-}
-
-impl Matrix {
-    fn is_like(&self, other: &Self) -> bool {
-        let encodings =
-            |matrix: &Self| (matrix.weight.encoding, matrix.bias.as_ref().map(|bias| bias.encoding));
-        encodings(self) == encodings(other)
-    }
-
-    /// Adds the outputs of `other`, which is like it.
-    fn append(&mut self, other: Self) {
-        self.outputs += other.outputs;
-        for (own, more) in
-            [&mut self.weight].into_iter().chain(&mut self.bias).zip([other.weight].iter().chain(&other.bias))
-        {
-            own.bytes.extend_from_slice(&more.bytes);
-        }
-    }
-
-    /// Puts the outputs of each head that turn together half a head apart. GGUF's Llama has them side by side.
-    fn part_pairs(&mut self, head_dim: usize) {
-        for stored in [&mut self.weight].into_iter().chain(&mut self.bias) {
-            let row = stored.bytes.len() / self.outputs;
-            for head in stored.bytes.chunks_mut(head_dim * row) {
-                for (at, values) in head.to_vec().chunks(row).enumerate() {
-                    head[(at % 2 * head_dim / 2 + at / 2) * row..][..row].copy_from_slice(values);
-                }
-            }
-        }
-    }
 }
 
 impl Loader<'_> {
@@ -150,13 +137,17 @@ impl Loader<'_> {
         let full = |name: Name| format!("{}.{index}.{}", LAYER[self.spelling], name[self.spelling]);
         let matrix = |name, shape, biased| self.matrix(full(name), shape, biased, self.quantize);
         let norm = |name, len| self.norm(&full(name), len);
-        let single =
-            |name, shape: [usize; 2], biased| self.upload(matrix(name, shape, biased)?, &shape[..1], 0);
+        let summing = |name, inputs, own, biased| {
+            self.upload(matrix(name, [hidden, inputs], biased)?.with_inputs(own)?, &[hidden], 0)
+        };
+        let share = &self.share;
 
         let attention_norm = norm(["input_layernorm", "attn_norm"], hidden)?;
         let mut parts: Vec<Matrix> = Vec::new();
-        for (name, outputs) in [(QUERY, queries), (KEY, keys), (["self_attn.v_proj", "attn_v"], keys)] {
-            let mut part = matrix(name, [outputs, hidden], qkv_bias)?;
+        for (name, outputs, own) in
+            [(QUERY, queries, &share.queries), (KEY, keys, &share.keys), (VALUE, keys, &share.keys)]
+        {
+            let mut part = matrix(name, [outputs, hidden], qkv_bias)?.with_outputs(own);
             if self.spelling == 1 && family == Family::Llama && [QUERY, KEY].contains(&name) {
                 part.part_pairs(head_dim);
             }
@@ -177,25 +168,25 @@ impl Loader<'_> {
             ]),
             _ => None,
         };
-        let mut gate = matrix(["mlp.gate_proj", "ffn_gate"], [intermediate, hidden], mlp_bias)?;
-        let up = matrix(["mlp.up_proj", "ffn_up"], [intermediate, hidden], mlp_bias)?;
+        let widening = |name| {
+            anyhow::Ok(matrix(name, [intermediate, hidden], mlp_bias)?.with_outputs(&share.intermediate))
+        };
+        let (mut gate, up) = (widening(["mlp.gate_proj", "ffn_gate"])?, widening(["mlp.up_proj", "ffn_up"])?);
+        let width = share.intermediate.len();
         let gate_up = if gate.is_like(&up) {
             gate.append(up);
-            GateUp::Fused(self.upload(gate, &[2, intermediate], 0)?)
+            GateUp::Fused(self.upload(gate, &[2, width], 0)?)
         } else {
-            GateUp::Apart(Box::new([
-                self.upload(gate, &[intermediate], 0)?,
-                self.upload(up, &[intermediate], 0)?,
-            ]))
+            GateUp::Apart(Box::new([self.upload(gate, &[width], 0)?, self.upload(up, &[width], 0)?]))
         };
         Ok(Layer {
             attention_norm,
             qkv,
             head_norms,
-            output: single(["self_attn.o_proj", "attn_output"], [hidden, queries], output_bias)?,
+            output: summing(["self_attn.o_proj", "attn_output"], queries, &share.queries, output_bias)?,
             mlp_norm: norm(["post_attention_layernorm", "ffn_norm"], hidden)?,
             gate_up,
-            down: single(["mlp.down_proj", "ffn_down"], [hidden, intermediate], mlp_bias)?,
+            down: summing(["mlp.down_proj", "ffn_down"], intermediate, &share.intermediate, mlp_bias)?,
         })
     }
 

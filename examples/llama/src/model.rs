@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use kiln::{Session, Tensor, ops::Weight};
+use kiln_multi::Communicator;
 
 use crate::Config;
 
@@ -15,6 +16,8 @@ pub struct Model {
     pub(crate) norm: Tensor,
     pub(crate) head: Weight,
     pub(crate) unused: Vec<String>,
+    /// Those that have the rest of its layers. `config` has the sizes of this share.
+    pub(crate) ranks: Option<Communicator>,
 }
 
 /// How much a model's linear layers hold, which decides its speed.
@@ -60,7 +63,7 @@ impl Model {
         &self.config
     }
 
-    /// How much its linear layers hold.
+    /// How much its linear layers hold, on this rank.
     pub fn size(&self) -> Size {
         let Config { layers, hidden, intermediate, heads, key_heads, head_dim, vocabulary, .. } = self.config;
         let projections = self.layers.iter().flat_map(|layer| {

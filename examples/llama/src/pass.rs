@@ -10,6 +10,7 @@ use kiln::{
         Precision, RmsNorm, Rope,
     },
 };
+use kiln_multi::{Communicator, Reduction};
 
 use crate::{
     Config, Model,
@@ -50,11 +51,24 @@ pub(crate) struct Pass {
     pub shape: Shape,
     /// Their ids, their positions and their rows in the pool, and then what `shape` says.
     pub input: Tensor,
-    pub recording: Recording,
+    /// Among ranks, the calls up to each partial sum, with that.
+    parts: Vec<(Recording, Tensor)>,
+    /// The calls after the last.
+    rest: Recording,
     /// The output of the last layer, as [token, feature].
     pub hidden: Tensor,
     /// What follows each sequence, as [sequence, token] in `f32`.
     pub logits: Tensor,
+}
+
+impl Pass {
+    pub fn run(&mut self, ranks: Option<&Communicator>) -> Result<()> {
+        for (recording, sum) in &mut self.parts {
+            recording.replay()?;
+            ranks.map_or(Ok(()), |ranks| ranks.all_reduce(sum, Reduction::Sum))?;
+        }
+        self.rest.replay()
+    }
 }
 
 /// All the memory that passes work in.
@@ -110,7 +124,7 @@ impl<'a> Workspace<'a> {
     }
 
     pub fn record(&self, shape: Shape) -> Result<Pass> {
-        let Model { session, config, embedding, layers, .. } = self.model;
+        let Model { session, config, embedding, layers, ranks, .. } = self.model;
         let (count, sequences, rest) = match shape {
             Shape::Gathered { tokens, length } => (tokens, 1, length),
             Shape::Paged { tokens, sequences, pages } => (tokens, sequences, (2 + pages) * sequences + 1),
@@ -129,7 +143,15 @@ impl<'a> Workspace<'a> {
         };
         let [x, y, qkv, queries, mixed, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
 
-        let mut recording = session.recording();
+        let (mut recording, mut parts) = (session.recording(), Vec::new());
+        let mut add = |recording: &mut Recording, projection: Linear, residual: &Tensor, out: &Tensor| {
+            let is_first = ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0);
+            recording.push(if is_first { projection.residual(residual) } else { projection }, out)?;
+            if ranks.is_some() {
+                parts.push((std::mem::replace(recording, session.recording()), out.clone()));
+            }
+            Ok::<_, kiln::Error>(())
+        };
         recording.push(Embedding::new(embedding, ids, x.dtype()), x)?;
         for (layer, pool) in layers.iter().zip(&self.pools) {
             for part in &layer.qkv {
@@ -138,7 +160,7 @@ impl<'a> Workspace<'a> {
             }
             self.turn(&mut recording, layer, [qkv, queries, mixed], [positions, slots], pool)?;
             self.attend(&mut recording, queries, pool, &keys, mixed)?;
-            recording.push(self.project(&layer.output, mixed).residual(x), y)?;
+            add(&mut recording, self.project(&layer.output, mixed), x, y)?;
 
             let normed = |part| self.project(part, y).rms_norm(&layer.mlp_norm, config.eps);
             match &layer.gate_up {
@@ -151,7 +173,7 @@ impl<'a> Workspace<'a> {
                     recording.push(normed(up).then(Expr::product() * gated), gated)?;
                 }
             }
-            recording.push(self.project(&layer.down, gated).residual(y), x)?;
+            add(&mut recording, self.project(&layer.down, gated), y, x)?;
         }
         let logits = self.logits.slice(0, 0..sequences)?;
         let mut last = x.slice(0, count - sequences..count)?;
@@ -161,7 +183,7 @@ impl<'a> Workspace<'a> {
             last = widened;
         }
         recording.push(self.head(&last), &logits)?;
-        Ok(Pass { shape, input, recording, hidden: x.clone(), logits })
+        Ok(Pass { shape, input, parts, rest: recording, hidden: x.clone(), logits })
     }
 
     /// The logits that follow the rows of `hidden`.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use kiln_hub::Gguf;
+use kiln_hub::{Checkpoint, Gguf};
 
 /// The files of a model.
 pub enum Source {
@@ -22,6 +22,14 @@ impl Source {
         }
         ensure!(path.exists() || !name.to_lowercase().ends_with(".gguf"), "there is no file `{name}`");
         kiln_hub::Source::open(name).map(Self::Folder)
+    }
+
+    /// Its tensors. A hub's are downloaded if they are not here yet.
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        match self {
+            Self::Folder(source) => Checkpoint::open(source),
+            Self::Gguf(file) => Ok(file.checkpoint()),
+        }
     }
 
     /// The file, or the folder that holds the files which have been read.

@@ -6,6 +6,7 @@ use crate::{
     job::Kernels,
     meter::Launched,
     packed::{Buffers, Packed},
+    storage::Storage,
 };
 
 pub(crate) enum Cores {}
@@ -13,6 +14,10 @@ pub(crate) enum Cores {}
 impl Cores {
     pub fn of(_: &Client) -> Option<&'static Self> {
         None
+    }
+
+    pub fn address(&self, _: &Client, _: &Storage) -> Result<usize, String> {
+        match *self {}
     }
 
     pub fn launch(&self, _: &Client, _: Kernels, _: Buffers, _: &mut Launched) -> Result<(), String> {

@@ -56,7 +56,7 @@ impl Memory<'_> {
         Ok(start.wrapping_add(offset as usize).cast())
     }
 
-    fn pin(&self, storage: &Storage) -> Result<usize, String> {
+    pub fn pin(&self, storage: &Storage) -> Result<usize, String> {
         // CubeCL knows whether another framework's kernel has failed on a shared buffer.
         if let Some(pinned) = storage.pinned.get().filter(|_| !storage.is_shared()) {
             return Ok(pinned.address);

@@ -34,6 +34,7 @@ use crate::{
     job::{Kernel, Kernels},
     meter::Launched,
     packed::{Buffers, Packed, binding, posing_as},
+    storage::Storage,
 };
 
 /// The processor, as a place to run kernels. All but [`of`](Self::of) is for the device's thread.
@@ -64,6 +65,11 @@ impl Cores {
             }
         };
         (client.service_id().service == TypeId::of::<CpuServer>()).then(|| CORES.get_or_init(open))
+    }
+
+    /// Where `storage` lies, for as long as it lives.
+    pub fn address(&self, client: &Client, storage: &Storage) -> Result<usize, String> {
+        Memory { client, scratch: &[], room: None }.pin(storage)
     }
 
     /// Runs the kernels of a job, whose inputs and outputs are allocated.

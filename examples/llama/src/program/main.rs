@@ -2,6 +2,8 @@
 
 mod answers;
 mod options;
+#[cfg_attr(not(feature = "mpi"), path = "no_ranks.rs")]
+mod ranks;
 
 use std::{fs::File, path::PathBuf, process::ExitCode, time::Instant};
 
@@ -39,9 +41,12 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     };
     ensure!(!texts.is_empty(), "the batch has no prompt");
     let session = Session::named(&options.backend)?;
+    let ranks = options.ranks.map(|count| ranks::join(&session, count)).transpose()?.flatten();
+    let is_first = ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0);
     let source = Source::open(&options.model)?;
     let (config, text) = (Config::read(&source)?, Text::read(&source)?);
-    let prompts = encode(options, &source, &text, &texts)?;
+    let prompts =
+        encode(options, &source, &text, &texts, options.ranks.is_none() || ranks.is_some() && is_first)?;
     for (number, length) in (1..).zip(prompts.iter().map(Vec::len)) {
         let name = match (&options.batch, &options.perplexity) {
             (Some(_), _) => format!("prompt number {number}"),
@@ -55,6 +60,12 @@ fn run(options: &Options, start: Instant) -> Result<()> {
             config.context
         );
     }
+    if let (Some(count), None) = (options.ranks, &ranks) {
+        config.check_ranks(count.get())?;
+        // The weights are downloaded once, for all ranks.
+        source.checkpoint()?;
+        return ranks::start(count);
+    }
     // An earlier trace is kept until there is a new one.
     let trace = |path: &PathBuf, fresh| {
         let file = File::options().create(true).write(true).truncate(fresh).open(path);
@@ -62,8 +73,11 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     };
     options.profile.as_ref().map(|path| trace(path, false)).transpose()?;
 
-    let model = Model::load(&session, &source, config, options.quantize)?;
-    if let unused @ [first, ..] = model.unused_tensors() {
+    let model = match ranks {
+        Some(ranks) => Model::load_on(ranks, &source, config, options.quantize)?,
+        None => Model::load(&session, &source, config, options.quantize)?,
+    };
+    if let (unused @ [first, ..], true) = (model.unused_tensors(), is_first) {
         eprintln!("warning: the configuration has no place for {} tensors, such as `{first}`", unused.len());
     }
     session.sync()?;
@@ -75,6 +89,7 @@ fn run(options: &Options, start: Instant) -> Result<()> {
         let perplexity = Batch::new(&model, &[tokens], arithmetic)?.surprise(0, &prompts[0])?.exp();
         ensure!(perplexity.is_finite(), "the perplexity is {perplexity}: the model's weights are damaged");
         print(&match options.json {
+            _ if !is_first => String::new(),
             true => {
                 json!({ "backend": session.backend(), "length": tokens, "perplexity": perplexity })
                     .to_string()
@@ -84,9 +99,12 @@ fn run(options: &Options, start: Instant) -> Result<()> {
         })?;
     } else {
         let seed = options.seed.unwrap_or_else(rand::random);
-        let generation = Generation::new(&model, &prompts, options.tokens, arithmetic, sampling, seed)?;
+        let mut generation = Generation::new(&model, &prompts, options.tokens, arithmetic, sampling, seed)?;
         let prompts = Prompts { tokens: &prompts, headings: options.batch.as_ref().map(|_| &texts[..]) };
-        answers::give(&session, &text, prompts, generation, options.json, start)?;
+        match is_first {
+            true => answers::give(&session, &text, prompts, generation, options.json, start)?,
+            false => while !generation.advance()?.is_empty() {},
+        }
     }
     if let Some((counters, path)) = counters.zip(options.profile.as_ref()) {
         eprintln!("\n{}", counters.report()?);
@@ -98,11 +116,20 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     Ok(())
 }
 
-fn encode(options: &Options, source: &Source, text: &Text, texts: &[&str]) -> Result<Vec<Vec<u32>>> {
+fn encode(
+    options: &Options,
+    source: &Source,
+    text: &Text,
+    texts: &[&str],
+    warns: bool,
+) -> Result<Vec<Vec<u32>>> {
     if !options.raw && options.perplexity.is_none() {
         match text.encode_chats(source, texts)? {
             Some(chats) => return Ok(chats),
-            None => eprintln!("warning: the model has no chat template, so it continues the prompt as it is"),
+            None if warns => {
+                eprintln!("warning: the model has no chat template, so it continues the prompt as it is")
+            }
+            None => {}
         }
     }
     texts.iter().map(|one| text.encode(one)).collect()

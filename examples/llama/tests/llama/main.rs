@@ -3,6 +3,7 @@
 mod batches;
 mod downloads;
 mod gguf;
+mod ranks;
 mod reference;
 mod refusals;
 mod results;

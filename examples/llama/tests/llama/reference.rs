@@ -1,6 +1,6 @@
 //! The small model on the host, in `f64`, sharing no code with the real one.
 
-use crate::tiny::{HEAD_DIM, HEADS, HIDDEN, KEY_HEADS, LAYERS, Tiny};
+use crate::tiny::{HEAD_DIM, HIDDEN, LAYERS, Tiny};
 
 /// RoPE's frequency for each pair of features.
 pub type Frequencies = [f64; HEAD_DIM / 2];
@@ -33,9 +33,9 @@ fn turn(mut x: Vec<f64>, position: usize, frequencies: Frequencies) -> Vec<f64> 
 }
 
 fn attend(queries: &[f64], cache: &[[Vec<f64>; 2]]) -> Vec<f64> {
-    let mut mixed = vec![0.0; HEADS * HEAD_DIM];
+    let mut mixed = vec![0.0; queries.len()];
     for (index, sums) in mixed.chunks_mut(HEAD_DIM).enumerate() {
-        let shared = index / (HEADS / KEY_HEADS);
+        let shared = index / (queries.len() / cache[0][0].len());
         let weight =
             |keys: &[f64]| (dot(head(queries, index), head(keys, shared)) / (HEAD_DIM as f64).sqrt()).exp();
         let total: f64 = cache.iter().map(|[keys, _]| weight(keys)).sum();

@@ -123,7 +123,8 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
     if config["tie_word_embeddings"] != true {
         shapes.push(("lm_head.weight".into(), vec![VOCABULARY, HIDDEN]));
     }
-    let (queries, keys) = (HEADS * HEAD_DIM, KEY_HEADS * HEAD_DIM);
+    let [queries, keys] = ["num_attention_heads", "num_key_value_heads"]
+        .map(|name| HEAD_DIM * config[name].as_u64().unwrap_or(1) as usize);
     let projections = [
         ("self_attn.q", queries, HIDDEN),
         ("self_attn.k", keys, HIDDEN),

@@ -1,0 +1,161 @@
+//! The devices that share work.
+
+use std::{
+    fmt,
+    sync::{Mutex, OnceLock},
+    time::Duration,
+};
+
+use cubecl_runtime::memory_management::MemoryScope;
+use kiln::{Error, Event, Result, Session, Tensor, tune::Figures};
+use kiln_launch::{Check, catch_panic};
+
+use crate::{
+    Communicator, collective,
+    copy::{Parcel, Route},
+    lock, nccl, speed,
+};
+
+/// Devices of one machine, numbered from 0.
+pub struct DeviceGroup {
+    pub(crate) members: Vec<Member>,
+    pub(crate) route: Route,
+}
+
+pub(crate) struct Member {
+    pub session: Session,
+    /// Copies arrive on a stream of their own, so that they do not wait for its kernels.
+    pub uploads: Session,
+    pub runs_on_host: bool,
+    pub figures: OnceLock<Figures>,
+    pub load: Mutex<Load>,
+}
+
+/// What a device holds, and what its group has had it do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// The bytes in all of this process's live buffers there.
+    pub bytes_in_use: u64,
+    /// The bytes that CubeCL has taken from the device, for those and for later ones.
+    pub bytes_reserved: u64,
+    /// The bytes that copies and graphs have brought to it.
+    pub bytes_received: u64,
+    /// The tasks that it has run.
+    pub tasks: u64,
+    /// The time that it spent in graphs, less what it waited there for other devices.
+    pub busy: Duration,
+}
+
+impl DeviceGroup {
+    /// The group of [`Session::all`].
+    pub fn all() -> Result<Self> {
+        Self::new(Session::all()?)
+    }
+
+    /// The group of these devices, in this order.
+    pub fn new(sessions: impl IntoIterator<Item = Session>) -> Result<Self> {
+        let sessions: Vec<_> = sessions.into_iter().collect();
+        let route = if nccl::works(&sessions) { Route::Direct } else { Route::Host };
+        Ok(Self { route, ..Self::through_host(sessions)? })
+    }
+
+    /// Like [`new`](Self::new), but it never uses NCCL.
+    pub fn through_host(sessions: impl IntoIterator<Item = Session>) -> Result<Self> {
+        let member = |session: Session| Member {
+            uploads: session.stream(),
+            runs_on_host: session.runs_on_host(),
+            session,
+            figures: OnceLock::new(),
+            load: Mutex::default(),
+        };
+        let members: Vec<_> = sessions.into_iter().map(member).collect();
+        Check("group").argument(!members.is_empty(), || "it needs a device".into())?;
+        Ok(Self { members, route: Route::Host })
+    }
+
+    /// The session of each device.
+    pub fn sessions(&self) -> impl ExactSizeIterator<Item = &Session> {
+        self.members.iter().map(|member| &member.session)
+    }
+
+    /// The session of one.
+    pub fn session(&self, device: usize) -> Result<&Session> {
+        self.member(device).map(|member| &member.session)
+    }
+
+    /// The device that `tensor` is on.
+    pub fn device_of(&self, tensor: &Tensor) -> Result<usize> {
+        self.home("group", "tensor", tensor)
+    }
+
+    /// A row-major copy of `tensor` on `device`. It waits for `tensor`, and gives its failure.
+    pub fn copy(&self, tensor: &Tensor, device: usize) -> Result<Tensor> {
+        self.member(device)?.receive(&Parcel::Tensor(tensor.clone()), self.route)
+    }
+
+    /// Puts the later work of `device` after `event`, which may be any device's. No driver waits for another's
+    /// events, so this thread does; the tasks of a [`Graph`](crate::Graph) wait without holding up the caller's others.
+    pub fn wait(&self, device: usize, event: &Event) -> Result<()> {
+        self.session(device)?.wait(event)
+    }
+
+    /// Waits until every device has run what its session has queued.
+    pub fn barrier(&self) -> Result<()> {
+        // An event sets its device going, so that they finish side by side.
+        self.sessions().for_each(|session| drop(session.event()));
+        self.members.iter().try_for_each(|member| member.uploads.sync().and(member.session.sync()))
+    }
+
+    /// The speed of `device`, by which work is placed. The first call measures it, which takes a few seconds.
+    pub fn figures(&self, device: usize) -> Result<Figures> {
+        let member = self.member(device)?;
+        if let Some(figures) = member.figures.get() {
+            return Ok(*figures);
+        }
+        speed::measure(&member.session).map(|figures| *member.figures.get_or_init(|| figures))
+    }
+
+    /// The memory and the load of `device`.
+    pub fn load(&self, device: usize) -> Result<Load> {
+        let member = self.member(device)?;
+        let usage = catch_panic(|| member.session.client().memory_report(MemoryScope::Device).usage())
+            .map_err(|reason| Error::Device { op: "load", reason })?;
+        Ok(Load {
+            bytes_in_use: usage.bytes_in_use,
+            bytes_reserved: usage.bytes_reserved,
+            ..*lock(&member.load)
+        })
+    }
+
+    /// A rank for each device. Each needs a thread of its own, since a collective waits for all.
+    pub fn communicators(&self) -> Vec<Communicator> {
+        collective::among(&self.sessions().cloned().collect::<Vec<_>>(), self.route)
+    }
+
+    pub(crate) fn member(&self, device: usize) -> Result<&Member> {
+        let count = self.members.len();
+        Check("group").argument(device < count, || format!("there is no device {device} among {count}"))?;
+        Ok(&self.members[device])
+    }
+
+    pub(crate) fn home(&self, op: &'static str, argument: &'static str, tensor: &Tensor) -> Result<usize> {
+        self.sessions()
+            .position(|session| session.context().owns(tensor))
+            .ok_or(Error::ForeignTensor { op, argument })
+    }
+}
+
+impl Member {
+    pub fn receive(&self, parcel: &Parcel, route: Route) -> Result<Tensor> {
+        let tensor = parcel.deliver(&self.uploads, route)?;
+        lock(&self.load).bytes_received += tensor.bytes() as u64;
+        Ok(tensor)
+    }
+}
+
+impl fmt::Debug for DeviceGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.sessions()).finish()
+    }
+}
