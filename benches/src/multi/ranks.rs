@@ -5,7 +5,7 @@ use std::{env, time::Instant};
 use anyhow::{Context, Result, ensure};
 use kiln::Session;
 use kiln_launch::Cost;
-use kiln_multi::{Communicator, Reduction, mpirun};
+use kiln_multi::{Communicator, ReduceOp, mpirun};
 use mpi::{collective::SystemOperation, topology::SimpleCommunicator, traits::CommunicatorCollectives};
 
 use crate::{
@@ -52,7 +52,7 @@ fn sample(session: &Session, len: usize) -> Result<()> {
         world.all_reduce_into(&values[..], &mut sums[..], SystemOperation::sum());
         Ok(())
     };
-    let mut ours = || ranks.all_reduce(&tensor, Reduction::Sum);
+    let mut ours = || ranks.all_reduce(&tensor, ReduceOp::Sum);
     bare().and_then(|()| ours())?;
     let first = tensor.to_vec::<f32>()?;
     let mut samples = [Vec::new(), Vec::new()];

@@ -35,7 +35,7 @@ impl Kind {
             Self::Stencil => {
                 let before = |point: u32| {
                     [1, side, side * side]
-                        .map(|step| (point / step % side > 0).then(|| (point, point - step)))
+                        .map(|step| (!(point / step).is_multiple_of(side)).then(|| (point, point - step)))
                 };
                 (0..nodes).flat_map(before).flatten().collect()
             }

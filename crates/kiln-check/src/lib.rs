@@ -4,6 +4,7 @@
 //! buffers of a poison value, so a missed or a stray write shows too.
 
 #[cfg(feature = "cuda")]
+#[doc(hidden)]
 pub mod cuda;
 mod place;
 mod report;
@@ -24,7 +25,7 @@ pub use report::Report;
 pub use suite::{assert_conforms, present, say};
 pub use support::support_table;
 
-/// How hard to look.
+/// How hard to look. Build one with `..Effort::default()`.
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
     /// The float types to test.
@@ -144,6 +145,7 @@ fn check_case(
 }
 
 /// [`compare`]s each of `results` with its part of an operator's reference.
+#[doc(hidden)]
 pub fn compare_all(
     results: &Outputs,
     mut want: &[f64],

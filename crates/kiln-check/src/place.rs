@@ -144,6 +144,7 @@ pub(crate) fn inputs(
 }
 
 /// The tensors of `case`, row-major, with values drawn from `seed`.
+#[doc(hidden)]
 pub fn dense_inputs(context: &Context, case: &Case, seed: u64) -> Result<BTreeMap<String, Tensor>> {
     tensors(case, seed, |input, values| context.tensor_from_f64(values, &input.shape, input.dtype))
 }

@@ -32,7 +32,7 @@ impl Report {
 
     /// One line for each variant of `operators`: the cases it passed on each backend, or that it
     /// passed on none.
-    pub fn coverage(&self, operators: &[Operator]) -> String {
+    pub(crate) fn coverage(&self, operators: &[Operator]) -> String {
         let outcomes = self.outcomes();
         let mut table = String::new();
         for operator in operators {

@@ -22,6 +22,7 @@ macro_rules! tests {
 }
 
 /// Prints past the test harness, which would hide the output of a passing test.
+#[doc(hidden)]
 pub fn say(text: &str) {
     let _ = writeln!(std::io::stderr().lock(), "{text}");
 }
@@ -31,6 +32,7 @@ pub fn say(text: &str) {
 /// # Panics
 ///
 /// If none opened, or if `CI` is set and one other than CUDA did not.
+#[doc(hidden)]
 pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>) -> Vec<(&'static str, T)> {
     let opened = |(name, outcome): (&'static str, Result<T>)| match outcome {
         Ok(opened) => Some((name, opened)),

@@ -26,6 +26,7 @@ pub(crate) fn retyped(operator: &Operator, context: &Context, dtype: DType) -> O
 }
 
 /// A Markdown table of the types that each operator takes on each backend. `floats` stands for [`DType::FLOATS`].
+#[doc(hidden)]
 pub fn support_table(operators: &[Operator], backends: &[(&str, &Context)]) -> String {
     let names: Vec<_> = backends.iter().map(|(name, _)| *name).collect();
     let mut table = format!("| operator | {} |\n|---|{}\n", names.join(" | "), "---|".repeat(names.len()));

@@ -58,6 +58,7 @@ impl Operator {
     }
 
     /// The call with these named tensors and attributes, once they are checked.
+    #[doc(hidden)]
     pub fn call(
         &self,
         tensors: BTreeMap<String, Tensor>,
@@ -71,6 +72,7 @@ impl Operator {
 
     /// The call of `case`, to ask for its cost and its plans. Its tensors have unspecified contents, but for
     /// indices that the case spells out.
+    #[doc(hidden)]
     pub fn blank(&self, context: &Context, case: &Case) -> Result<Box<dyn Call>> {
         let blank = |Input { name, dtype, shape, fill }: &Input| {
             let tensor = match (fill, dtype) {
@@ -88,6 +90,7 @@ impl Operator {
 type Repeat<'a> = Box<dyn Fn() -> Result<()> + 'a>;
 
 /// A checked call of some operator.
+#[doc(hidden)]
 pub trait Call {
     /// Its results, by name.
     fn outputs(&self) -> Vec<(&'static str, Output)>;

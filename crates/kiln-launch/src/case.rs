@@ -21,6 +21,7 @@ pub enum Fill {
 
 /// One tensor of a [`Case`].
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Input {
     /// The argument's name.
     pub name: &'static str,
@@ -34,6 +35,7 @@ pub struct Input {
 
 /// The arguments of one call, with no device and no layout chosen.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Case {
     /// The tensors.
     pub inputs: Vec<Input>,

@@ -8,6 +8,7 @@ use crate::{
 };
 
 /// What picks a variant wherever a call names none and has several. `kiln-tune` has one.
+#[doc(hidden)]
 pub trait Chooser: Send + Sync {
     /// Picks one of the contest's variants, or leaves it to the operator's guess.
     fn choose(&self, contest: &Contest) -> Option<Choice>;
@@ -15,10 +16,12 @@ pub trait Chooser: Send + Sync {
 
 /// A chooser's name for a class of calls. An [`Observer`](crate::Observer) gets it back with each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(hidden)]
 pub struct ProblemId(pub u64);
 
 /// A chooser's answer.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Choice {
     /// The variant to run.
     pub variant: &'static str,
@@ -28,6 +31,7 @@ pub struct Choice {
 
 /// A checked call that has several variants, with its types erased.
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Contest<'a> {
     /// Where it will run.
     pub context: &'a Context,
@@ -57,6 +61,7 @@ pub struct Contest<'a> {
 }
 
 /// A buffer that takes the place of one of a call's.
+#[doc(hidden)]
 pub struct StandIn {
     /// Any view of the call's buffer.
     pub real: Tensor,

@@ -29,6 +29,7 @@ pub fn compare(got: &[f64], want: &[f64], dtype: DType, allowance: Allowance) ->
 impl Allowance {
     /// Judges two results against each other, as native-endian elements of `dtype`. Each may have the
     /// error that [`compare`] allows, and `slack` is that of both.
+    #[doc(hidden)]
     pub fn agree(self, got: &[u8], want: &[u8], dtype: DType) -> Result<(), String> {
         fn elements<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {
             bytemuck::pod_collect_to_vec(bytes)

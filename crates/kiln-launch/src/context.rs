@@ -21,6 +21,7 @@ impl Context {
     }
 
     /// Like [`new`](Self::new), on the stream that `client` has on this thread, in place of one of kiln's.
+    #[doc(hidden)]
     pub fn inside(client: Client, device: Device) -> Self {
         // A client does not tell its stream, but its buffers do.
         let stream = client.empty(1).stream;

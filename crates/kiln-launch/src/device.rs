@@ -37,6 +37,7 @@ pub struct Cpu {
 
 /// A processor's instructions for sums of products of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum ByteDot {
     /// None that kiln knows: each byte is widened. That is slower than floats.
     Widened,
@@ -48,6 +49,7 @@ pub enum ByteDot {
 
 impl ByteDot {
     /// The best that this processor has.
+    #[doc(hidden)]
     pub fn of_host() -> Self {
         #[cfg(all(feature = "cpu", target_arch = "x86_64"))]
         if is_x86_feature_detected!("avx512f") {
@@ -72,6 +74,7 @@ fn l2_bytes() -> Option<usize> {
 
 /// The width of `usize` in a device's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Addressing {
     /// 32 bits. Tensors past [`MAX_NARROW`](crate::MAX_NARROW) elements are refused.
     Narrow,

@@ -66,6 +66,7 @@ pub enum Error {
 }
 
 /// Runs a call into CubeCL, and gives the message of a panic inside it as an error.
+#[doc(hidden)]
 pub fn catch_panic<T>(call: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(call)).map_err(|payload| match payload.downcast::<String>() {
         Ok(message) => *message,

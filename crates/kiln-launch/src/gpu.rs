@@ -30,6 +30,7 @@ pub struct Gpu {
 
 /// A way to run kernels that are written for Hopper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[doc(hidden)]
 pub enum Wgmma {
     /// On Hopper's own instructions.
     Hardware,
@@ -40,6 +41,7 @@ pub enum Wgmma {
 /// A type that tensor cores multiply. Floats add up in `f32`, and integers in `i32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum MmaInput {
     F16,
     BF16,

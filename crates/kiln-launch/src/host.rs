@@ -9,6 +9,7 @@ use crate::{Check, Result, Tensor, queue::Queue};
 
 /// The bytes of a tensor on the CPU, where they lie. Until it is dropped, every other use of that tensor's session
 /// waits, so the thread that holds it must make none. Bools must stay 0 or 1.
+#[doc(hidden)]
 pub struct HostBytes<'a> {
     bytes: &'a mut [u8],
     _queue: MutexGuard<'a, Queue>,

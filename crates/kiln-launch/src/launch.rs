@@ -268,6 +268,7 @@ impl<'a> Launch<'a> {
     }
 
     /// A place to [`raise`](crate::IndexFault::raise) an [`Error::ZeroPivot`].
+    #[doc(hidden)]
     pub fn pivot_fault(&mut self) -> Result<IndexFaultArg> {
         self.watch(Meaning::Pivot { op: self.op() })
     }

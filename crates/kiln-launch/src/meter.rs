@@ -19,6 +19,7 @@ const MOST_PENDING: usize = 24;
 
 /// Which calls are timed. Timing one ends its overlap with its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Timing {
     /// One in 64, at random, and none inside a device graph.
     Sampled,
@@ -28,6 +29,7 @@ pub enum Timing {
 
 /// What is told of each call that a context runs. It is called on the device's thread, and must not use
 /// the context.
+#[doc(hidden)]
 pub trait Observer: Send + Sync {
     /// Notes one call. One that was timed is told once its time is known.
     fn ran(&self, call: &Ran);
@@ -36,6 +38,7 @@ pub trait Observer: Send + Sync {
 /// A call that ran.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Ran {
     /// The operator.
     pub op: &'static str,
@@ -167,6 +170,7 @@ fn ran(effect: &Effect, lane: usize, Launched { kernels, compiles }: Launched) -
 impl Context {
     /// Tells `observer` of every call that is queued from now on, on this stream or a sibling. It is an
     /// error if there is an observer already.
+    #[doc(hidden)]
     pub fn observe(&self, observer: Arc<dyn Observer>, timing: Timing) -> Result<()> {
         let meter = Meter {
             observer,
@@ -185,6 +189,7 @@ impl Context {
     }
 
     /// Hands over what is queued, and returns when the observer knows of all of it.
+    #[doc(hidden)]
     pub fn inform_observer(&self) -> Result<()> {
         self.queue().with_meter(|slot| {
             slot.iter_mut().for_each(|meter| meter.settle(0));
@@ -193,6 +198,7 @@ impl Context {
     }
 
     /// Drops the observer.
+    #[doc(hidden)]
     pub fn stop_observing(&self) -> Result<()> {
         self.queue().with_meter(|slot| {
             slot.take().iter_mut().for_each(|meter| meter.settle(0));

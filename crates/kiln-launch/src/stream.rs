@@ -79,6 +79,7 @@ impl Stream {
 
 impl Context {
     /// Lets `chooser` pick variants, on this stream and its siblings. It is an error if there is one already.
+    #[doc(hidden)]
     pub fn choose_with(&self, chooser: Arc<dyn Chooser>) -> Result<()> {
         let first = self.0.family.chooser.set(chooser).is_ok();
         Check("choose_with").argument(first, || "this context has a chooser already".into())

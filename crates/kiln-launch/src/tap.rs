@@ -34,6 +34,7 @@ use cubecl_runtime::{
 const TAP_TYPE: u16 = u16::MAX;
 
 /// One launch, as CubeCL's server would get it.
+#[doc(hidden)]
 pub struct Tapped {
     /// The kernel, not yet compiled.
     pub kernel: Box<dyn CubeKernel>,
@@ -45,6 +46,7 @@ pub struct Tapped {
 
 /// A client that runs nothing, so its buffers read as they were uploaded, or else as zeros. Its thread lasts
 /// as long as the process.
+#[doc(hidden)]
 pub struct Tap {
     client: Client,
     launches: Arc<Mutex<Vec<Tapped>>>,

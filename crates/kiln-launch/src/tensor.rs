@@ -105,18 +105,21 @@ impl Tensor {
     }
 
     /// The view of all of the underlying memory, as one row.
+    #[doc(hidden)]
     pub fn buffer(&self) -> Result<Self> {
         Ok(self.view(Layout::contiguous(&[self.storage.bytes / self.dtype.size()])?))
     }
 
     /// Makes its whole buffer read-only, for contents that were checked once and that kernels rely on. No later call
     /// takes it as a result, and the tuner leaves it as it is. Call this before anyone else has a view of it.
+    #[doc(hidden)]
     pub fn freeze(self) -> Self {
         self.storage.freeze();
         self
     }
 
     /// Whether its buffer is [read-only](Self::freeze).
+    #[doc(hidden)]
     pub fn is_frozen(&self) -> bool {
         self.storage.is_frozen()
     }

@@ -2,7 +2,9 @@
 
 use std::{
     fmt,
+    panic::resume_unwind,
     sync::{Mutex, OnceLock},
+    thread,
     time::Duration,
 };
 
@@ -16,7 +18,7 @@ use crate::{
     lock, nccl, speed,
 };
 
-/// Devices of one machine, numbered from 0.
+/// Up to 64 devices of one machine, numbered from 0.
 pub struct DeviceGroup {
     pub(crate) members: Vec<Member>,
     pub(crate) route: Route,
@@ -29,6 +31,22 @@ pub(crate) struct Member {
     pub runs_on_host: bool,
     pub figures: OnceLock<Figures>,
     pub load: Mutex<Load>,
+}
+
+/// Some devices of a group.
+#[derive(Clone, Copy)]
+pub(crate) struct Devices(u64);
+
+impl Devices {
+    pub const ALL: Self = Self(u64::MAX);
+
+    pub fn has(self, device: usize) -> bool {
+        self.0 >> device & 1 == 1
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
 }
 
 /// What a device holds, and what its group has had it do.
@@ -71,6 +89,8 @@ impl DeviceGroup {
         };
         let members: Vec<_> = sessions.into_iter().map(member).collect();
         Check("group").argument(!members.is_empty(), || "it needs a device".into())?;
+        Check("group")
+            .limit(members.len(), u64::BITS as usize, || format!("a group of {} devices", members.len()))?;
         Ok(Self { members, route: Route::Host })
     }
 
@@ -128,9 +148,45 @@ impl DeviceGroup {
         })
     }
 
-    /// A rank for each device. Each needs a thread of its own, since a collective waits for all.
-    pub fn communicators(&self) -> Vec<Communicator> {
-        collective::among(&self.sessions().cloned().collect::<Vec<_>>(), self.route)
+    /// Runs `work` as a rank for each device, all at once on threads of their own, and gives what each returned. A rank
+    /// that ends early, or panics, fails the collectives of the others.
+    pub fn on_ranks<T: Send>(&self, work: impl Fn(Communicator) -> T + Sync) -> Result<Vec<T>> {
+        thread::scope(|scope| {
+            let start = |rank| {
+                thread::Builder::new()
+                    .name("kiln-rank".into())
+                    .spawn_scoped(scope, || catch_panic(|| work(rank)))
+            };
+            let threads = collective::among(self).into_iter().map(start).collect::<Result<Vec<_>, _>>();
+            let threads = threads.map_err(|error| Error::Ranks {
+                op: "on_ranks",
+                reason: format!("cannot start a thread: {error}"),
+            })?;
+            let join = |thread: thread::ScopedJoinHandle<_>| {
+                thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+            };
+            threads
+                .into_iter()
+                .map(join)
+                .collect::<Result<_, _>>()
+                .map_err(|message| Error::Panic { message })
+        })
+    }
+
+    /// The devices that could hold `tensor`.
+    pub(crate) fn holders(&self, tensor: &Tensor) -> Devices {
+        let holds = |session: &Session| {
+            session.device().storage_type(tensor.dtype()).is_ok()
+                && tensor.bytes() <= session.device().max_buffer_bytes
+        };
+        Devices(
+            (0..)
+                .zip(self.sessions())
+                .map(|(device, session)| {
+                    u64::from(holds(session) || session.context().owns(tensor)) << device
+                })
+                .sum(),
+        )
     }
 
     pub(crate) fn member(&self, device: usize) -> Result<&Member> {

@@ -30,7 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(feature = "mpi")]
 pub use collective::mpirun;
-pub use collective::{Communicator, Reduction};
+pub use collective::{Communicator, ReduceOp};
 pub use group::{DeviceGroup, Load};
 pub use kiln_launch::Cost;
 pub use sharded::{Shard, Sharded, ShardedMatmul, ShardedSpmv, Shares, Split};

@@ -2,25 +2,41 @@
 //!
 //! **Unproven:** no machine has run this. A group takes it only once [`works`] has seen it give the right values.
 
-use std::sync::Mutex;
+use std::sync::{
+    Mutex, MutexGuard,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use cubecl_runtime::server::ReduceOperation;
 use kiln::{
-    DType, Error, Result, Session, Tensor,
-    cubecl::{client::Client, future::block_on, prelude::Scalar},
+    Context, Error, Result, Session, Tensor,
+    cubecl::{client::Client, future::block_on, ir::ElemType, prelude::Scalar, server::Handle},
 };
-use kiln_launch::{Context, catch_panic};
+use kiln_launch::catch_panic;
 
 use crate::{copy::duplicate, lock};
 
-/// NCCL pairs sends with receives by their order, so there is one copy at a time.
-static COPYING: Mutex<()> = Mutex::new(());
+/// Set by a failed call, which may leave a send that would meet a later receive.
+static BROKEN: AtomicBool = AtomicBool::new(false);
+
+/// NCCL pairs the calls of devices by their order, so there is one copy or sum at a time.
+pub(crate) fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    lock(&TURN)
+}
+
+pub(crate) fn check_unbroken() -> Result<()> {
+    if BROKEN.load(Relaxed) { Err(failed("an earlier call has failed")) } else { Ok(()) }
+}
 
 /// Whether two contexts are on different devices, with a way between them.
 pub(crate) fn joins(a: &Context, b: &Context) -> bool {
     let (a, b) = (a.client(), b.client());
     let (first, second) = (a.service_id(), b.service_id());
-    a.has_device_transport() && first.service == second.service && first.device != second.device
+    a.has_device_transport()
+        && first.service == second.service
+        && first.device != second.device
+        && !BROKEN.load(Relaxed)
 }
 
 /// Whether there are several, and a way between any two.
@@ -41,10 +57,18 @@ pub(crate) fn works(sessions: &[Session]) -> bool {
         got.and_then(|got| got.to_vec::<f32>()).is_ok_and(|got| want.eq(got))
     };
     let sums = || {
-        std::thread::scope(|scope| {
-            let sum = |own| is(upload(own).and_then(|own| all_reduce(&own, sessions)), sessions.len());
-            let ranks: Vec<_> = sessions.iter().map(|own| scope.spawn(move || sum(own))).collect();
-            ranks.into_iter().all(|rank| rank.join().unwrap_or(false))
+        let parts = sessions.iter().map(|session| Buffer::of(&upload(session)?)).collect::<Result<Vec<_>>>();
+        let _turn = turn();
+        parts.is_ok_and(|parts| {
+            std::thread::scope(|scope| {
+                let start = |part: Buffer| scope.spawn(|| is(part.all_reduce(sessions), sessions.len()));
+                parts
+                    .into_iter()
+                    .map(start)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .all(|rank| rank.join().unwrap_or(false))
+            })
         })
     };
     let joined = pairs(sessions).find(|[a, b]| joins(a.context(), b.context()));
@@ -54,36 +78,56 @@ pub(crate) fn works(sessions: &[Session]) -> bool {
 
 /// A row-major copy of `tensor` on `to`.
 pub(crate) fn copy(tensor: &Tensor, to: &Session) -> Result<Tensor> {
-    to.device().storage_type(tensor.dtype())?;
-    let (sent, client) = (whole(tensor, tensor.dtype())?, to.client());
-    let (handle, _turn) = (sent.export()?, lock(&COPYING));
+    // A receive that cannot allocate would leave its send waiting.
+    to.empty(tensor.shape(), tensor.dtype())?;
+    let (Buffer { tensor: sent, handle, .. }, client, _turn) = (Buffer::of(tensor)?, to.client(), turn());
+    check_unbroken()?;
+    // A receive does not wait for the kernels that last used its memory.
+    to.sync()?;
     let received =
         finished(&client, || sent.context().client().to_client(handle, &client, u8::elem_type_native()))?;
     to.import(&received, sent.dtype(), sent.layout())
 }
 
-/// The sum of `tensor` over `sessions`, each of which must make this call on a thread of its own.
-pub(crate) fn all_reduce(tensor: &Tensor, sessions: &[Session]) -> Result<Tensor> {
-    let (sum, client) = (whole(tensor, tensor.dtype())?, tensor.context().client());
-    let (handle, elem) = (sum.export()?, tensor.context().device().storage_type(sum.dtype())?);
-    let devices = sessions.iter().map(|session| session.client().service_id().device).collect();
-    finished(&client, || {
-        client.clone().all_reduce(handle.clone(), handle.clone(), elem, devices, ReduceOperation::Sum);
-        client.sync_collective();
-    })?;
-    client.check([&handle]).map_err(failed)?;
-    Ok(sum)
-}
-
 /// A finished copy that fills its buffer, which is what CubeCL sends.
-fn whole(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    duplicate(tensor, dtype).and_then(|copy| copy.wait().map(|()| copy))
+pub(crate) struct Buffer {
+    tensor: Tensor,
+    handle: Handle,
+    elem: ElemType,
 }
 
-/// Makes `call`, and waits for `client`.
-fn finished<T>(client: &Client, call: impl FnOnce() -> T) -> Result<T> {
-    let value = catch_panic(call).map_err(failed)?;
-    block_on(client.sync()).map_err(failed).map(|()| value)
+impl Buffer {
+    /// All that can fail on one rank alone.
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        let tensor = duplicate(tensor, tensor.dtype())?;
+        tensor.wait()?;
+        Ok(Self {
+            handle: tensor.export()?,
+            elem: tensor.context().device().storage_type(tensor.dtype())?,
+            tensor,
+        })
+    }
+
+    /// Its sum over `sessions`. Each must make this call on a thread of its own, while one has the [`turn`].
+    pub fn all_reduce(self, sessions: &[Session]) -> Result<Tensor> {
+        let (Self { tensor, handle, elem }, devices) =
+            (self, sessions.iter().map(|session| session.client().service_id().device).collect());
+        let client = tensor.context().client();
+        finished(&client, || {
+            client.clone().all_reduce(handle.clone(), handle.clone(), elem, devices, ReduceOperation::Sum);
+            client.sync_collective();
+            handle
+        })?;
+        Ok(tensor)
+    }
+}
+
+/// Makes `call`, and waits until the buffer that it gives is written.
+fn finished(client: &Client, call: impl FnOnce() -> Handle) -> Result<Handle> {
+    let wait = |handle| {
+        block_on(client.sync()).and_then(|()| client.check([&handle])).map(|()| handle).map_err(failed)
+    };
+    catch_panic(call).map_err(failed).and_then(wait).inspect_err(|_| BROKEN.store(true, Relaxed))
 }
 
 fn failed(reason: impl ToString) -> Error {

@@ -22,7 +22,7 @@ pub fn merge_rows<const K: usize>(tensors: [&Tensor; K], keep: usize) -> Result<
 }
 
 /// [`merge_rows`], in place and for any number.
-pub fn merge_views(views: &mut [Cow<'_, Tensor>], keep: usize) -> Result<()> {
+pub(crate) fn merge_views(views: &mut [Cow<'_, Tensor>], keep: usize) -> Result<()> {
     let shape = views[0].shape();
     // The run that is merged so far steps as dimension `inner` does.
     let (mut first, mut len, mut inner) = (shape.len(), 1, 0);

@@ -5,20 +5,29 @@
 #![allow(missing_docs)]
 
 pub mod activation;
+#[doc(hidden)]
 pub mod axis;
+#[doc(hidden)]
 pub mod cpu;
 mod cuda;
+#[doc(hidden)]
 pub mod elementwise;
 pub mod expr;
+#[doc(hidden)]
 pub mod hopper;
 pub mod math;
 pub mod mma;
+#[doc(hidden)]
 pub mod order;
+#[doc(hidden)]
 pub mod random;
 pub mod registers;
+#[doc(hidden)]
 pub mod row;
+#[doc(hidden)]
 pub mod shared;
 pub mod spread;
 pub mod team;
 pub mod tile;
+#[doc(hidden)]
 pub mod window;

@@ -16,6 +16,7 @@ pub fn tile_rows(registers: usize) -> usize {
 
 /// The rows of the tile that gets through `rows` rows soonest, if a step costs as much as `overhead` rows more. It is
 /// one of few sizes, since each is compiled anew.
+#[doc(hidden)]
 pub fn fitting_tile_rows(rows: usize, most: usize, overhead: usize) -> usize {
     let sizes = [most, (4 * most).div_ceil(7), 4, 2, 1].map(|size| size.min(most));
     sizes.into_iter().min_by_key(|size| rows.div_ceil(*size) * (size + overhead)).unwrap_or(most)
@@ -52,6 +53,7 @@ pub fn multiply_add<N: Size>(
 }
 
 /// The vectors of scratch memory that [`transpose()`] works in, for each lane.
+#[doc(hidden)]
 pub const TRANSPOSE_ROOM: usize = 2;
 
 /// Writes the transpose of the `N` vectors at `room` to those from `to` on. It spoils the room.

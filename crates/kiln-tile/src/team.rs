@@ -112,7 +112,7 @@ pub fn share_of<N: Size>(#[comptime] len: usize, #[comptime] team: Team) -> comp
 
 /// The number of units in a cube.
 #[cube]
-pub fn cube_units() -> comptime_type!(usize) {
+pub(crate) fn cube_units() -> comptime_type!(usize) {
     intrinsic!(|scope| {
         let abi = scope.state().entry_func.get_entrypoint_abi(scope.ctx());
         abi.expect("a kernel is an entry point").cube_dim.num_elems() as usize

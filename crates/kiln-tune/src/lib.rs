@@ -1,6 +1,6 @@
 //! Picks the device and the kernel variants by measurement, and counts what runs.
 //!
-//! [`survey`] ranks devices by their [`Figures`]. A [`Tuner`] checks an operator's variants against its
+//! A [`Survey`] ranks devices by their [`Figures`]. A [`Tuner`] checks an operator's variants against its
 //! baseline on scratch data, races those that agree, and keeps the winner in a [`Cache`].
 //! [`PerformanceCounters`] say where the time went.
 

@@ -12,6 +12,7 @@ use crate::{Cache, Figures, Identity, Workload};
 const CLEAR_LEAD: f64 = 0.8;
 
 /// A device that could be opened.
+#[doc(hidden)]
 pub struct Candidate<'a> {
     /// What it is.
     pub identity: Identity,
@@ -23,6 +24,7 @@ pub struct Candidate<'a> {
 
 /// How much a survey finds out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Depth {
     /// It takes the first device that passes, and measures nothing.
     First,
@@ -67,6 +69,7 @@ pub struct Finding {
 
 /// Chooses among `candidates`, which are in the order of preference, and opens the choice. A device that
 /// `self_test` fails on is dropped. The error is a fault in `workload`.
+#[doc(hidden)]
 pub fn survey(
     candidates: &[Candidate],
     self_test: fn(&Context) -> Result<()>,

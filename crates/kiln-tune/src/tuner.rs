@@ -59,6 +59,7 @@ struct Inner {
 
 impl Tuner {
     /// A tuner for the device `identity`, which starts from what `cache` holds.
+    #[doc(hidden)]
     pub fn new(identity: Identity, policy: Policy, cache: Cache) -> Self {
         let (entries, refusals, slots, tally) = Default::default();
         let mut inner =

@@ -30,8 +30,8 @@ pub use backend::Backend;
 pub use cubecl;
 pub use half::{bf16, f16};
 pub use kiln_launch::{
-    Case, DType, Device, Element, Error, Event, KernelHandle, Layout, Op, Output, Outputs, Recording, Result,
-    Tensor,
+    Case, Context, DType, Device, DeviceKind, Element, Error, Event, Fill, KernelHandle, Layout, Op, Output,
+    Outputs, Plan, Recording, Result, Tensor,
 };
 pub use kiln_sparse as sparse;
 pub use kiln_tune as tune;

@@ -30,8 +30,15 @@ pub struct Session {
 impl Session {
     /// Opens the first device of `backend`. With no GPU, wgpu takes a software adapter.
     pub fn open(backend: Backend) -> Result<Self> {
-        let (policy, first) = (Policy::from_env()?, devices::list(backend)?.swap_remove(0));
-        Self::new((first.open)()?, first.identity, policy, Cache::from_env())
+        Self::open_nth(backend, 0)
+    }
+
+    /// Opens device number `n` of `backend`, counting round. So the processes of a machine can each take their own.
+    pub fn open_nth(backend: Backend, n: usize) -> Result<Self> {
+        let (policy, mut found) = (Policy::from_env()?, devices::list(backend)?);
+        let real = found.iter().take_while(|candidate| !candidate.software).count();
+        let chosen = found.swap_remove(n % real.max(1));
+        Self::new((chosen.open)()?, chosen.identity, policy, Cache::from_env())
     }
 
     /// Opens the backend called `name`, or for `auto` the best one.

@@ -175,7 +175,7 @@ impl Loader<'_> {
         let width = share.intermediate.len();
         let gate_up = if gate.is_like(&up) {
             gate.append(up);
-            GateUp::Fused(self.upload(gate, &[2, width], 0)?)
+            GateUp::Fused(Box::new(self.upload(gate, &[2, width], 0)?))
         } else {
             GateUp::Apart(Box::new([self.upload(gate, &[width], 0)?, self.upload(up, &[width], 0)?]))
         };

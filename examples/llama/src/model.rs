@@ -52,7 +52,7 @@ pub(crate) struct Projection {
 
 /// The two parts of a gated unit.
 pub(crate) enum GateUp {
-    Fused(Projection),
+    Fused(Box<Projection>),
     /// They differ in their encodings.
     Apart(Box<[Projection; 2]>),
 }
@@ -68,7 +68,7 @@ impl Model {
         let Config { layers, hidden, intermediate, heads, key_heads, head_dim, vocabulary, .. } = self.config;
         let projections = self.layers.iter().flat_map(|layer| {
             let gate_up = match &layer.gate_up {
-                GateUp::Fused(both) => std::slice::from_ref(both),
+                GateUp::Fused(both) => std::slice::from_ref(&**both),
                 GateUp::Apart(both) => &both[..],
             };
             layer.qkv.iter().chain(gate_up).chain([&layer.output, &layer.down])

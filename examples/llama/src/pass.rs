@@ -10,7 +10,7 @@ use kiln::{
         Precision, RmsNorm, Rope,
     },
 };
-use kiln_multi::{Communicator, Reduction};
+use kiln_multi::{Communicator, ReduceOp};
 
 use crate::{
     Config, Model,
@@ -65,7 +65,7 @@ impl Pass {
     pub fn run(&mut self, ranks: Option<&Communicator>) -> Result<()> {
         for (recording, sum) in &mut self.parts {
             recording.replay()?;
-            ranks.map_or(Ok(()), |ranks| ranks.all_reduce(sum, Reduction::Sum))?;
+            ranks.map_or(Ok(()), |ranks| ranks.all_reduce(sum, ReduceOp::Sum))?;
         }
         self.rest.replay()
     }

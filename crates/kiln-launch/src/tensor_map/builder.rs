@@ -11,6 +11,7 @@ use crate::{Check, Error, Launch, MAX_NARROW, MAX_RANK, Result, Tensor};
 
 /// How a map's boxes may travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Transfer {
     /// By TMA if the device has it and the layout allows, and else by the copy.
     #[default]

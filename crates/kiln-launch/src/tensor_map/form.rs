@@ -10,6 +10,7 @@ pub(super) const CHUNK: usize = 16;
 /// A pattern in which the 16-byte chunks of a tile are exchanged, so that those of a column lie in
 /// different banks. It is named after the row that it suits, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Swizzle {
     /// Row-major order.
     #[default]
@@ -29,6 +30,7 @@ impl Swizzle {
     }
 
     /// The bytes after which the pattern repeats, to which a tile must be aligned.
+    #[doc(hidden)]
     pub fn period(self) -> usize {
         8 * self.span()
     }

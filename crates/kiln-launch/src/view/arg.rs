@@ -68,6 +68,7 @@ impl ViewArg {
     }
 
     /// The same view, for a kernel that also adds `distance` to the start of a row.
+    #[doc(hidden)]
     pub fn also_shifted_by(self, distance: usize) -> Self {
         match self.access {
             Access::Aligned(lanes) if !distance.is_multiple_of(lanes) => self.scalar(),

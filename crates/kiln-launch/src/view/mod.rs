@@ -76,11 +76,6 @@ impl<E: Numeric> View<E> {
         &self.data
     }
 
-    /// Whether the elements of a row are apart from each other.
-    pub fn is_strided(&self) -> comptime_type!(bool) {
-        comptime!(matches!(self.access, Access::Strided | Access::Repeated))
-    }
-
     /// One element, as `T`. The view must have been made [`scalar`](ViewArg::scalar).
     pub fn get<T: Numeric>(&self, row: usize, col: usize) -> T {
         let value = Vector::<E, Const<1>>::new(self.data[self.address(row, col)]);

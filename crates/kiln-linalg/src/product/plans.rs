@@ -183,7 +183,7 @@ impl Problem {
             let plan = |(transfer, split)| mma::plan(self, device, blocks, transfer, split);
             match blocks.fragment.input {
                 MmaInput::F16 | MmaInput::BF16 => plans.extend(ways(blocks.tiles(self)).map(plan)),
-                MmaInput::TF32 | MmaInput::I8 => plans.push(plan((Transfer::Copy, Split::WHOLE))),
+                _ => plans.push(plan((Transfer::Copy, Split::WHOLE))),
             }
         }
         if !self.is_exact() {

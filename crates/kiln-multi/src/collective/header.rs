@@ -4,12 +4,12 @@ use std::fmt;
 
 use kiln::{Error, Result};
 
-use super::Reduction;
+use super::ReduceOp;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Call {
-    AllReduce(Reduction),
-    ReduceScatter(Reduction),
+    AllReduce(ReduceOp),
+    ReduceScatter(ReduceOp),
     AllGather,
     Broadcast(usize),
     Barrier,

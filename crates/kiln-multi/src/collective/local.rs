@@ -11,6 +11,7 @@ use super::{
     header::{Call, Header, agree},
 };
 use crate::{
+    DeviceGroup,
     copy::{Parcel, Route},
     lock, nccl,
 };
@@ -23,6 +24,7 @@ struct Board {
     state: Mutex<State>,
     changed: Condvar,
     sessions: Vec<Session>,
+    uploads: Vec<Session>,
     route: Route,
     has_nccl: bool,
 }
@@ -39,12 +41,20 @@ struct Local {
     rank: usize,
 }
 
-pub(crate) fn among(sessions: &[Session], route: Route) -> Vec<Communicator> {
-    let size = sessions.len();
+pub(crate) fn among(DeviceGroup { members, route }: &DeviceGroup) -> Vec<Communicator> {
+    let (sessions, uploads): (Vec<_>, _) =
+        members.iter().map(|member| (member.session.clone(), member.uploads.clone())).unzip();
+    let (size, route) = (sessions.len(), *route);
     let state = Mutex::new(State { posts: vec![None; size], answers: vec![None; size], left: None });
-    let has_nccl = route == Route::Direct && nccl::joins_all(sessions);
-    let board =
-        Arc::new(Board { state, changed: Condvar::new(), sessions: sessions.to_vec(), route, has_nccl });
+    let has_nccl = route == Route::Direct && nccl::joins_all(&sessions);
+    let board = Arc::new(Board {
+        state,
+        changed: Condvar::new(),
+        sessions: sessions.clone(),
+        uploads,
+        route,
+        has_nccl,
+    });
     let communicator = |(rank, session): (usize, &Session)| {
         let link = Mutex::new(Box::new(Local { board: board.clone(), rank }) as _);
         Communicator { session: session.clone(), rank, size, link }
@@ -120,8 +130,9 @@ impl Turn<'_> {
         };
         let ((), posts) = self.meet(input.and_then(pack))?;
         let parcels = posts.iter().filter_map(|(_, parcels)| parcels[self.rank].as_ref());
-        let pieces =
-            parcels.map(|parcel| parcel.deliver(session, self.board.route)).collect::<Result<Vec<_>>>();
+        let pieces = parcels
+            .map(|parcel| parcel.deliver(&self.board.uploads[self.rank], self.board.route))
+            .collect::<Result<Vec<_>>>();
         Ok(pieces.and_then(|pieces| join(session, &pieces)))
     }
 
@@ -150,8 +161,10 @@ impl Link for Local {
         let result = match call {
             Call::Barrier => input,
             Call::AllReduce(_) if self.board.has_nccl => {
-                let input = turn.confirm(input.and_then(|input| input.wait().map(|()| input)))?;
-                if input.numel() == 0 { Ok(input) } else { nccl::all_reduce(&input, &self.board.sessions) }
+                let buffer = turn.confirm(input.and_then(|input| nccl::Buffer::of(&input)))?;
+                let _held = (self.rank == 0).then(nccl::turn);
+                turn.confirm(nccl::check_unbroken())?;
+                return turn.confirm(buffer.all_reduce(&self.board.sessions));
             }
             Call::AllReduce(_) => {
                 let flat = input.clone().and_then(|input| input.reshape([input.numel()]));

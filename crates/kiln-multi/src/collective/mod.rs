@@ -28,7 +28,7 @@ const SUMMED: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64, DTyp
 /// How the ranks' tensors are combined. Half types are combined in `f32`, and rounded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Reduction {
+pub enum ReduceOp {
     /// Their sum. Integers wrap.
     Sum,
     /// Their mean, for floats.
@@ -70,13 +70,13 @@ impl Communicator {
     }
 
     /// Replaces `tensor` with the combination of all ranks'.
-    pub fn all_reduce(&self, tensor: &Tensor, reduction: Reduction) -> Result<()> {
+    pub fn all_reduce(&self, tensor: &Tensor, reduction: ReduceOp) -> Result<()> {
         let sum = self.exchange(Call::AllReduce(reduction), tensor)?;
         self.finish(&sum, reduction, tensor)
     }
 
     /// Combines all ranks' tensors, cuts that evenly along its first dimension, and gives this rank's part.
-    pub fn reduce_scatter(&self, tensor: &Tensor, reduction: Reduction) -> Result<Tensor> {
+    pub fn reduce_scatter(&self, tensor: &Tensor, reduction: ReduceOp) -> Result<Tensor> {
         let sum = self.exchange(Call::ReduceScatter(reduction), tensor)?;
         self.finish(&sum, reduction, &sum)?;
         dense(&sum, tensor.dtype())
@@ -90,7 +90,7 @@ impl Communicator {
     /// Replaces `tensor` with that of the rank `root`.
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<()> {
         let got = self.exchange(Call::Broadcast(root), tensor)?;
-        if self.rank == root { Ok(()) } else { self.finish(&got, Reduction::Sum, tensor) }
+        if self.rank == root { Ok(()) } else { self.finish(&got, ReduceOp::Sum, tensor) }
     }
 
     /// Waits until every rank's session has run what it has queued.
@@ -127,18 +127,16 @@ impl Communicator {
         let (Call::AllReduce(reduction) | Call::ReduceScatter(reduction)) = call else {
             return dense(tensor, tensor.dtype());
         };
-        check.dtype("tensor", tensor, if reduction == Reduction::Mean { &SUMMED[..4] } else { SUMMED })?;
+        check.dtype("tensor", tensor, if reduction == ReduceOp::Mean { &SUMMED[..4] } else { SUMMED })?;
         dense(tensor, widened(tensor.dtype()))
     }
 
     /// Writes what a link gave to `out`.
-    fn finish(&self, got: &Tensor, reduction: Reduction, out: &Tensor) -> Result<()> {
+    fn finish(&self, got: &Tensor, reduction: ReduceOp, out: &Tensor) -> Result<()> {
         match reduction {
-            Reduction::Mean => {
-                self.session.run_into(&Map::like(Expr::from(got) / self.size as f64, out), out)
-            }
-            Reduction::Sum if got.is(out) => Ok(()),
-            Reduction::Sum => self.session.copy_into(got, out),
+            ReduceOp::Mean => self.session.run_into(&Map::like(Expr::from(got) / self.size as f64, out), out),
+            ReduceOp::Sum if got.is(out) => Ok(()),
+            ReduceOp::Sum => self.session.copy_into(got, out),
         }
     }
 }

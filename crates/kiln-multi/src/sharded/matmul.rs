@@ -13,6 +13,7 @@ const CHECK: Check = Check("sharded_matmul");
 
 /// Where the product of `a`, which is `[m, k]`, and `b`, which is `[k, n]`, is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Split {
     /// Along `m`: a device holds all of `b`, and gets some rows of `a`.
     Rows,
@@ -50,7 +51,13 @@ impl<'a> ShardedMatmul<'a> {
             flops: rows.saturating_mul(2 * b.numel()),
             bytes: left.saturating_add(out).saturating_add(b.bytes()),
         };
-        let job = Job { home: group.home(CHECK.0, "b", b)?, cost, whole_bytes, split_bytes };
+        let job = Job {
+            home: group.home(CHECK.0, "b", b)?,
+            holders: group.holders(b),
+            cost,
+            whole_bytes,
+            split_bytes,
+        };
         Self::with_shares(group, b, split, Shares::of(group, &job)?)
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use kiln::Result;
 use kiln_launch::{Check, Cost};
 
-use crate::{DeviceGroup, speed::Speeds};
+use crate::{DeviceGroup, group::Devices, speed::Speeds};
 
 const CHECK: Check = Check("shares");
 
@@ -19,6 +19,8 @@ pub struct Shares(Vec<f64>);
 /// A job that starts and ends on one device.
 pub(super) struct Job {
     pub home: usize,
+    /// Those that can take part. `home` is one.
+    pub holders: Devices,
     pub cost: Cost,
     /// The bytes that travel to or from each other device that takes part...
     pub whole_bytes: usize,
@@ -47,12 +49,12 @@ impl Shares {
 
     /// The shares with which the devices finish work of this `cost` together, if their data are there already.
     pub fn measured(group: &DeviceGroup, cost: Cost) -> Result<Self> {
-        Self::balanced(group, |speeds, device| estimate(speeds, device, cost))
+        Self::balanced(group, Devices::ALL, |speeds, device| estimate(speeds, device, cost))
     }
 
     /// The same for `job`, with its copies.
     pub(super) fn of(group: &DeviceGroup, job: &Job) -> Result<Self> {
-        Self::balanced(group, |speeds, device| {
+        Self::balanced(group, job.holders, |speeds, device| {
             let (Estimate { fixed, whole, .. }, copy) =
                 (estimate(speeds, device, job.cost), |bytes| speeds.copy(job.home, device, bytes));
             Estimate {
@@ -63,9 +65,16 @@ impl Shares {
         })
     }
 
-    fn balanced(group: &DeviceGroup, estimate: impl Fn(&Speeds, usize) -> Estimate) -> Result<Self> {
+    fn balanced(
+        group: &DeviceGroup,
+        holders: Devices,
+        estimate: impl Fn(&Speeds, usize) -> Estimate,
+    ) -> Result<Self> {
         let (speeds, mut weights) = (Speeds::of(group, true)?, vec![0.0; group.members.len()]);
-        let mut able: Vec<_> = (0..weights.len()).map(|device| estimate(&speeds, device)).collect();
+        let mut able: Vec<_> = (0..weights.len())
+            .filter(|&device| holders.has(device))
+            .map(|device| estimate(&speeds, device))
+            .collect();
         // Of those on one processor, any second would take its time from the fastest.
         able.sort_by(|a, b| (a.fixed + a.whole).total_cmp(&(b.fixed + b.whole)));
         let (best, mut taken) = (able[0], vec![false; weights.len()]);

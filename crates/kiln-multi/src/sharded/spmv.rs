@@ -43,7 +43,13 @@ impl<'a> ShardedSpmv<'a> {
             (a.shape().map(|len| len * a.values().dtype().size()), a.pattern().entries());
         let cost =
             Cost { flops: 2 * entries, bytes: a.values().bytes() + a.pattern().col_idx().bytes() + x + out };
-        let job = Job { home: group.home(CHECK.0, "a", a.values())?, cost, whole_bytes: x, split_bytes: out };
+        let job = Job {
+            home: group.home(CHECK.0, "a", a.values())?,
+            holders: group.holders(a.values()),
+            cost,
+            whole_bytes: x,
+            split_bytes: out,
+        };
         Self::with_shares(group, a, Shares::of(group, &job)?)
     }
 

@@ -177,7 +177,7 @@ impl DeviceGroup {
         }
         let order = order::sorted(&nodes)?;
         let speeds = Speeds::of(self, nodes.iter().any(|node| node.device.is_none()))?;
-        let plan = plan::place(&nodes, &order, &speeds);
+        let plan = plan::place(self, &nodes, &order, &speeds);
         Ok(Results { graph: id, values: run::run(self, &plan, &nodes, works)?, devices: plan.devices })
     }
 }

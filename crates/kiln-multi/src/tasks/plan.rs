@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use kiln_launch::Cost;
 
 use super::Node;
-use crate::speed::Speeds;
+use crate::{DeviceGroup, group::Devices, speed::Speeds};
 
 /// What each device is to do. A *slot* holds a tensor on one device: first each task's result, and then each copy.
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Plan {
     }
 }
 
-pub(super) fn place(nodes: &[Node], order: &[usize], speeds: &Speeds) -> Plan {
+pub(super) fn place(group: &DeviceGroup, nodes: &[Node], order: &[usize], speeds: &Speeds) -> Plan {
     let count = speeds.processors.len();
     let lists = vec![Vec::new(); count];
     let mut plan =
@@ -39,7 +39,7 @@ pub(super) fn place(nodes: &[Node], order: &[usize], speeds: &Speeds) -> Plan {
     // When each slot is filled, each processor is free, and each device has had its copies.
     let (mut filled, mut free, mut received) =
         (vec![0.0; nodes.len()], vec![0.0; count], vec![0.0f64; count]);
-    let mut sizes = vec![0; nodes.len()];
+    let (mut sizes, mut holders) = (vec![0; nodes.len()], vec![Devices::ALL; nodes.len()]);
     for &task in order {
         let node = &nodes[task];
         let inputs = || node.inputs.iter().map(|input| input.index);
@@ -75,8 +75,13 @@ pub(super) fn place(nodes: &[Node], order: &[usize], speeds: &Speeds) -> Plan {
             }
             (device, start + if node.given.is_some() { 0.0 } else { speeds.work(device, cost) })
         };
-        let choices = node.device.map_or(0..count, |device| device..device + 1);
-        let (device, end) = choices.map(finish).min_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+        // It does not go to a device that lacks the type of a graph's input behind it, or the room.
+        let own = node.given.as_ref().map_or(Devices::ALL, |given| group.holders(given));
+        holders[task] = inputs().map(|input| holders[input]).fold(own, Devices::and);
+        let choices =
+            (0..count).filter(|&device| node.device.map_or(holders[task].has(device), |own| own == device));
+        let (device, end) =
+            choices.map(finish).min_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_else(|| finish(0));
 
         for input in inputs() {
             if plan.devices[input] != device && !plan.copied.contains_key(&[input, device]) {

@@ -37,22 +37,17 @@ pub(super) fn run(
     thread::scope(|scope| {
         let (own, builder) = (lists.next(), |name: &str| thread::Builder::new().name(name.into()));
         let copiers = (0..plan.copies.len()).filter(|&device| !plan.copies[device].is_empty());
-        let copiers = copiers.map(|device| {
-            builder("kiln-copies").spawn_scoped(scope, move || {
-                run.bring(device);
-                Ok(())
-            })
-        });
+        let copiers =
+            copiers.map(|device| builder("kiln-copies").spawn_scoped(scope, move || run.bring(device)));
         let workers = lists
             .map(|(device, list)| builder("kiln-tasks").spawn_scoped(scope, move || run.work(device, list)));
-        let threads: Vec<_> = copiers.chain(workers).collect::<Result<_, _>>().map_err(|error| {
-            run.abandon(Error::Device { op: CHECK.0, reason: format!("cannot start a thread: {error}") })
-        })?;
-        let own = own.map_or(Ok(()), |(device, list)| run.work(device, list));
-        let join = |thread: thread::ScopedJoinHandle<_>| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        threads.into_iter().map(join).fold(own, Result::and)
+        if let Some(error) = copiers.chain(workers).find_map(|thread| thread.err()) {
+            return Err(
+                run.abandon(Error::Device { op: CHECK.0, reason: format!("cannot start a thread: {error}") })
+            );
+        }
+        own.into_iter().for_each(|(device, list)| run.work(device, list));
+        Ok(())
     })?;
     Ok(run.slots[..nodes.len()].iter().map(Slot::read).collect())
 }
@@ -81,7 +76,7 @@ impl<'a> Run<'a> {
     }
 
     /// Runs the tasks of `device`.
-    fn work(&self, device: usize, list: Vec<(usize, Work)>) -> Result<()> {
+    fn work(&self, device: usize, list: Vec<(usize, Work)>) {
         let (member, start) = (&self.group.members[device], Instant::now());
         let (session, mut idle, mut count) = (&member.session, Duration::ZERO, 0);
         for (task, work) in list {
@@ -113,10 +108,11 @@ impl<'a> Run<'a> {
             }
             self.slots[task].fill(result);
         }
-        let (outcome, mut load) = (session.sync(), lock(&member.load));
+        // A failure of the device shows on its own results, and spares the others'.
+        let _ = session.sync();
+        let mut load = lock(&member.load);
         load.tasks += count;
         load.busy += start.elapsed().saturating_sub(idle);
-        outcome
     }
 
     /// Copies to `device` what its tasks read, each as soon as it is there.

@@ -5,7 +5,7 @@ use kiln::{DType, Tensor};
 use super::{group, numbers, refused, spoilt};
 use crate::{
     Communicator,
-    Reduction::{Mean, Sum},
+    ReduceOp::{Mean, Sum},
 };
 
 fn upload(rank: &Communicator, values: &[f64], shape: &[usize], dtype: DType) -> Tensor {
@@ -89,22 +89,28 @@ pub fn a_rank_that_leaves_fails_the_others(rank: Communicator) {
     }
 }
 
-fn on_threads(ranks: Vec<Communicator>, work: impl Fn(Communicator) + Sync) {
-    std::thread::scope(|scope| ranks.into_iter().for_each(|rank| _ = scope.spawn(|| work(rank))));
-}
-
 #[test]
 fn devices_of_different_backends_are_ranks() {
-    on_threads(group().communicators(), |rank| {
+    let work = |rank: Communicator| {
         every_collective_gives_its_values(&rank);
         half_types_are_reduced_in_f32(&rank);
         a_clash_is_an_error_on_all_ranks_and_they_go_on(&rank);
         a_rank_that_leaves_fails_the_others(rank);
-    });
+    };
+    group().on_ranks(work).unwrap();
 }
 
 #[test]
 fn one_device_alone_is_a_rank() {
     let alone = crate::DeviceGroup::new([super::SESSIONS[0].clone()]).unwrap();
-    on_threads(alone.communicators(), |rank| every_collective_gives_its_values(&rank));
+    alone.on_ranks(|rank| every_collective_gives_its_values(&rank)).unwrap();
+}
+
+#[test]
+fn a_rank_that_panics_is_an_error_and_holds_up_no_other() {
+    let work = |rank: Communicator| {
+        assert_ne!(rank.rank(), 2, "on purpose");
+        refused(rank.barrier(), "rank 2 has left");
+    };
+    refused(group().on_ranks(work), "on purpose");
 }

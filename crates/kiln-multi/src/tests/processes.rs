@@ -14,7 +14,7 @@ mod linked {
     use kiln::Session;
 
     use crate::{
-        Communicator, Reduction, mpirun,
+        Communicator, ReduceOp, mpirun,
         tests::{collectives::*, refused},
     };
 
@@ -60,7 +60,7 @@ mod linked {
             if rank.rank() == 1 {
                 std::process::abort();
             }
-            return rank.all_reduce(&rank.session().tensor(&[1.0f32], [1]).unwrap(), Reduction::Sum).unwrap();
+            return rank.all_reduce(&rank.session().tensor(&[1.0f32], [1]).unwrap(), ReduceOp::Sum).unwrap();
         }
         let Output { status, stderr, stdout } = start("a_dead_rank_ends_the_job_with_an_error", 2);
         let text = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();

@@ -56,6 +56,21 @@ fn a_task_stays_with_its_input_unless_the_copy_pays() {
 }
 
 #[test]
+fn work_stays_off_a_faster_device_that_cannot_hold_it() {
+    let (group, mut graph) = (pretending([1.0, 1.0, 1e6]), Graph::new());
+    let [own, other] = [0, 2].map(|device| SESSIONS[device].device().max_buffer_bytes);
+    if own <= other {
+        return kiln_check::say("NOT RUN: placing what a device cannot hold; no device has smaller buffers");
+    }
+    let large =
+        SESSIONS[0].empty([1, 1], DType::F32).unwrap().broadcast_to([other / 4 / 1024 + 1, 1024]).unwrap();
+    let (input, cost) = (graph.input(&large), Cost { flops: 1 << 50, bytes: 0 });
+    let first = graph.add(Task::new([input], one).cost(cost));
+    let second = graph.add(Task::new([first], one).cost(cost));
+    assert_eq!(group.run(graph).unwrap().device(second), Ok(0));
+}
+
+#[test]
 fn a_priority_goes_first_with_all_that_it_needs() {
     let (log, mut graph) = (&Mutex::new(String::new()), Graph::new());
     let task = |name: char, inputs: Vec<TaskId>| {

@@ -18,6 +18,7 @@ use crate::named;
 
 /// Which features [`Rope`] turns together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pairing {
     /// Feature `i` with feature `i + pairs`, as in Hugging Face's Llama.
     #[default]

@@ -5,6 +5,7 @@ use crate::MAX_SIZE;
 
 /// How a matrix's two triangles are related.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Symmetry {
     /// In no stated way.
     General,

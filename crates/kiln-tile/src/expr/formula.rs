@@ -17,6 +17,7 @@ pub const MAX_STEPS: usize = 256;
 pub const MAX_TENSORS: usize = 12;
 
 /// The names of an operator's tensors, where it takes any number.
+#[doc(hidden)]
 pub const NUMBERED: [&str; 32] = [
     "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
     "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30",
@@ -39,6 +40,7 @@ pub(super) enum Step {
 
 /// What a kernel is compiled for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[doc(hidden)]
 pub struct Program {
     pub(super) steps: Arc<[Step]>,
     /// The steps that are results.
@@ -131,6 +133,7 @@ impl Formula {
     }
 
     /// That of `function(a, b)`, with no graph to walk.
+    #[doc(hidden)]
     pub fn binary(function: Binary, a: &Tensor, b: &Tensor) -> Self {
         let steps = [Step::Tensor(0), Step::Tensor(1), Step::Binary(function, 0, 1)];
         let program = Program { steps: steps.into(), roots: [2].into() };
@@ -138,6 +141,7 @@ impl Formula {
     }
 
     /// Its steps, without its arguments.
+    #[doc(hidden)]
     pub fn program(&self) -> &Program {
         &self.program
     }
@@ -162,6 +166,7 @@ impl Formula {
     }
 
     /// Refuses [`Expr::product`] unless there is a `product`, and positions unless there are `positions`.
+    #[doc(hidden)]
     pub fn check_leaves(&self, check: Check, product: bool, positions: bool) -> Result<()> {
         let has = |wanted: fn(&Step) -> bool| self.program.steps.iter().any(wanted);
         check.argument(product || !has(|step| *step == Step::Product), || {
@@ -240,6 +245,7 @@ impl Formula {
     }
 
     /// Whether the first result is always 0 or 1, and so by default a bool.
+    #[doc(hidden)]
     pub fn is_truth(&self) -> bool {
         let mut truths = Vec::new();
         for step in self.program.steps.iter() {
@@ -255,6 +261,7 @@ impl Formula {
     }
 
     /// Two words for each constant.
+    #[doc(hidden)]
     pub fn words(&self, arithmetic: DType) -> impl Iterator<Item = u32> {
         let of =
             move |&(constant, seed)| bits(constant, if seed { DType::I64 } else { arithmetic }).unwrap_or(0);

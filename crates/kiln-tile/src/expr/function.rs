@@ -86,6 +86,7 @@ impl Unary {
     }
 
     /// The slope at `x`, by a central difference, so that it shares nothing with [`Expr::backward`](super::Expr::backward).
+    #[doc(hidden)]
     pub fn reference_slope(self, x: f64) -> f64 {
         let step = if self.reference(-1.0).is_nan() { 1e-6 * x } else { 1e-5 };
         match self {
@@ -98,6 +99,7 @@ impl Unary {
 
 impl Activation {
     /// The same function in an expression, unless it is the identity.
+    #[doc(hidden)]
     pub fn unary(self) -> Option<Unary> {
         match self {
             Self::Identity => None,

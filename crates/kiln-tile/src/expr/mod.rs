@@ -17,7 +17,9 @@ use std::{
 
 pub use formula::{Formula, MAX_STEPS, MAX_TENSORS, NUMBERED, Program};
 pub use function::{Binary, Unary};
-pub use kernel::{Fused, FusedLaunch, Sweep, SweepLaunch, map, map_all, map_kernel};
+pub use kernel::{Fused, FusedLaunch, map};
+#[doc(hidden)]
+pub use kernel::{Sweep, SweepLaunch, map_all, map_kernel};
 use kiln_launch::Tensor;
 pub use math::{log, tanh};
 
@@ -111,6 +113,7 @@ impl Expr {
 
     /// The same steps with `product` for [`Expr::product`], and each tensor through `view`. It must have passed
     /// [`Formula::check`].
+    #[doc(hidden)]
     pub fn rebuild(
         &self,
         product: &Expr,

@@ -10,6 +10,7 @@ use super::{Binary, Expr, Unary};
 impl Expr {
     /// Reads postfix words, as in `a b mul 0.5 add gelu`. A word is a function, `where`, a number, `product`,
     /// `position`, `uniform:SEED`, `normal:SEED`, or else the name of a tensor, which is taken from `args`.
+    #[doc(hidden)]
     pub fn from_postfix(text: &str, args: &mut Args) -> Result<Self> {
         let (mut stack, mut tensors) = (Vec::<Expr>::new(), BTreeMap::new());
         let unbalanced =

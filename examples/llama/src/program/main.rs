@@ -8,7 +8,7 @@ mod ranks;
 use std::{fs::File, path::PathBuf, process::ExitCode, time::Instant};
 
 use answers::{Prompts, print};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use kiln::{Session, tune::Timing};
 use kiln_llama::{Batch, Config, Generation, Model, Source, Text};
@@ -33,14 +33,20 @@ fn main() -> ExitCode {
 fn run(options: &Options, start: Instant) -> Result<()> {
     // Whatever can be refused is refused before the weights are downloaded.
     let (arithmetic, sampling) = (options.arithmetic()?, options.sampling()?);
-    let file =
-        options.batch.as_ref().or(options.perplexity.as_ref()).map(|path| read_text(path)).transpose()?;
+    let path = options.batch.as_ref().or(options.perplexity.as_ref());
+    if let (Some(path), Some(_)) = (path.filter(|path| path.exists() && !path.is_file()), options.ranks) {
+        bail!("{} is no plain file, so the ranks cannot each read it", path.display());
+    }
+    let file = path.map(|path| read_text(path)).transpose()?;
     let texts: Vec<&str> = match (&file, &options.batch) {
         (Some(file), Some(_)) => file.lines().filter(|line| !line.trim().is_empty()).collect(),
         (file, _) => vec![file.as_ref().unwrap_or(&options.prompt)],
     };
     ensure!(!texts.is_empty(), "the batch has no prompt");
-    let session = Session::named(&options.backend)?;
+    let session = match options.ranks {
+        Some(_) => ranks::open(&options.backend)?,
+        None => Session::named(&options.backend)?,
+    };
     let ranks = options.ranks.map(|count| ranks::join(&session, count)).transpose()?.flatten();
     let is_first = ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0);
     let source = Source::open(&options.model)?;

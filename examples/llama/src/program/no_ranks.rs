@@ -6,10 +6,16 @@ use anyhow::{Result, bail};
 use kiln::Session;
 use kiln_multi::Communicator;
 
-pub fn join(_: &Session, count: NonZeroUsize) -> Result<Option<Communicator>> {
-    start(count).map(|()| None)
+const ABSENT: &str = "--ranks needs a build with the feature `mpi`";
+
+pub fn open(_: &str) -> Result<Session> {
+    bail!(ABSENT)
+}
+
+pub fn join(_: &Session, _: NonZeroUsize) -> Result<Option<Communicator>> {
+    bail!(ABSENT)
 }
 
 pub fn start(_: NonZeroUsize) -> Result<()> {
-    bail!("--ranks needs a build with the feature `mpi`")
+    bail!(ABSENT)
 }

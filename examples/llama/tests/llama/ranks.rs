@@ -29,11 +29,7 @@ fn on_devices(
         let tokens = (0..6).map(|_| Ok(generation.advance()?[0].id)).collect::<anyhow::Result<_>>()?;
         Ok((tokens, model.size().bytes))
     };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            group.communicators().into_iter().map(|rank| scope.spawn(move || answer(rank))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
+    group.on_ranks(answer).unwrap()
 }
 
 #[test]
@@ -67,6 +63,10 @@ fn two_and_three_processes_give_the_tokens_of_one() {
         assert_eq!(crate::report(&mut program(ranks))["tokens"], json!(tiny.greedy(&[3, 1, 4], 8)));
     }
     refused(&mut program("4"), &["3 key heads", "not 4"]);
+    refused(&mut tiny.program(&["--ranks", "2", "--batch", "/dev/null"]), &["no plain file"]);
+    let colon =
+        crate::report(&mut tiny.program(&["--raw", "--prompt", ":", "--tokens", "2", "--ranks", "2"]));
+    assert_eq!(colon["tokens"], json!(tiny.greedy(&[0], 2)));
     // Each rank has a seed of its own, and follows the first.
     assert_eq!(
         crate::report(program("2").args(["--temperature", "5"]))["tokens"].as_array().unwrap().len(),
