@@ -2,6 +2,7 @@
 
 // CubeCL's macros generate public items without docs.
 #![allow(missing_docs)]
+#![allow(clippy::needless_range_loop, reason = "kernels have no iterator adapters")]
 
 mod any;
 mod arg;
@@ -56,7 +57,6 @@ pub struct View<E: Numeric> {
 }
 
 #[cube]
-#[allow(clippy::needless_range_loop, reason = "kernels have no iterator adapters")]
 impl<E: Numeric> View<E> {
     /// Where row or matrix number `index` starts.
     pub fn start(&self, index: usize) -> usize {
