@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use kiln::{DType, Output, Result, Session, Tensor, ops::Cast};
+use kiln::{
+    DType, Output, Result, Session, Tensor,
+    ops::{Cast, Concat},
+};
 use kiln_launch::DeviceKind;
 
 use crate::nccl;
@@ -65,6 +68,16 @@ pub(crate) fn dense(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
 /// A row-major copy of `tensor` on its own device.
 pub(crate) fn duplicate(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     tensor.context().run(&Cast::new(tensor, dtype), None, None)
+}
+
+/// `parts` joined along `dim`, though a group has more devices than one [`Concat`] takes tensors.
+pub(crate) fn joined(session: &Session, parts: &[Tensor], dim: isize) -> Result<Tensor> {
+    const MOST: usize = 32;
+    let join = |parts: &[Tensor]| session.run(&Concat::new(parts, dim));
+    if parts.len() <= MOST {
+        return join(parts);
+    }
+    join(&parts.chunks(MOST).map(join).collect::<Result<Vec<_>>>()?)
 }
 
 /// The type in which partial sums of `dtype` travel.

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use kiln::{Result, Session, Tensor, ops::Concat};
+use kiln::{Result, Session, Tensor};
 
 use super::{
     Communicator, Link,
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     DeviceGroup,
-    copy::{Parcel, Route},
+    copy::{Parcel, Route, joined},
     lock, nccl,
 };
 
@@ -147,11 +147,7 @@ impl Turn<'_> {
     }
 
     fn gather(&self, input: Result<Tensor>) -> Result<Result<Tensor>> {
-        self.swap(
-            input,
-            |input, _| Ok(Some(input.clone())),
-            |session, pieces| session.run(&Concat::new(pieces, 0)),
-        )
+        self.swap(input, |input, _| Ok(Some(input.clone())), |session, pieces| joined(session, pieces, 0))
     }
 }
 

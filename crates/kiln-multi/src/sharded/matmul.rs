@@ -1,12 +1,12 @@
 //! A matrix product over several devices.
 
-use kiln::{DType, Result, Session, Tensor, ops::Concat};
+use kiln::{DType, Result, Session, Tensor};
 use kiln_launch::{Check, Cost};
 
 use super::{Shares, shares::Job, spread};
 use crate::{
     DeviceGroup,
-    copy::{dense, widened},
+    copy::{dense, joined, widened},
 };
 
 const CHECK: Check = Check("sharded_matmul");
@@ -114,7 +114,7 @@ impl<'a> ShardedMatmul<'a> {
                 let sum = rest.iter().try_fold(first.clone(), |sum, part| session.add(&sum, part))?;
                 if self.dtype.is_float() { dense(&sum, self.dtype) } else { Ok(sum) }
             }
-            _ => session.run(&Concat::new(parts, isize::from(self.split == Split::Columns))),
+            _ => joined(session, parts, isize::from(self.split == Split::Columns)),
         };
         spread(self.group, home, operands, multiply, join)
     }

@@ -6,13 +6,13 @@ mod spmv;
 
 use std::ops::Range;
 
-use kiln::{Result, Session, Tensor, ops::Concat};
+use kiln::{Result, Session, Tensor};
 use kiln_launch::Check;
 pub use matmul::{ShardedMatmul, Split};
 pub use shares::Shares;
 pub use spmv::ShardedSpmv;
 
-use crate::{DeviceGroup, Graph, Task};
+use crate::{DeviceGroup, Graph, Task, copy::joined};
 
 /// A tensor that is cut along one dimension.
 #[derive(Clone, Debug)]
@@ -75,7 +75,7 @@ impl<'a> Sharded<'a> {
     pub fn gather(&self, device: usize) -> Result<Tensor> {
         let mut graph = Graph::new();
         let parts: Vec<_> = self.shards.iter().map(|shard| graph.input(&shard.tensor)).collect();
-        let join = |session: &Session, parts: &[Tensor]| session.run(&Concat::new(parts, self.dim as isize));
+        let join = |session: &Session, parts: &[Tensor]| joined(session, parts, self.dim as isize);
         let whole = graph.add(Task::new(parts, join).on(device));
         self.group.run(graph)?.get(whole)
     }

@@ -1,7 +1,7 @@
 use kiln::{DType, Session, Tensor, ops::Spmm, sparse::Csr};
 
 use super::{SESSIONS, group, numbers, pretending, refused};
-use crate::{Cost, Sharded, ShardedMatmul, ShardedSpmv, Shares, Split};
+use crate::{Cost, DeviceGroup, Sharded, ShardedMatmul, ShardedSpmv, Shares, Split};
 
 const WEIGHTS: [[f64; 3]; 4] = [[1.0, 2.0, 4.0], [0.0, 0.0, 1.0], [1.0, 0.0, 0.0], [50.0, 1.0, 50.0]];
 
@@ -49,6 +49,20 @@ fn every_split_of_a_product_gives_that_of_one_device() {
             refused(product.run(&upload(session, &[m, k + 1], dtype)), "`a` has shape");
         }
     }
+}
+
+#[test]
+fn the_largest_group_joins_all_its_parts() {
+    let open = |_| Session::named(SESSIONS[0].backend()).unwrap();
+    let (group, even) = (DeviceGroup::new((0..64).map(open)).unwrap(), Shares::new(&[1.0; 64]).unwrap());
+    let session = group.session(0).unwrap();
+    let x = upload(session, &[64, 64], DType::F32);
+    let sharded = Sharded::new(&group, &x, 0, &even).unwrap();
+    assert_eq!(sharded.gather(63).unwrap().to_f64(), x.to_f64());
+    let product = ShardedMatmul::with_shares(&group, &x, Split::Columns, even).unwrap();
+    assert_eq!(product.run(&x).unwrap().to_f64(), session.matmul(&x, &x).unwrap().to_f64());
+    let wholes = group.on_ranks(|ranks| ranks.all_gather(&sharded.shards()[ranks.rank()].tensor)?.to_f64());
+    assert_eq!(wholes.unwrap(), vec![x.to_f64(); 64]);
 }
 
 #[test]
