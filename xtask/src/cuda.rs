@@ -14,7 +14,6 @@ const PACKAGES: &[&str] = &[
     "cuda-cccl",
     "cuda-crt-dev_linux-64",
     "cuda-nvcc-tools",
-    "cuda-cuobjdump",
     "cuda-nvdisasm",
 ];
 
@@ -33,10 +32,7 @@ pub fn ensure() -> Result<PathBuf> {
         .into());
     }
     let prefix = tool_folder("cuda")?;
-    if !["bin/ptxas", "bin/cuobjdump", "bin/nvdisasm", "lib/libnvrtc.so.13"]
-        .iter()
-        .all(|file| prefix.join(file).exists())
-    {
+    if !["bin/ptxas", "bin/nvdisasm", "lib/libnvrtc.so.13"].iter().all(|file| prefix.join(file).exists()) {
         eprintln!("setup: installing NVIDIA's compilers in {}", prefix.display());
         conda::provide(&prefix, PACKAGES)?;
     }

@@ -30,13 +30,8 @@ pub struct MachineCode {
 }
 
 impl MachineCode {
-    /// Reads what `ptxas -v` said.
-    pub(super) fn read(
-        log: &str,
-        listing: String,
-        source: String,
-        shared_bytes: usize,
-    ) -> Result<Self, String> {
+    /// Reads what `ptxas -v` said. The listing is left empty.
+    pub(super) fn read(log: &str, source: String, shared_bytes: usize) -> Result<Self, String> {
         let missing = |words: &str| format!("ptxas did not report `{words}`: {log}");
         let before = |words: &str| {
             let number =
@@ -52,7 +47,7 @@ impl MachineCode {
             stack_bytes: before("bytes stack frame")?,
             serialized: log.contains("serialized"),
             source,
-            listing,
+            listing: String::new(),
         })
     }
 
@@ -141,7 +136,7 @@ mod tests {
              {spills} bytes spill stores, 4 bytes spill loads\nptxas info    : Used 168 registers, used 1 barriers"
         );
         let listing = format!("  /*0010*/  @!P0 {instruction} R4, R8 ;  /* 0x00 */\n     /* 0x01 */");
-        MachineCode::read(&log, listing, String::new(), shared_bytes).unwrap()
+        MachineCode { listing, ..MachineCode::read(&log, String::new(), shared_bytes).unwrap() }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! An operator runs on a [`Tap`] that poses as a GPU. Its kernels then go through CubeCL's C++ compiler,
 //! NVRTC and ptxas, as they would on that GPU.
 
+mod cubin;
 mod machine_code;
 mod target;
 mod toolkit;
@@ -125,10 +126,11 @@ type Compiled = HashMap<KernelId, Result<MachineCode, String>>;
 fn compile_all(kernels: HashMap<KernelId, Box<dyn CubeKernel>>, arch: Arch, toolkit: &Toolkit) -> Compiled {
     let (queue, compiled) = (Mutex::new(kernels.into_iter()), Mutex::new(HashMap::new()));
     let work = || {
-        while let Some((id, kernel)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
-            let code = compile(&*kernel, arch, toolkit);
-            compiled.lock().map(|mut compiled| compiled.insert(id, code)).ok();
-        }
+        let taken = std::iter::from_fn(|| queue.lock().ok()?.next());
+        let (ids, assembled): (Vec<_>, Vec<_>) =
+            taken.map(|(id, kernel)| (id, assemble(&*kernel, arch, toolkit))).unzip();
+        let codes = with_listings(assembled, arch, toolkit);
+        compiled.lock().map(|mut compiled| compiled.extend(ids.into_iter().zip(codes))).ok();
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
@@ -137,8 +139,26 @@ fn compile_all(kernels: HashMap<KernelId, Box<dyn CubeKernel>>, arch: Arch, tool
 
 /// Compiles one kernel for `arch`.
 pub fn compile(kernel: &dyn CubeKernel, arch: Arch, toolkit: &Toolkit) -> Result<MachineCode, String> {
+    with_listings(vec![assemble(kernel, arch, toolkit)], arch, toolkit).remove(0)
+}
+
+/// A kernel that lacks its listing, and the bytes to make that from.
+type Assembled = Result<(MachineCode, Vec<u8>), String>;
+
+fn assemble(kernel: &dyn CubeKernel, arch: Arch, toolkit: &Toolkit) -> Assembled {
     let emit = || CppCompiler::<Cuda>::default().compile(kernel.define(), &arch.options());
     let emitted = catch_panic(emit)?.map_err(|error| error.to_string())?;
-    let (log, listing) = toolkit.assemble(&emitted.source, arch)?;
-    MachineCode::read(&log, listing, emitted.source, emitted.shared_memory_size)
+    let (log, bytes) = toolkit.assemble(&emitted.source, arch)?;
+    Ok((MachineCode::read(&log, emitted.source, emitted.shared_memory_size)?, bytes))
+}
+
+fn with_listings(kernels: Vec<Assembled>, arch: Arch, toolkit: &Toolkit) -> Vec<Result<MachineCode, String>> {
+    let codes: Vec<&[u8]> =
+        kernels.iter().map(|kernel| kernel.as_ref().map_or(&[][..], |it| &it.1)).collect();
+    let listings = toolkit.disassemble(&codes, arch);
+    let finish = |(at, kernel): (usize, Assembled)| {
+        let (code, _) = kernel?;
+        Ok(MachineCode { listing: listings.as_ref().map_err(String::clone)?[at].clone(), ..code })
+    };
+    kernels.into_iter().enumerate().map(finish).collect()
 }

@@ -1,4 +1,4 @@
-//! NVIDIA's compilers: NVRTC, ptxas and cuobjdump.
+//! NVIDIA's compilers: NVRTC, ptxas and nvdisasm.
 
 use std::{
     env,
@@ -10,8 +10,9 @@ use std::{
 };
 
 use libloading::Library;
+use tempfile::TempDir;
 
-use super::Arch;
+use super::{Arch, cubin};
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -21,6 +22,8 @@ pub struct Toolkit {
     root: PathBuf,
     include: PathBuf,
     nvrtc: Library,
+    /// Precompiled headers. Without them NVRTC spends seconds on `cuda/barrier` for each kernel.
+    headers: TempDir,
 }
 
 impl Toolkit {
@@ -39,19 +42,35 @@ impl Toolkit {
         let library = first("libnvrtc.so.13", &["lib64", "lib"])?.join("libnvrtc.so.13");
         // SAFETY: loading NVRTC runs only its own initializers.
         let nvrtc = unsafe { Library::new(&library) }.map_err(|error| error.to_string())?;
-        Ok(Self { root, include, nvrtc })
+        let headers = tempfile::tempdir().map_err(|error| error.to_string())?;
+        Ok(Self { root, include, nvrtc, headers })
     }
 
-    /// What ptxas says about `source`, and the listing of its machine code.
-    pub(super) fn assemble(&self, source: &str, arch: Arch) -> Result<(String, String), String> {
+    /// What ptxas says about `source`, and its machine code.
+    pub(super) fn assemble(&self, source: &str, arch: Arch) -> Result<(String, Vec<u8>), String> {
         let folder = tempfile::tempdir().map_err(|error| error.to_string())?;
-        let (ptx, cubin) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
+        let (ptx, out) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
         let compiled = self.compile(source, arch).map_err(|error| error.to_string())?;
         fs::write(&ptx, compiled).map_err(|error| error.to_string())?;
         let arch = format!("-arch={arch}");
         let log =
-            self.run("ptxas", &["-v".as_ref(), arch.as_ref(), ptx.as_ref(), "-o".as_ref(), cubin.as_ref()])?;
-        Ok((log, self.run("cuobjdump", &["-sass".as_ref(), cubin.as_ref()])?))
+            self.run("ptxas", &["-v".as_ref(), arch.as_ref(), ptx.as_ref(), "-o".as_ref(), out.as_ref()])?;
+        let file = fs::read(out).map_err(|error| error.to_string())?;
+        Ok((log, cubin::code(&file).ok_or("ptxas wrote a file with no machine code")?))
+    }
+
+    /// The listing of each of `codes`. They share one run of nvdisasm, whose start takes longer than most
+    /// kernels do, so addresses go on from one listing to the next.
+    pub(super) fn disassemble(&self, codes: &[&[u8]], arch: Arch) -> Result<Vec<String>, String> {
+        let all = codes.concat();
+        if all.is_empty() {
+            return Ok(vec![String::new(); codes.len()]);
+        }
+        let file = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?;
+        fs::write(&file, all).map_err(|error| error.to_string())?;
+        let arch = arch.to_string().replace("sm_", "SM");
+        let listing = self.run("nvdisasm", &["--binary".as_ref(), arch.as_ref(), file.path().as_ref()])?;
+        cubin::split_listing(&listing, codes)
     }
 
     fn run(&self, tool: &str, arguments: &[&OsStr]) -> Result<String, String> {
@@ -66,7 +85,9 @@ impl Toolkit {
     fn compile(&self, source: &str, arch: Arch) -> Result<String, Box<dyn std::error::Error>> {
         let include = |folder: &Path| format!("--include-path={}", folder.display());
         let arch = format!("--gpu-architecture={}", arch.to_string().replace("sm", "compute"));
-        let options = [arch, include(&self.include), include(&self.include.join("cccl"))];
+        let headers = format!("--pch-dir={}", self.headers.path().display());
+        let options =
+            [arch, include(&self.include), include(&self.include.join("cccl")), "--pch".into(), headers];
         let options = options.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let source = CString::new(source)?;
