@@ -4,7 +4,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::*;
-use crate::{Entry, Outcome, Verdict, key::tests::key};
+use crate::{Entry, Figures, Outcome, Verdict, key::tests::key};
 
 /// A file as release 0.1.0 writes it. It must never change.
 const VERSION_1: &str = include_str!("version-1.json");
@@ -37,6 +37,17 @@ fn format_version_1_opens_whole() {
         cache.save().unwrap();
         let written: Value = serde_json::from_slice(&fs::read(cache.path().unwrap()).unwrap()).unwrap();
         assert_eq!(written, serde_json::from_str::<Value>(VERSION_1).unwrap());
+    }
+}
+
+#[test]
+fn figures_are_read_to_the_last_bit() {
+    let folder = folder_with(VERSION_1);
+    for bytes in (1..100).map(|step| 1e10 / f64::from(step).sqrt()) {
+        let cache = Cache::at(&folder);
+        let figures = Figures { bytes, ..cache.record(&device()).figures.unwrap() };
+        cache.update(&device(), |record| record.figures = Some(figures));
+        assert_eq!(Cache::at(&folder).record(&device()).figures.unwrap().bytes, bytes);
     }
 }
 
