@@ -50,7 +50,11 @@ fn each_failure_names_its_cause() {
         (Some("general\n1000000000 1000000000 1\n1 1 1\n"), &[], "row 2 has no entry"),
         (Some("general\n1 1 1\n1 1 1e300\n"), &["--dtype", "f32"], "f32 cannot hold 1e300"),
         (Some("general\n2 2 2\n1 1 1\n2 1 1\n"), &["--preconditioner", "ilu0"], "zero pivot in row 2"),
-        (Some("general\n2 2 2\n1 1 1\n2 2 -2\n"), &["--method", "cg"], "breakdown"),
+        (
+            Some("general\n2 2 2\n1 1 1\n2 2 -2\n"),
+            &["--method", "cg", "--preconditioner", "none"],
+            "breakdown",
+        ),
         (None, &["--side", "9", "--max-iterations", "2"], "no convergence"),
     ];
     for (file, options, cause) in failures {
