@@ -10,7 +10,7 @@ mod toolkit;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Mutex,
+    sync::{Mutex, PoisonError},
 };
 
 use cubecl::{Compiler, CubeKernel, prelude::KernelId};
@@ -47,7 +47,11 @@ pub struct Finding {
 /// A context for `arch` that runs nothing, and the tap that gets its kernels.
 pub fn offline(arch: Arch) -> (Context, Tap) {
     let tap = Tap::new(arch.properties(), Default::default());
-    (Context::new(tap.client().clone(), Device::of(tap.client())), tap)
+    (context_of(&tap), tap)
+}
+
+fn context_of(tap: &Tap) -> Context {
+    Context::new(tap.client().clone(), Device::of(tap.client()))
 }
 
 /// Compiles the plans that `operator`'s fixed cases and benchmarks have on `arch`, for the variants that
@@ -59,7 +63,12 @@ pub fn lint(
     coverage: Coverage,
     wanted: impl Fn(&str) -> bool,
 ) -> Vec<Finding> {
-    let (context, tap) = offline(arch);
+    // A tap's thread never ends, and wakes every 150 µs. One for each operator would starve the compilers.
+    static IDLE: Mutex<Vec<(Arch, Tap)>> = Mutex::new(Vec::new());
+    let idle = || IDLE.lock().unwrap_or_else(PoisonError::into_inner);
+    let reused = idle().extract_if(.., |(posed, _)| *posed == arch).next();
+    let tap = reused.map_or_else(|| offline(arch).1, |(_, tap)| tap);
+    let context = context_of(&tap);
     // Benchmarks come first, since their layouts are the ones whose speed matters.
     let mut cases = (operator.benchmarks)(context.device());
     cases.extend(DType::FLOATS.iter().flat_map(|&dtype| (operator.cases)(dtype)));
@@ -98,6 +107,8 @@ pub fn lint(
             }
         }
     }
+    drop((context.sync(), tap.take()));
+    idle().push((arch, tap));
     let compiled = compile_all(kernels, arch, toolkit);
     let judge = |(mut finding, ids): (Finding, Vec<KernelId>)| {
         for id in &ids {
