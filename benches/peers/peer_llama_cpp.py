@@ -34,7 +34,8 @@ def add_tokenizer(writer, folder, config):
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    if template := json.loads((folder / "tokenizer_config.json").read_text()).get("chat_template"):
+    settings = folder / "tokenizer_config.json"
+    if settings.exists() and (template := json.loads(settings.read_text()).get("chat_template")):
         writer.add_chat_template(template)
 
 
