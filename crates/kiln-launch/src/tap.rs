@@ -47,6 +47,7 @@ pub struct Tapped {
 /// A client that runs nothing, so its buffers read as they were uploaded, or else as zeros. Its thread lasts
 /// as long as the process.
 #[doc(hidden)]
+#[derive(Clone)]
 pub struct Tap {
     client: Client,
     launches: Arc<Mutex<Vec<Tapped>>>,

@@ -1,22 +1,24 @@
 //! The offline CUDA check: compiles operators' kernels to machine code with no GPU, and inspects it.
 //!
-//! An operator runs on a [`Tap`] that poses as a GPU. Its kernels then go through CubeCL's C++ compiler,
+//! An operator runs on an [`Offline`] GPU. Its kernels then go through CubeCL's C++ compiler,
 //! NVRTC and ptxas, as they would on that GPU.
 
 mod cubin;
 mod machine_code;
+mod offline;
 mod target;
 mod toolkit;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use cubecl::{Compiler, CubeKernel, prelude::KernelId};
 use cubecl_cpp::{shared::CppCompiler, target::Cuda};
-use kiln_launch::{Case, Context, DType, Device, Operator, Tap, catch_panic};
+use kiln_launch::{Case, DType, Operator, catch_panic};
 pub use machine_code::{MachineCode, faults};
+pub use offline::Offline;
 pub use target::Arch;
 pub use toolkit::Toolkit;
 
@@ -44,16 +46,6 @@ pub struct Finding {
     pub faults: Vec<String>,
 }
 
-/// A context for `arch` that runs nothing, and the tap that gets its kernels.
-pub fn offline(arch: Arch) -> (Context, Tap) {
-    let tap = Tap::new(arch.properties(), Default::default());
-    (context_of(&tap), tap)
-}
-
-fn context_of(tap: &Tap) -> Context {
-    Context::new(tap.client().clone(), Device::of(tap.client()))
-}
-
 /// Compiles the plans that `operator`'s fixed cases and benchmarks have on `arch`, for the variants that
 /// are `wanted`.
 pub fn lint(
@@ -63,12 +55,8 @@ pub fn lint(
     coverage: Coverage,
     wanted: impl Fn(&str) -> bool,
 ) -> Vec<Finding> {
-    // A tap's thread never ends, and wakes every 150 µs. One for each operator would starve the compilers.
-    static IDLE: Mutex<Vec<(Arch, Tap)>> = Mutex::new(Vec::new());
-    let idle = || IDLE.lock().unwrap_or_else(PoisonError::into_inner);
-    let reused = idle().extract_if(.., |(posed, _)| *posed == arch).next();
-    let tap = reused.map_or_else(|| offline(arch).1, |(_, tap)| tap);
-    let context = context_of(&tap);
+    let gpu = Offline::new(arch);
+    let context = gpu.context();
     // Benchmarks come first, since their layouts are the ones whose speed matters.
     let mut cases = (operator.benchmarks)(context.device());
     cases.extend(DType::FLOATS.iter().flat_map(|&dtype| (operator.cases)(dtype)));
@@ -81,7 +69,7 @@ pub fn lint(
             kernels: Vec::new(),
             faults,
         };
-        let call = match operator.blank(&context, case) {
+        let call = match operator.blank(context, case) {
             Ok(call) if call.outputs().iter().all(|(_, output)| output.numel() == 0) => continue,
             Ok(call) => call,
             Err(error) => {
@@ -96,9 +84,9 @@ pub fn lint(
                 continue;
             }
             // What `from_args` launched is another operator's.
-            drop((context.sync(), tap.take()));
-            let outcome = call.run(&context, &[], Some(variant)).and_then(|_| context.event().wait());
-            let (launched, known) = (tap.take(), kernels.len());
+            gpu.launches();
+            let outcome = call.run(context, &[], Some(variant)).and_then(|_| context.event().wait());
+            let (launched, known) = (gpu.launches(), kernels.len());
             let ids: Vec<_> = launched.iter().map(|launch| launch.kernel.id()).collect();
             kernels.extend(ids.iter().cloned().zip(launched.into_iter().map(|launch| launch.kernel)));
             if kernels.len() > known || outcome.is_err() {
@@ -107,8 +95,6 @@ pub fn lint(
             }
         }
     }
-    drop((context.sync(), tap.take()));
-    idle().push((arch, tap));
     let compiled = compile_all(kernels, arch, toolkit);
     let judge = |(mut finding, ids): (Finding, Vec<KernelId>)| {
         for id in &ids {

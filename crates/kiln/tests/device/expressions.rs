@@ -4,13 +4,14 @@ use kiln::{
     DType,
     ops::{Expr, Map, Reduce, Reduction},
 };
-use kiln_check::cuda::{Arch, offline};
+use kiln_check::cuda::{Arch, Offline};
 
 use crate::SESSIONS;
 
 #[test]
 fn a_chain_is_one_kernel_whatever_its_constants() {
-    let (context, tap) = offline(Arch::Sm80);
+    let gpu = Offline::new(Arch::Sm80);
+    let context = gpu.context();
     let x = context.empty(&[64, 64], DType::F32).unwrap();
     for constant in [0.5, 7.0] {
         context
@@ -22,7 +23,7 @@ fn a_chain_is_one_kernel_whatever_its_constants() {
             .unwrap();
     }
     context.event().wait().unwrap();
-    let kernels: Vec<_> = tap.take().iter().map(|launch| launch.kernel.id()).collect();
+    let kernels: Vec<_> = gpu.launches().iter().map(|launch| launch.kernel.id()).collect();
     assert!(kernels.len() == 2 && kernels[0] == kernels[1], "{kernels:?}");
 }
 

@@ -8,9 +8,9 @@ use kiln::{
     },
     ops::{Activation, Attention, Linear, Matmul},
 };
-use kiln_check::cuda::{Arch, Toolkit, compile, faults, offline};
+use kiln_check::cuda::{Arch, Offline, Toolkit, compile, faults};
 use kiln_launch::{
-    Context, Tap, Tapped, TensorMapBuilder,
+    Tapped, TensorMapBuilder,
     tensor_map::{Slide, Swizzle},
 };
 
@@ -23,10 +23,11 @@ fn load(x: &Tensor, map: TensorMapBuilder, rank: usize) -> Probe {
     Probe { x: x.clone(), job: Job::Load { map, memory_order: false }, shape: vec![1], at: vec![0; rank] }
 }
 
-fn launched((context, tap): &(Context, Tap), op: &impl Op) -> Tapped {
+fn launched(gpu: &Offline, op: &impl Op) -> Tapped {
+    let context = gpu.context();
     context.run(op, None, None).unwrap();
     context.event().wait().unwrap();
-    tap.take().pop().unwrap()
+    gpu.launches().pop().unwrap()
 }
 
 fn descriptor(launch: Tapped) -> Option<TensorMapBinding> {
@@ -38,10 +39,10 @@ fn descriptor(launch: Tapped) -> Option<TensorMapBinding> {
 
 #[test]
 fn the_driver_gets_a_descriptor_that_keeps_its_rules() {
-    let h100 = offline(Arch::Sm90a);
+    let h100 = Offline::new(Arch::Sm90a);
     let tiled = |index: usize| {
         let (shape, strides, offset, sides) = VIEWS[index];
-        let x = counted(&h100.0, DType::F32, shape, strides, offset);
+        let x = counted(h100.context(), DType::F32, shape, strides, offset);
         let map =
             TensorMapBuilder::tiled(&x, sides).swizzle(if index == 2 { Swizzle::B32 } else { Swizzle::None });
         descriptor(launched(&h100, &load(&x, map, shape.len())))
@@ -59,7 +60,7 @@ fn the_driver_gets_a_descriptor_that_keeps_its_rules() {
     assert_eq!(tiled(3).map(facts), Some((Some(0), single, TensorMapSwizzle::None)));
     assert!((5..VIEWS.len()).all(|index| tiled(index).is_none()));
 
-    let x = h100.0.empty(&[2, 9, 9, 8], DType::F16).unwrap();
+    let x = h100.context().empty(&[2, 9, 9, 8], DType::F16).unwrap();
     let window = [Slide { padding: 1, ..Slide::new(3) }, Slide { stride: 2, dilation: 3, ..Slide::new(2) }];
     let map =
         descriptor(launched(&h100, &load(&x, TensorMapBuilder::im2col(&x, window, [32, 8]), 3))).unwrap().map;
@@ -79,7 +80,8 @@ fn toolkit() -> Option<Toolkit> {
 #[test]
 fn the_wide_hopper_tile_compiles_cleanly_for_every_layout_and_epilogue() {
     let Some(toolkit) = toolkit() else { return };
-    let (context, tap) = offline(Arch::Sm90a);
+    let gpu = Offline::new(Arch::Sm90a);
+    let context = gpu.context();
     let blank = |shape: &[usize]| context.empty(shape, DType::BF16).unwrap();
     let (x, row) = (blank(&[4096, 4096]), blank(&[4096]));
     let sides = [x.clone(), x.transpose(0, 1).unwrap()];
@@ -92,7 +94,7 @@ fn the_wide_hopper_tile_compiles_cleanly_for_every_layout_and_epilogue() {
         context.run(&op, None, Some("hopper")).unwrap();
     }
     context.event().wait().unwrap();
-    let kernels = tap.take();
+    let kernels = gpu.launches();
     assert_eq!(kernels.len(), 6);
     for (index, launch) in kernels.iter().enumerate() {
         let code = compile(&*launch.kernel, Arch::Sm90a, &toolkit).unwrap();
@@ -104,14 +106,14 @@ fn the_wide_hopper_tile_compiles_cleanly_for_every_layout_and_epilogue() {
 #[test]
 fn every_kind_of_box_compiles_to_tma() {
     let Some(toolkit) = toolkit() else { return };
-    let h100 = offline(Arch::Sm90a);
+    let h100 = Offline::new(Arch::Sm90a);
     let has = |op: Probe, instruction: String| {
         let code = compile(&*launched(&h100, &op).kernel, Arch::Sm90a, &toolkit).unwrap();
         assert_eq!(code.count(&instruction), 1, "{instruction} in {}", code.listing);
     };
     for rank in 1..=5 {
         let (shape, sides) = (vec![8; rank], [vec![2; rank - 1], vec![8]].concat());
-        let x = h100.0.empty(&shape, DType::BF16).unwrap();
+        let x = h100.context().empty(&shape, DType::BF16).unwrap();
         has(load(&x, TensorMapBuilder::tiled(&x, sides.clone()), rank), format!("UTMALDG.{rank}D"));
         if rank >= 3 {
             let map = TensorMapBuilder::im2col(&x, vec![Slide::new(3); rank - 2], [16, 8]);
@@ -122,8 +124,22 @@ fn every_kind_of_box_compiles_to_tma() {
 }
 
 #[test]
+fn an_offline_gpu_has_none_of_an_earlier_ones_launches() {
+    let multiplied = |times| {
+        let gpu = Offline::new(Arch::Sm80);
+        let x = gpu.context().empty(&[64, 64], DType::F32).unwrap();
+        (0..times).for_each(|_| drop(gpu.context().run(&Matmul::new(&x, &x), None, None).unwrap()));
+        gpu
+    };
+    let once = multiplied(1).launches().len();
+    drop(multiplied(5));
+    assert!(once > 0 && multiplied(2).launches().len() == 2 * once);
+}
+
+#[test]
 fn an_unproven_variant_runs_only_by_name() {
-    let (context, _tap) = offline(Arch::Sm90a);
+    let gpu = Offline::new(Arch::Sm90a);
+    let context = gpu.context();
     let x = context.empty(&[1, 8, 2048, 128], DType::BF16).unwrap();
     let (product, attention) = (Matmul::new(&x, &x.transpose(2, 3).unwrap()), Attention::new(&x, &x, &x));
     assert_eq!(context.prepare(&product, None).unwrap().variant(), "mma");

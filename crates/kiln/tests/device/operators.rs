@@ -1,7 +1,7 @@
 //! Every variant of every operator, against its reference.
 
 use kiln_check::{
-    cuda::{Arch, offline},
+    cuda::{Arch, Offline},
     support_table,
 };
 
@@ -22,10 +22,10 @@ fn the_manual_lists_the_types_of_every_operator() {
     let Some((cpu, lavapipe)) = find("cpu", "").zip(find("wgpu", "llvmpipe")) else {
         return say("\nNOT RUN: the table of types needs the CPU and lavapipe");
     };
-    let (h100, _tap) = offline(Arch::Sm90a);
+    let h100 = Offline::new(Arch::Sm90a);
     let table = support_table(
         kiln::ops::ALL,
-        &[("cpu", cpu.context()), ("wgpu", lavapipe.context()), ("cuda", &h100)],
+        &[("cpu", cpu.context()), ("wgpu", lavapipe.context()), ("cuda", h100.context())],
     );
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/types.md");
     let page = std::fs::read_to_string(path).unwrap();

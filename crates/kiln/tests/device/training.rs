@@ -7,7 +7,7 @@ use kiln::{
     cubecl::server::KernelResource,
     ops::{AdamW, AdamWSettings, Attention, CrossEntropy, Expr, GradNorm, Linear, Map},
 };
-use kiln_check::cuda::{Arch, offline};
+use kiln_check::cuda::{Arch, Offline};
 
 use crate::SESSIONS;
 
@@ -41,11 +41,12 @@ fn a_classifier_learns_its_examples() -> kiln::Result<()> {
 #[test]
 fn attentions_gradients_take_memory_linear_in_the_length() {
     let bytes = |length| {
-        let (context, tap) = offline(Arch::Sm80);
+        let gpu = Offline::new(Arch::Sm80);
+        let context = gpu.context();
         let x: Tensor = context.empty(&[1, 1, length, 8], DType::F32).unwrap();
         context.run(&Attention::new(&x, &x, &x).window(64).backward(&x), None, None).unwrap();
         context.event().wait().unwrap();
-        let resources = tap.take().into_iter().flat_map(|launch| launch.arguments.resources);
+        let resources = gpu.launches().into_iter().flat_map(|launch| launch.arguments.resources);
         let sizes = resources
             .map(|resource| if let KernelResource::Buffer(buffer) = resource { buffer.size() } else { 0 });
         sizes.collect::<BTreeSet<_>>().iter().sum::<u64>()
