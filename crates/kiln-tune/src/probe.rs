@@ -146,20 +146,22 @@ fn probe_kernel<N: Size>(
         step = 1usize;
     }
     let mut sums = Array::<Vector<f32, N>>::new(CHAINS);
-    let mut values = Array::<Vector<f32, N>>::new(CHAINS);
     #[unroll]
     for chain in 0..CHAINS {
         sums[chain] = Vector::new(0.0f32);
     }
     for group in 0..groups {
+        let mut one = Vector::new(0.0f32);
         #[unroll]
         for chain in 0..CHAINS {
-            values[chain] = x.load::<N>(x.start(0usize), (first + (group * CHAINS + chain) * step) * lanes);
+            one = x.load::<N>(x.start(0usize), (first + (group * CHAINS + chain) * step) * lanes);
+            sums[chain] = fma(sums[chain], one, one);
         }
-        for _ in 0..rounds {
+        // The other rounds share one value: with one for each chain, 16 registers would spill.
+        for _ in 1..rounds {
             #[unroll]
             for chain in 0..CHAINS {
-                sums[chain] = fma(sums[chain], values[0], values[chain]);
+                sums[chain] = fma(sums[chain], one, one);
             }
         }
     }
