@@ -33,6 +33,11 @@ const RUN: usize = 4096;
 /// The same for packed weights, where it only spaces out the stores.
 const PANEL_RUN: usize = 256;
 
+/// The rows of a plain matrix that a small tile reads together. Wide rows fall in the same sets of the caches, which
+/// have as few ways as this. A larger tile takes a vector's worth, since it has more sums to put away after each slice.
+const SLICE: usize = 8;
+const SMALL_TILE: usize = 4;
+
 fn run(order: Order) -> usize {
     if order.is_in_panels() { PANEL_RUN } else { RUN }
 }
@@ -100,7 +105,11 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let (rows, scales_at) = (tiles * tile_rows, scratch.own_start::<N>());
     let left_at = scales_at + rows.div_ceil(lanes);
     let sums_at = left_at + rows * all.chunks;
-    let depth = if comptime!(order.is_in_panels()) { max(all.chunks, 1usize) } else { 1usize.runtime() };
+    let depth = if comptime!(order.is_in_panels()) {
+        max(left.len, 1usize)
+    } else {
+        comptime!(if tile_rows <= SMALL_TILE { SLICE.min(lanes) } else { lanes }).runtime()
+    };
 
     let tasks = share(batch * across, Spread::Cores);
     let end = right.start(tasks.end * parts);
@@ -117,7 +126,7 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             pack_left::<E, G, N>(left, prologue, &block, &all, scratch);
         }
         let panels = Panels { matrix, first: first * parts, parts, order };
-        for chunk in range_stepped(0, max(all.chunks, 1usize), depth) {
+        for start in range_stepped(0, max(left.len, 1usize), depth) {
             for panel in 0..count * parts {
                 let (top, col) = panels.start::<W, N>(right, panel);
                 for tile in 0..tiles {
@@ -128,17 +137,13 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                         let format = comptime!(order.format().unwrap());
                         multiply_groups::<W, N>(&*scratch, own, right, top, len, &ahead, tile_rows, format)
                     } else {
-                        let slice = Slice {
-                            start: chunk * lanes,
-                            len: min(depth * lanes, len - chunk * lanes),
-                            chunks: depth,
-                        };
-                        multiply::<W, N>(&*scratch, own, right, top, col, &slice, &ahead, tile_rows)
+                        let stop = min(start + depth, len);
+                        multiply::<W, N>(&*scratch, own, right, top, col, start, stop, &ahead, tile_rows)
                     };
                     let at = sums_at + panel * rows + tile * tile_rows;
                     #[unroll]
                     for row in 0..tile_rows {
-                        if chunk > 0 {
+                        if start > 0 {
                             sums[row] += scratch.read::<N>(at + row);
                         }
                         scratch.write::<N>(at + row, sums[row]);
@@ -159,7 +164,8 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     }
 }
 
-/// The product of the tile at `left_at` with a slice of the panel whose top is at (`top`, `col`).
+/// The product of the tile at `left_at` with the lines `start..end` of the panel whose top is at (`top`, `col`). They
+/// begin a vector of the left operand, or lie within one.
 #[cube]
 fn multiply<W: Numeric, N: Size>(
     scratch: &Scratch,
@@ -167,14 +173,16 @@ fn multiply<W: Numeric, N: Size>(
     right: &View<W>,
     top: usize,
     col: usize,
-    slice: &Slice,
+    start: usize,
+    end: usize,
     ahead: &Ahead,
     #[comptime] tile_rows: usize,
 ) -> Array<Vector<f32, N>> {
-    let (lanes, end) = (N::value(), slice.start + slice.len);
+    let lanes = N::value();
+    let skipped = start % lanes;
     let mut sums = zeros::<N>(tile_rows);
-    for first in range_stepped(slice.start, end, lanes) {
-        let factors = left_at * lanes + first * tile_rows;
+    for first in range_stepped(start, end, lanes) {
+        let factors = left_at * lanes + (first - skipped) * tile_rows + skipped;
         for k in 0..min(lanes, end - first) {
             ahead.ask::<W, N>(right, first + k, 1usize);
             let values = right.load::<N>(top + (first + k) * right.pitch, col);
