@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{ByteDot, Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
 use kiln_tile::{
-    cpu::{byte_bias, dot_bytes},
+    cpu::{byte_bias, dot_bytes, dot_many_bytes},
     math::{Fold, counting, fold_lanes},
     registers::{fitting_tile_rows, zeros},
     spread::{Spread, core_grid, share},
@@ -28,6 +28,9 @@ const RECORD: usize = 16;
 const SCALE: usize = QUADS;
 const OFFSETS: usize = SCALE + 1;
 
+/// The most rows in a tile of [`multiply_by_rows`].
+const MOST_ROWS_IN_TURN: usize = 16;
+
 /// A vector of one group.
 type Whole = Const<GROUP>;
 
@@ -48,10 +51,14 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Ker
     let (m, records) = (problem.m.max(1), problem.k / GROUP * RECORD);
     let grid = core_grid(cpu.cores, problem.work());
     // A row has two registers of integers and two of floats.
-    let tile_rows = fitting_tile_rows(m, (cpu.registers.saturating_sub(8) / 4).max(1), 1);
+    let held = (cpu.registers.saturating_sub(8) / 4).max(1);
+    let tile_rows = match cpu.byte_dot {
+        ByteDot::Pairs => fitting_tile_rows(m, MOST_ROWS_IN_TURN, 2),
+        _ => fitting_tile_rows(m, held, 1),
+    };
     let most = (cpu.l2_bytes / 2 / (records * size_of::<f32>())).max(tile_rows);
     // Cores that have rows of their own do not round the same ones. That pays once a block has many tiles.
-    let owners = grid.units.min(m / (16 * tile_rows)).max(1);
+    let owners = grid.units.min(m / (16 * tile_rows.min(held))).max(1);
     let rows = m.div_ceil(m.div_ceil(most).next_multiple_of(owners)).next_multiple_of(tile_rows);
     let own = rows.next_multiple_of(GROUP)
         + (rows * records).next_multiple_of(GROUP)
@@ -138,8 +145,13 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             for tile in 0..tiles {
                 let ahead = Ahead::new::<W>(right, top, end, tile, tiles, left.len, order);
                 let own = settled(records_at + tile * groups * tile_rows * RECORD);
-                let sums =
-                    multiply::<W, N>(&*scratch, own, right, top, groups, &ahead, tile_rows, format, how);
+                let sums = if comptime!(how == ByteDot::Pairs) {
+                    multiply_by_rows::<W, N>(
+                        &*scratch, own, right, top, groups, &ahead, tile_rows, format, how,
+                    )
+                } else {
+                    multiply::<W, N>(&*scratch, own, right, top, groups, &ahead, tile_rows, format, how)
+                };
                 #[unroll]
                 for row in 0..tile_rows {
                     scratch.write::<N>(sums_at + part * block_rows + tile * tile_rows + row, sums[row]);
@@ -214,11 +226,7 @@ fn multiply<W: Numeric, N: Size>(
         for run in 0..comptime!(format.runs()) {
             #[unroll]
             for row in 0..tile_rows {
-                counts[row] = if comptime!(format.zero().is_some()) {
-                    word::<N>(scratch, at + comptime!(row * RECORD + OFFSETS + run))
-                } else {
-                    Vector::new(0u32)
-                };
+                counts[row] = first_count::<N>(scratch, at + row * RECORD, run, format);
             }
             #[unroll]
             for quad in comptime!(run * run_quads)..comptime!((run + 1) * run_quads) {
@@ -231,17 +239,89 @@ fn multiply<W: Numeric, N: Size>(
             }
             #[unroll]
             for row in 0..tile_rows {
-                let scale =
-                    group.scale(run * run_quads) * Vector::new(scratch.get(at + row * RECORD + SCALE));
-                sums[row] = fma(to_float::<N>(counts[row]), scale, sums[row]);
-                if comptime!(format.zero().is_none()) {
-                    let total = Vector::new(scratch.get(at + row * RECORD + OFFSETS));
-                    sums[row] = fma(group.offset(0usize), total, sums[row]);
-                }
+                sums[row] =
+                    add_run::<N>(sums[row], counts[row], scratch, at + row * RECORD, &group, run, format);
             }
         }
     }
     sums
+}
+
+/// The same, but the rows take each group in turn, and their sums lie in memory. Multiplying by pairs leaves registers
+/// for a tile of two rows, which would spend longer on unpacking a group than on its products.
+#[cube]
+fn multiply_by_rows<W: Numeric, N: Size>(
+    scratch: &Scratch,
+    records_at: usize,
+    right: &View<W>,
+    top: usize,
+    groups: usize,
+    ahead: &Ahead,
+    #[comptime] tile_rows: usize,
+    #[comptime] format: Quantization,
+    #[comptime] how: ByteDot,
+) -> Array<Vector<f32, N>> {
+    let run_quads = comptime!(QUADS / format.runs());
+    let mut sums = zeros::<N>(tile_rows);
+    for index in 0..groups {
+        ahead.ask_group::<W, N>(right, index, format);
+        let group = Group::<N>::read::<W>(right, top, 0usize, index, format);
+        #[unroll]
+        for run in 0..comptime!(format.runs()) {
+            let mut numbers = Sequence::<Vector<u32, N>>::new();
+            #[unroll]
+            for quad in 0..run_quads {
+                numbers.push(group.quad::<W>(right, run * run_quads + quad));
+            }
+            for row in 0..tile_rows {
+                let at = records_at + (index * tile_rows + row) * RECORD;
+                let mut bytes = Sequence::<Vector<u32, N>>::new();
+                #[unroll]
+                for quad in 0..run_quads {
+                    bytes.push(word::<N>(scratch, at + run * run_quads + quad));
+                }
+                let first = first_count::<N>(scratch, at, run, format);
+                let count = dot_many_bytes::<N>(first, &numbers, &bytes, comptime!(format.bits()), how);
+                sums[row] = add_run::<N>(sums[row], count, scratch, at, &group, run, format);
+            }
+        }
+    }
+    sums
+}
+
+/// What the products of a run of the record at `at` are added to.
+#[cube]
+fn first_count<N: Size>(
+    scratch: &Scratch,
+    at: usize,
+    run: usize,
+    #[comptime] format: Quantization,
+) -> Vector<u32, N> {
+    if comptime!(format.zero().is_some()) {
+        word::<N>(scratch, at + OFFSETS + run)
+    } else {
+        Vector::new(0u32)
+    }
+}
+
+/// Adds to `sum` the worth of a run's `count`.
+#[cube]
+fn add_run<N: Size>(
+    sum: Vector<f32, N>,
+    count: Vector<u32, N>,
+    scratch: &Scratch,
+    at: usize,
+    group: &Group<N>,
+    run: usize,
+    #[comptime] format: Quantization,
+) -> Vector<f32, N> {
+    let scale = group.scale(run * comptime!(QUADS / format.runs())) * Vector::new(scratch.get(at + SCALE));
+    let scaled = fma(to_float::<N>(count), scale, sum);
+    if comptime!(format.zero().is_some()) {
+        scaled
+    } else {
+        fma(group.offset(0usize), Vector::new(scratch.get(at + OFFSETS)), scaled)
+    }
 }
 
 /// Word number `at`, in every lane.

@@ -169,3 +169,39 @@ pub fn dot_bytes<N: Size>(
         total
     }
 }
+
+/// [`dot_bytes()`] of each word of `unsigned` with the same one of `signed`, all added to `sums`. Where the processor
+/// multiplies pairs, it is faster than one after another.
+#[cube]
+pub fn dot_many_bytes<N: Size>(
+    sums: Vector<u32, N>,
+    unsigned: &Sequence<Vector<u32, N>>,
+    signed: &Sequence<Vector<u32, N>>,
+    #[comptime] bits: usize,
+    #[comptime] how: ByteDot,
+) -> Vector<u32, N> {
+    let (native, lanes, words) = (is_native(), N::value(), unsigned.len());
+    let mut total = sums;
+    if comptime!(native && how == ByteDot::Pairs && bits < 8) {
+        // So many pairs of products add up in 16 bits before they are widened.
+        let together = comptime!(i16::MAX as usize / (2 * 127 * ((1 << bits) - 1)));
+        let size!(Halves) = comptime!(2 * lanes);
+        #[unroll]
+        for batch in 0..comptime!(words.div_ceil(together)) {
+            let mut halves = Vector::<u16, Halves>::new(0u16);
+            #[unroll]
+            for word in comptime!(batch * together)..comptime!(words.min((batch + 1) * together)) {
+                let pairs = binary::<N>(Intrinsic::MultiplyBytes, unsigned[word], signed[word]);
+                halves += Vector::<u16, Halves>::reinterpret(pairs);
+            }
+            let pairs = Vector::<u32, N>::reinterpret(halves);
+            total += binary::<N>(Intrinsic::MultiplyHalves, pairs, Vector::new(0x0001_0001u32));
+        }
+    } else {
+        #[unroll]
+        for word in 0..words {
+            total = dot_bytes::<N>(total, unsigned[word], signed[word], bits, how);
+        }
+    }
+    total
+}

@@ -8,7 +8,7 @@ use kiln_check::{Effort, Report, check};
 use kiln_launch::{
     ByteDot, Context, DeviceKind, Grid, Launch, Output, Plan, Stepwise, Summary, View, launch,
 };
-use kiln_tile::cpu::{byte_bias, dot_bytes};
+use kiln_tile::cpu::{byte_bias, dot_bytes, dot_many_bytes};
 
 use crate::{CORES, SESSIONS, say};
 
@@ -44,6 +44,9 @@ fn block_plans_hold_for_one_core_of_128_bits_and_sixteen_of_512() {
 
 /// A kernel on the rows of a matrix of words.
 struct Words(Tensor, Kernel);
+
+/// The times that a dot product is added again: one more than 16 bits hold of the smallest.
+const MANY: usize = 9;
 
 #[derive(Clone, Copy)]
 enum Kernel {
@@ -95,6 +98,7 @@ impl Stepwise for Words {
             let pairs = a.to_le_bytes().into_iter().zip(b.to_le_bytes());
             f64::from(
                 pairs.map(|(a, b)| (i32::from(a) - byte_bias(how, bits)) * i32::from(b as i8)).sum::<i32>()
+                    * (MANY as i32 + 1)
                     + 7,
             )
         };
@@ -114,7 +118,15 @@ fn dot_kernel<N: Size>(
             x.load_or::<u32, N>(x.start(0usize), col, 0u32),
             x.load_or::<u32, N>(x.start(1usize), col, 0u32),
         );
-        out.store::<u32, N>(out.start(0usize), col, dot_bytes::<N>(Vector::new(7u32), a, b, bits, how));
+        let mut unsigned = Sequence::<Vector<u32, N>>::new();
+        let mut signed = Sequence::<Vector<u32, N>>::new();
+        #[unroll]
+        for _ in 0..MANY {
+            unsigned.push(a);
+            signed.push(b);
+        }
+        let once = dot_bytes::<N>(Vector::new(7u32), a, b, bits, how);
+        out.store::<u32, N>(out.start(0usize), col, dot_many_bytes::<N>(once, &unsigned, &signed, bits, how));
     }
 }
 
@@ -141,7 +153,7 @@ fn every_way_to_multiply_bytes_is_exact_at_the_extremes() {
         for (&lanes, &how) in
             widths.iter().flat_map(|lanes| ways[..known].iter().map(move |how| (lanes, how)))
         {
-            for bits in [6, 8] {
+            for bits in [4, 5, 6, 8] {
                 // Each of the first 16 words has four equal bytes, so that their products pile up.
                 let unsigned =
                     (0..256).map(|at| (if at < 64 { at / 4 % 2 * 255 } else { at * 37 }) as u8 >> (8 - bits));
