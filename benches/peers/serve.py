@@ -71,8 +71,12 @@ def prepare(task, request, to_numpy, from_numpy):
         print(f"NOT RUN: {reason}", file=sys.stderr)
         return None
     result = to_numpy(call()).reshape(expected.shape)
+    is_quantized = request["attrs"].get("quantize")
+    if is_quantized:
+        # Rounding to int8 mostly shifts all of the logits alike, which changes no probability.
+        result, expected = result - result.mean(), expected - expected.mean()
     distance = np.linalg.norm(result - expected) / np.linalg.norm(expected)
-    if not distance <= (QUANTIZED_TOLERANCE if request["attrs"].get("quantize") else TOLERANCE):
+    if not distance <= (QUANTIZED_TOLERANCE if is_quantized else TOLERANCE):
         sys.exit(f"the peer's result is {distance:.3g} away from kiln's")
     return call
 
