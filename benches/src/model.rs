@@ -87,11 +87,8 @@ impl Trial {
     }
 
     fn check(self, a: &Tensor, b: &Tensor) -> Result<()> {
-        let (a, b) = (a.to_f64()?, b.to_f64()?);
-        let (distance, tolerance) = match self.precision {
-            Precision::Full => (distance(&a, &b), TOLERANCE),
-            _ => (distance(&centred(&a), &centred(&b)), ROUNDED_TOLERANCE),
-        };
+        let distance = distance(&a.to_f64()?, &b.to_f64()?);
+        let tolerance = if self.precision == Precision::Full { TOLERANCE } else { ROUNDED_TOLERANCE };
         ensure!(
             distance <= tolerance,
             "the result is wrong: the logits move by {distance:e} with the way that tokens are fed"
@@ -231,12 +228,6 @@ impl Subject {
             bytes: steps * size.bytes,
         }
     }
-}
-
-/// Logits less their mean, which no probability depends on, and which rounding to int8 moves the most.
-fn centred(logits: &[f64]) -> Vec<f64> {
-    let mean = logits.iter().sum::<f64>() / logits.len() as f64;
-    logits.iter().map(|logit| logit - mean).collect()
 }
 
 /// The distance between two vectors, relative to the length of the first.
