@@ -19,6 +19,8 @@
 mod collective;
 mod copy;
 mod group;
+#[cfg(feature = "mpi")]
+mod launcher;
 mod nccl;
 mod sharded;
 mod speed;
@@ -28,11 +30,11 @@ mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-#[cfg(feature = "mpi")]
-pub use collective::mpirun;
 pub use collective::{Communicator, ReduceOp};
 pub use group::{DeviceGroup, Load};
 pub use kiln_launch::Cost;
+#[cfg(feature = "mpi")]
+pub use launcher::mpirun;
 pub use sharded::{Shard, Sharded, ShardedMatmul, ShardedSpmv, Shares, Split};
 pub use tasks::{Graph, Results, Task, TaskId};
 

@@ -14,8 +14,6 @@ use kiln::{
 };
 use kiln_launch::Check;
 pub(crate) use local::among;
-#[cfg(feature = "mpi")]
-pub use processes::mpirun;
 
 use crate::{
     copy::{dense, widened},

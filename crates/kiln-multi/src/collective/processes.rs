@@ -1,6 +1,6 @@
 //! Collectives among processes, which are MPI's own. A tensor on the CPU is reduced where it lies.
 
-use std::{env, ffi::OsStr, process::Command, sync::Mutex};
+use std::{env, sync::Mutex};
 
 use bytemuck::Pod;
 use kiln::{DType, Error, Result, Session, Tensor};
@@ -26,21 +26,6 @@ const PIECE_BYTES: usize = 1 << 20;
 
 /// The most bytes of a whole that is gathered or scattered, since MPI counts in `i32`.
 const MAX_BYTES: usize = i32::MAX as usize;
-
-/// The command that runs `program` as `ranks` processes on this machine, under Open MPI. They share out the cores, and
-/// talk through memory and loopback only.
-pub fn mpirun(ranks: usize, program: impl AsRef<OsStr>) -> Command {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut command = Command::new("mpirun");
-    command.args(["--allow-run-as-root", "--use-hwthread-cpus", "-n", &ranks.to_string()]);
-    command.args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]);
-    match cores.checked_div(ranks) {
-        Some(each @ 1..) => command.args(["--map-by", &format!("slot:PE={each}")]),
-        _ => command.args(["--oversubscribe", "--bind-to", "hwthread:overload-allowed"]),
-    };
-    command.arg(program);
-    command
-}
 
 impl Communicator {
     /// Whether `mpirun` or its like started this process.

@@ -64,6 +64,8 @@ mod linked {
         }
         let Output { status, stderr, stdout } = start("a_dead_rank_ends_the_job_with_an_error", 2);
         let text = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+        // Open MPI 5 wraps the message, at a place that depends on the host's name.
+        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
         assert!(!status.success() && text.contains("process rank 1") && text.contains("signal 6"), "{text}");
     }
 }

@@ -74,6 +74,41 @@ fn two_and_three_processes_give_the_tokens_of_one() {
     );
 }
 
+#[cfg(all(feature = "mpi", target_os = "linux"))]
+#[test]
+fn ranks_stay_inside_the_callers_affinity_mask() {
+    use std::process::Command;
+
+    const SHOW_MASK: &str = "grep Cpus_allowed_list /proc/self/status";
+    let masks = |command: &mut Command| -> Vec<Vec<usize>> {
+        let output = command.args(["-c", SHOW_MASK]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let cpus = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            first.parse::<usize>().unwrap()..=last.parse().unwrap()
+        };
+        let mask = |line: &str| line.split_once('\t').unwrap().1.split(',').flat_map(cpus).collect();
+        String::from_utf8(output.stdout).unwrap().lines().map(mask).collect()
+    };
+    let own = masks(&mut Command::new("sh")).remove(0);
+    let [first, second] = masks(&mut kiln_multi::mpirun(2, "sh")).try_into().unwrap();
+    assert!(first.iter().chain(&second).all(|cpu| own.contains(cpu)), "{first:?} {second:?}");
+    assert!(own.len() == 1 || first.iter().all(|cpu| !second.contains(cpu)), "{first:?} {second:?}");
+
+    // Open MPI's own binding would start at the machine's first CPU. A thread has a mask of its own.
+    let last = first.into_iter().chain(second).max().unwrap();
+    let confined = move || {
+        let thread = std::fs::read_link("/proc/thread-self").unwrap();
+        let mut taskset = Command::new("taskset");
+        taskset.args(["-cp", &last.to_string()]).arg(thread.file_name().unwrap());
+        assert!(taskset.output().unwrap().status.success());
+        for ranks in [1, 3] {
+            assert_eq!(masks(&mut kiln_multi::mpirun(ranks, "sh")), vec![[last]; ranks]);
+        }
+    };
+    std::thread::spawn(confined).join().unwrap();
+}
+
 #[cfg(not(feature = "mpi"))]
 #[test]
 fn processes_need_the_feature() {
