@@ -75,8 +75,7 @@ impl Checkpoint {
 
     /// Reads the tensor `name`, which must have `shape`.
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<Stored> {
-        let entry =
-            self.entries().remove(name).with_context(|| format!("the checkpoint has no tensor `{name}`"))?;
+        let entry = self.entries().remove(name).with_context(|| lacks(name))?;
         ensure!(
             entry.shape == shape,
             "the tensor `{name}` has shape {:?}, but the configuration implies {shape:?}",
@@ -88,15 +87,18 @@ impl Checkpoint {
         Ok(Stored { encoding, bytes })
     }
 
-    /// Uploads the tensor `name`, whatever its shape.
-    pub fn take(&self, session: &Session, name: &str) -> Result<Tensor> {
-        let shape = self.entries().get(name).map_or(Vec::new(), |entry| entry.shape.clone());
-        self.read(name, &shape)?.upload(session, &shape).with_context(|| format!("cannot load `{name}`"))
+    /// The shape of the tensor `name`.
+    pub fn shape(&self, name: &str) -> Result<Vec<usize>> {
+        self.entries().get(name).map(|entry| entry.shape.clone()).with_context(|| lacks(name))
     }
 
     fn entries(&self) -> MutexGuard<'_, Entries> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn lacks(name: &str) -> String {
+    format!("the checkpoint has no tensor `{name}`")
 }
 
 impl Stored {

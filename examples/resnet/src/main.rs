@@ -7,7 +7,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use kiln::{Session, ops::Sort};
 use kiln_resnet::{DEFAULT_MODEL, Model, Recipe, Source};
@@ -53,6 +53,8 @@ fn run(options: &Options) -> Result<()> {
     let recipe = Recipe::read(&source)?;
     let image = session.tensor(&recipe.pixels(&options.image)?, recipe.shape())?;
     let logits = Model::load(&session, &source)?.logits(&image)?;
+    let values = logits.to_vec::<f32>()?;
+    ensure!(values.iter().all(|logit| logit.is_finite()), "the logits overflow: the weights are damaged");
     let top = session
         .run_all(&Sort::top(&session.softmax(&logits, -1)?, options.top.min(logits.numel()), -1), &[])?;
     let names = if logits.numel() == IMAGENET_CLASSES { imagenet_names() } else { Ok(BTreeMap::new()) };
@@ -64,10 +66,7 @@ fn run(options: &Options) -> Result<()> {
         let top: Vec<_> = classes
             .map(|(class, share)| json!({ "class": class, "name": names.get(&class), "probability": share }))
             .collect();
-        format!(
-            "{}\n",
-            json!({ "backend": session.backend(), "top": top, "logits": logits.to_vec::<f32>()? })
-        )
+        format!("{}\n", json!({ "backend": session.backend(), "top": top, "logits": values }))
     } else {
         classes
             .map(|(class, share)| {

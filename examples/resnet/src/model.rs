@@ -6,7 +6,12 @@ use kiln::{
     DType, Session, Tensor,
     ops::{Conv, Expr, Linear, Map, Pool, Pooling, Reduce, Reduction},
 };
-use kiln_hub::{Checkpoint, Source};
+use kiln_hub::Source;
+
+use crate::{
+    config::{BlockKind, Config},
+    weights::Weights,
+};
 
 /// That of PyTorch's batch norm.
 const EPS: f64 = 1e-5;
@@ -32,27 +37,26 @@ pub struct Model {
 }
 
 impl Layer {
+    /// The convolution takes `inputs` channels, and has a square kernel of `size`.
     fn load(
-        session: &Session,
-        checkpoint: &Checkpoint,
+        weights: &Weights,
         [conv, norm]: [String; 2],
-        stride: usize,
+        [inputs, size, stride]: [usize; 3],
     ) -> Result<Self> {
-        let weight = checkpoint.take(session, &format!("{conv}.weight"))?;
-        ensure!(
-            weight.rank() == 4,
-            "`{conv}.weight` has shape {:?}, but must have 4 dimensions",
-            weight.shape()
-        );
-        let [scale, shift, mean, variance] = ["weight", "bias", "running_mean", "running_var"].map(|name| {
-            let shape = &weight.shape()[..1];
-            checkpoint.read(&format!("{norm}.{name}"), shape)?.upload(session, shape).map(Expr::from)
-        });
+        let name = format!("{conv}.weight");
+        let outputs = weights.rows(&name)?;
+        let weight = weights.take(&name, &[outputs, inputs, size, size])?;
+        let [scale, shift, mean, variance] = ["weight", "bias", "running_mean", "running_var"]
+            .map(|name| weights.take(&format!("{norm}.{name}"), &[outputs]).map(Expr::from));
         let scale = scale? * (variance? + EPS).rsqrt();
-        let run = |expr| session.run(&Map::new(expr).dtype(DType::F32));
+        let run = |expr| weights.session.run(&Map::new(expr).dtype(DType::F32));
         // In memory the outputs come last.
         let weight = run(&scale * weight.permute([2, 3, 1, 0])?)?.permute([3, 2, 0, 1])?;
         Ok(Self { weight, bias: run(shift? - mean? * scale)?, stride })
+    }
+
+    fn outputs(&self) -> usize {
+        self.bias.numel()
     }
 
     fn of(&self, x: &Tensor) -> Conv {
@@ -62,23 +66,36 @@ impl Layer {
 }
 
 impl Block {
-    fn load(session: &Session, checkpoint: &Checkpoint, name: &str, stride: usize) -> Result<Self> {
-        // The first 3x3 layer takes the stride: in a bottleneck that is the second of three.
-        let count = if checkpoint.has(&format!("{name}.conv3.weight")) { 3 } else { 2 };
-        let layer = |at| {
-            Layer::load(
-                session,
-                checkpoint,
-                ["conv", "bn"].map(|kind| format!("{name}.{kind}{at}")),
-                if at + 1 == count { stride } else { 1 },
-            )
+    /// `channels` are those that enter the block, and become those that leave it.
+    fn load(
+        weights: &Weights,
+        name: &str,
+        kind: BlockKind,
+        channels: &mut usize,
+        stride: usize,
+    ) -> Result<Self> {
+        let sizes_and_strides: &[_] = match kind {
+            BlockKind::Basic => &[(3, stride), (3, 1)],
+            BlockKind::Bottleneck => &[(1, 1), (3, stride), (1, 1)],
         };
-        let layers = (1..=count).map(layer).collect::<Result<_>>()?;
-        let names = [0, 1].map(|at| format!("{name}.downsample.{at}"));
-        let shortcut = checkpoint
-            .has(&format!("{}.weight", names[0]))
-            .then(|| Layer::load(session, checkpoint, names, stride));
-        Ok(Self { layers, shortcut: shortcut.transpose()? })
+        let (inputs, mut layers) = (*channels, Vec::new());
+        for (at, &(size, stride)) in (1..).zip(sizes_and_strides) {
+            let names = ["conv", "bn"].map(|part| format!("{name}.{part}{at}"));
+            let layer = Layer::load(weights, names, [*channels, size, stride])?;
+            *channels = layer.outputs();
+            layers.push(layer);
+        }
+        if stride == 1 && inputs == *channels {
+            return Ok(Self { layers, shortcut: None });
+        }
+        let shortcut =
+            Layer::load(weights, [0, 1].map(|at| format!("{name}.downsample.{at}")), [inputs, 1, stride])?;
+        ensure!(
+            shortcut.outputs() == *channels,
+            "`{name}` gives {channels} channels, but its shortcut gives {}",
+            shortcut.outputs()
+        );
+        Ok(Self { layers, shortcut: Some(shortcut) })
     }
 
     fn run(&self, session: &Session, x: Tensor) -> kiln::Result<Tensor> {
@@ -91,26 +108,22 @@ impl Block {
 }
 
 impl Model {
-    /// Uploads the weights of `source`.
+    /// Uploads the weights of `source`. They must be finite, and just those of the architecture that it names.
     pub fn load(session: &Session, source: &Source) -> Result<Self> {
-        let checkpoint = &Checkpoint::open(source)?;
-        let stem = Layer::load(session, checkpoint, ["conv1", "bn1"].map(String::from), 2)?;
-        let mut blocks = Vec::new();
-        for stage in 1..=4 {
-            for (at, name) in (0..).map(|at| (at, format!("layer{stage}.{at}"))) {
-                if at > 0 && !checkpoint.has(&format!("{name}.conv1.weight")) {
-                    break;
-                }
-                blocks.push(Block::load(
-                    session,
-                    checkpoint,
-                    &name,
-                    if at == 0 && stage > 1 { 2 } else { 1 },
-                )?);
+        let (config, weights) = (Config::read(source)?, Weights::open(session, source)?);
+        let stem = Layer::load(&weights, ["conv1", "bn1"].map(String::from), [3, 7, 2])?;
+        let (mut blocks, mut channels) = (Vec::new(), stem.outputs());
+        for (stage, depth) in config.depths.into_iter().enumerate() {
+            for at in 0..depth {
+                let (name, stride) =
+                    (format!("layer{}.{at}", stage + 1), if at == 0 && stage > 0 { 2 } else { 1 });
+                blocks.push(Block::load(&weights, &name, config.block, &mut channels, stride)?);
             }
         }
-        let [weight, bias] = ["fc.weight", "fc.bias"].map(|name| checkpoint.take(session, name));
-        Ok(Self { session: session.clone(), stem, blocks, head: [weight?, bias?] })
+        let classes = weights.rows("fc.weight")?;
+        let head = [weights.take("fc.weight", &[classes, channels])?, weights.take("fc.bias", &[classes])?];
+        weights.finish(config.architecture)?;
+        Ok(Self { session: session.clone(), stem, blocks, head })
     }
 
     /// The logits of `images`, which are [batch, height, width, 3].
@@ -124,6 +137,6 @@ impl Model {
             let features = session.run(&Reduce::new(Reduction::Mean, x, [1, 2]))?;
             session.run(&Linear::new(&features, &self.head[0]).bias(&self.head[1]))
         };
-        run().context("the model's layers do not fit each other or the image")
+        run().context("cannot run the model on the images")
     }
 }

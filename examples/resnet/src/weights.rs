@@ -1,0 +1,55 @@
+//! Reads a checkpoint's tensors, and refuses what would give wrong logits with no other sign: a ReLU may turn a NaN
+//! into 0, and a tensor that nothing reads belongs to another architecture.
+
+use anyhow::{Context, Result, bail};
+use kiln::{DType, Session, Tensor, bf16, f16};
+use kiln_hub::{Checkpoint, Encoding, Source, Stored};
+
+pub(crate) struct Weights<'a> {
+    pub session: &'a Session,
+    checkpoint: Checkpoint,
+}
+
+impl<'a> Weights<'a> {
+    pub fn open(session: &'a Session, source: &Source) -> Result<Self> {
+        Ok(Self { session, checkpoint: Checkpoint::open(source)? })
+    }
+
+    /// The first dimension of the tensor `name`.
+    pub fn rows(&self, name: &str) -> Result<usize> {
+        let shape = self.checkpoint.shape(name)?;
+        let rows = shape.first().copied().filter(|&rows| rows > 0);
+        rows.with_context(|| format!("the tensor `{name}` has shape {shape:?}, and so no rows"))
+    }
+
+    /// Uploads the tensor `name` in f32. It must have `shape`, and finite values.
+    pub fn take(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let values = floats(name, self.checkpoint.read(name, shape)?)?;
+        let is_variance = name.ends_with(".running_var");
+        if let Some(at) = values.iter().position(|&value| !value.is_finite() || is_variance && value < 0.0) {
+            bail!("the weights are damaged: element {at} of `{name}` is {}", values[at]);
+        }
+        Ok(self.session.tensor(&values, shape)?)
+    }
+
+    /// Requires that all tensors have been taken, but for the batch norms' counts of training steps.
+    pub fn finish(self, architecture: &str) -> Result<()> {
+        let surplus: Vec<_> =
+            self.checkpoint.remaining().filter(|name| !name.ends_with(".num_batches_tracked")).collect();
+        let Some(first) = surplus.first() else { return Ok(()) };
+        bail!(
+            "a {architecture} has no place for {} of the checkpoint's tensors, such as `{first}`",
+            surplus.len()
+        )
+    }
+}
+
+fn floats(name: &str, Stored { encoding, bytes }: Stored) -> Result<Vec<f32>> {
+    let pairs = bytes.as_chunks::<2>().0.iter().copied();
+    Ok(match encoding {
+        Encoding::Floats(DType::F32) => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+        Encoding::Floats(DType::F16) => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
+        Encoding::Floats(DType::BF16) => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
+        other => bail!("the tensor `{name}` is {other}, but must be f32, f16 or bf16"),
+    })
+}
