@@ -2,10 +2,15 @@
 //! file is both at once.
 
 mod checkpoint;
+mod client;
 mod gguf;
-mod hub;
+mod http;
+mod progress;
+mod repository;
 mod safetensors;
+mod settings;
 mod source;
+mod staging;
 
 pub use checkpoint::{Checkpoint, Encoding, Stored};
 pub use gguf::Gguf;

@@ -2,8 +2,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
+    fs::{self, File},
     io::Read,
+    path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -25,6 +26,13 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
+}
+
+/// Whether `folder` holds every file of a checkpoint.
+pub(crate) fn is_complete(folder: &Path) -> bool {
+    let has = |name: &str| folder.join(name).is_file();
+    let index = || serde_json::from_slice::<Index>(&fs::read(folder.join(INDEX)).ok()?).ok();
+    has(WHOLE) || index().is_some_and(|index| index.weight_map.values().all(|shard| has(shard)))
 }
 
 /// Reads every header, and checks it against the length of its file.

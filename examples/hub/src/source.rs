@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 
-use crate::hub::{Hub, Repository};
+use crate::{repository::Repository, settings::Settings};
 
 /// The size of the largest text file that is read: several times that of any known tokenizer.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
@@ -22,7 +22,7 @@ pub struct Source {
 
 enum Place {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 impl Source {
@@ -35,7 +35,7 @@ impl Source {
             bail!("`{name}` is a file; name the folder that holds config.json and the weights");
         } else {
             ensure!(is_hub_name(name), "`{name}` is neither a folder nor a hub name such as `owner/model`");
-            let repository = Hub::from_env()?.repository(name);
+            let repository = Repository::open(Settings::from_env()?, name).map(Box::new);
             Place::Hub(
                 repository.with_context(|| format!("`{name}` is no folder, and the hub does not give it"))?,
             )
