@@ -47,7 +47,7 @@ impl<'a> Batch<'a> {
     /// As many empty sequences as there are `lengths`, with room for those. Any sequence may take any of them.
     pub fn new(model: &'a Model, lengths: &[usize], arithmetic: Arithmetic) -> Result<Self> {
         let (length, context) = (lengths.iter().copied().fold(1, usize::max), model.config.context);
-        ensure!(length <= context, "{length} tokens are beyond the model's context of {context}");
+        ensure!(length <= context, "{length} tokens are beyond {}", model.config.describe_context());
         let dtype = arithmetic.dtype;
         ensure!(DType::FLOATS.contains(&dtype), "activations cannot be {dtype}; choose f32, f16 or bf16");
         let (pages, sequences) = (lengths.iter().map(|len| len.div_ceil(PAGE)).sum(), lengths.len());

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use crate::{Arithmetic, Batch, Model, Sampler, Sampling};
+use crate::{Arithmetic, Batch, Model, Sampler, Sampling, penalty::RepetitionPenalty};
 
 /// Why an answer has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,7 @@ pub struct Generation<'a> {
     limit: usize,
     seed: u64,
     batch: Batch<'a>,
+    penalty: Option<RepetitionPenalty>,
     sampler: Sampler,
     /// What each sequence of the batch is answering.
     answers: Vec<Option<Answer>>,
@@ -54,6 +55,7 @@ impl<'a> Generation<'a> {
     pub const WIDTH: usize = 16;
 
     /// Answers of at most `limit` tokens. Prompt number `i` draws from the seed `seed + i`, whatever runs beside it.
+    /// The model's repetition penalty applies before `sampling`.
     pub fn new(
         model: &'a Model,
         prompts: &'a [Vec<u32>],
@@ -62,6 +64,7 @@ impl<'a> Generation<'a> {
         sampling: Sampling,
         seed: u64,
     ) -> Result<Self> {
+        model.config.check_generation()?;
         ensure!(prompts.iter().all(|prompt| !prompt.is_empty()), "a prompt is empty");
         // The last token is never fed back.
         let length =
@@ -75,7 +78,8 @@ impl<'a> Generation<'a> {
         );
         let (answers, begun) =
             (lengths.iter().map(|_| None).collect(), if limit == 0 { prompts.len() } else { 0 });
-        Ok(Self { model, prompts, limit, seed, batch, sampler, answers, begun })
+        let penalty = RepetitionPenalty::of(model, lengths.len())?;
+        Ok(Self { model, prompts, limit, seed, batch, penalty, sampler, answers, begun })
     }
 
     /// Begins the next prompt if there is room, and else takes all answers a token further. It gives no tokens once all
@@ -84,6 +88,9 @@ impl<'a> Generation<'a> {
         let vacant = self.answers.iter().position(Option::is_none);
         let (sequences, logits) = if let Some((sequence, prompt)) = vacant.zip(self.prompts.get(self.begun)) {
             let logits = self.batch.feed(sequence, prompt)?;
+            if let Some(penalty) = &self.penalty {
+                penalty.begin(sequence, prompt)?;
+            }
             let rng = StdRng::seed_from_u64(self.seed.wrapping_add(self.begun as u64));
             self.answers[sequence] = Some(Answer { prompt: self.begun, last: 0, len: 0, rng });
             self.begun += 1;
@@ -95,18 +102,19 @@ impl<'a> Generation<'a> {
             if running.is_empty() {
                 return Ok(Vec::new());
             }
+            if let Some(penalty) = &self.penalty {
+                running.iter().try_for_each(|&(sequence, token)| penalty.push(sequence, token))?;
+            }
             (running.iter().map(|(sequence, _)| *sequence).collect(), self.batch.step(&running)?)
         };
+        if let Some(penalty) = &self.penalty {
+            penalty.apply(&logits, &sequences)?;
+        }
         let draw =
             |row: usize| self.answers[sequences[row]].as_mut().map_or(0.0, |answer| answer.rng.random());
-        let mut ids = self.sampler.pick(&logits, draw)?;
+        let ids = self.sampler.pick(&logits, draw)?;
         // Ranks may round a near tie differently, and have other seeds.
-        if let Some(ranks) = &self.model.ranks {
-            let shared =
-                ranks.session().tensor(&ids.iter().map(|&id| id as i32).collect::<Vec<_>>(), [ids.len()])?;
-            ranks.broadcast(&shared, 0)?;
-            ids = shared.to_vec::<i32>()?.into_iter().map(|id| id as u32).collect();
-        }
+        let ids = self.model.broadcast(ids)?;
         Ok(sequences.into_iter().zip(ids).filter_map(|(sequence, id)| self.add(sequence, id)).collect())
     }
 

@@ -11,6 +11,7 @@ mod load;
 mod matrix;
 mod model;
 mod pass;
+mod penalty;
 mod quantize;
 mod rope;
 mod sampler;

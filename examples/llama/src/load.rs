@@ -100,9 +100,14 @@ impl Loader<'_> {
             );
             anyhow::Ok(self.upload(matrix?, &shape[..1], 0)?.weight)
         };
-        let embedding = table(EMBEDDING)?;
-        let is_tied = self.config.tied && !self.checkpoint.has(&format!("{}.weight", HEAD[self.spelling]));
-        Ok([embedding.clone(), if is_tied { embedding } else { table(HEAD)? }])
+        // Either of two tied tables stands for both. A checkpoint that has both is not tied, as in transformers.
+        let has = |name: Name| self.checkpoint.has(&format!("{}.weight", name[self.spelling]));
+        let only = match (self.config.tied, has(EMBEDDING), has(HEAD)) {
+            (true, _, false) => table(EMBEDDING)?,
+            (true, false, true) => table(HEAD)?,
+            _ => return Ok([table(EMBEDDING)?, table(HEAD)?]),
+        };
+        Ok([only.clone(), only])
     }
 
     /// The tables and all layers, or the error of the first that has one. The tables are the largest and come first, so
@@ -148,7 +153,10 @@ impl Loader<'_> {
             [(QUERY, queries, &share.queries), (KEY, keys, &share.keys), (VALUE, keys, &share.keys)]
         {
             let mut part = matrix(name, [outputs, hidden], qkv_bias)?.with_outputs(own);
-            if self.spelling == 1 && family == Family::Llama && [QUERY, KEY].contains(&name) {
+            if self.spelling == 1
+                && matches!(family, Family::Llama | Family::Mistral)
+                && [QUERY, KEY].contains(&name)
+            {
                 part.part_pairs(head_dim);
             }
             match parts.last_mut() {

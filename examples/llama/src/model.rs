@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use kiln::{Session, Tensor, ops::Weight};
 use kiln_multi::Communicator;
 
@@ -78,6 +79,22 @@ impl Model {
             head_weights: vocabulary * hidden,
             bytes: projections.map(|projection| projection.weight.bytes()).sum::<usize>() + self.head.bytes(),
         }
+    }
+
+    /// Gives every rank the first rank's `prompt`. Their own may differ, since a chat template can read the clock.
+    pub fn broadcast_prompt(&self, prompt: &mut Vec<u32>) -> Result<()> {
+        prompt.resize(self.broadcast(vec![u32::try_from(prompt.len())?])?[0] as usize, 0);
+        *prompt = self.broadcast(std::mem::take(prompt))?;
+        Ok(())
+    }
+
+    /// The first rank's `values`. Every rank must give as many.
+    pub(crate) fn broadcast(&self, values: Vec<u32>) -> Result<Vec<u32>> {
+        let Some(ranks) = &self.ranks else { return Ok(values) };
+        let signed: Vec<_> = values.into_iter().map(u32::cast_signed).collect();
+        let shared = ranks.session().tensor(&signed, [signed.len()])?;
+        ranks.broadcast(&shared, 0)?;
+        Ok(shared.to_vec::<i32>()?.into_iter().map(i32::cast_unsigned).collect())
     }
 
     /// The checkpoint's tensors that the configuration has no place for.

@@ -1,27 +1,37 @@
-//! The configuration in `config.json`.
+//! The configuration in `config.json` and `generation_config.json`.
 
 use anyhow::{Context, Result, bail, ensure};
 use kiln_hub::Source;
 use serde_json::{Map, Value, json};
 
-use super::{Config, Family, Fields};
+use super::{Config, Family, Fields, generation::Decoding};
 use crate::rope::{Angles, Scaling};
 
 const FILE: &str = "config.json";
+const GENERATION_FILE: &str = "generation_config.json";
+
+/// The sliding window of a Mistral whose configuration names none. Up to this length it hides no token.
+const MISTRAL_WINDOW: usize = 4096;
 
 pub(super) fn read(source: &Source) -> Result<Config> {
     let fields = source.json(FILE)?.with_context(|| source.lacks(FILE))?;
-    let unusable = || format!("cannot use {}", source.folder().join(FILE).display());
-    let mut config = parse(Fields(&fields)).with_context(unusable)?;
-    let name = "generation_config.json";
-    if let Some(generation) = source.json(name)? {
-        config.stops.extend(Fields(&generation).stops().with_context(|| source.unreadable(name))?);
-    }
-    Ok(config)
+    let unusable = |name| format!("cannot use {}", source.folder().join(name).display());
+    // transformers takes all settings of generation from one file.
+    let generation = source.json(GENERATION_FILE)?;
+    let (name, generation) = generation.as_ref().map_or((FILE, &fields), |own| (GENERATION_FILE, own));
+    let mut decoding = Decoding::parse(Fields(generation)).with_context(|| unusable(name))?;
+    decoding.refusal = decoding.refusal.map(|refusal| format!("{}: {refusal}", unusable(name)));
+    let adapter = "adapter_config.json";
+    ensure!(
+        source.find(adapter)?.is_none(),
+        "{}: adapters are not supported; merge this one into the weights",
+        unusable(adapter)
+    );
+    parse(Fields(&fields), decoding).with_context(|| unusable(FILE))
 }
 
 /// Defaults are those of transformers.
-fn parse(fields: Fields) -> Result<Config> {
+fn parse(fields: Fields, decoding: Decoding) -> Result<Config> {
     let family = Family::named(fields.required("model_type")?)?;
     let (classes, causal) =
         (fields.optional::<Vec<&str>>("architectures")?, format!("{family:?}ForCausalLM"));
@@ -32,39 +42,49 @@ fn parse(fields: Fields) -> Result<Config> {
             classes.join(", ")
         );
     }
-    fields.only("hidden_act", json!("silu"))?;
+    fields.only("hidden_act", json!("swish")).or_else(|_| fields.only("hidden_act", json!("silu")))?;
     fields.only("rope_interleaved", json!(false))?;
     fields.only("partial_rotary_factor", json!(1.0))?;
+    fields.only("is_causal", json!(true))?;
+    fields.only("num_kv_shared_layers", json!(0))?;
+    fields.only("kv_sharing_modes", Value::Null)?;
+    fields.only("per_layer_config", json!({}))?;
+    fields.only("transformers_weights", Value::Null)?;
     fields.only("quantization_config", Value::Null)?;
-    // A Qwen names a window that it does not use.
-    match family {
-        Family::Llama => fields.only("sliding_window", Value::Null)?,
-        _ => fields.only("use_sliding_window", json!(false))?,
-    }
-    let kinds: Vec<&str> = fields.optional("layer_types")?.unwrap_or_default();
-    if let Some(kind) = kinds.iter().find(|kind| **kind != "full_attention") {
-        bail!("`layer_types` has `{kind}`, which is not supported");
-    }
+    let (context, key_heads) = match family {
+        Family::Llama => (2048, None),
+        Family::Mistral => (131_072, Some(8)),
+        Family::Qwen2 | Family::Qwen3 => (32_768, Some(32)),
+    };
+    let context = fields.size("max_position_embeddings", Some(context))?;
+    fields.check_full_attention(family, context)?;
+    let has_default_window =
+        family == Family::Mistral && !fields.0.contains_key("sliding_window") && context > MISTRAL_WINDOW;
 
     let names = ["num_attention_heads", "num_key_value_heads", "head_dim"];
     let (hidden, heads) = (fields.size("hidden_size", None)?, fields.size(names[0], None)?);
     let flag = |name| fields.optional(name).map(|flag| flag.unwrap_or(false));
+    // Null means as many as there are heads, whatever the default.
+    let key_heads = key_heads.filter(|_| !fields.0.contains_key(names[1])).unwrap_or(heads);
+    let attention_bias = matches!(family, Family::Llama | Family::Qwen3) && flag("attention_bias")?;
     let config = Config {
         vocabulary: fields.size("vocab_size", None)?,
-        context: fields
-            .size("max_position_embeddings", Some(if family == Family::Llama { 2048 } else { 32_768 }))?,
-        stops: fields.stops()?,
+        context: if has_default_window { MISTRAL_WINDOW } else { context },
+        has_default_window,
+        stops: decoding.stops,
+        repetition_penalty: decoding.repetition_penalty,
+        generation_refusal: decoding.refusal,
         layers: fields.size("num_hidden_layers", None)?,
         hidden,
         intermediate: fields.size("intermediate_size", None)?,
         heads,
-        key_heads: fields.size(names[1], Some(heads))?,
+        key_heads: fields.size(names[1], Some(key_heads))?,
         head_dim: fields.size(names[2], Some(if family == Family::Qwen3 { 128 } else { hidden / heads }))?,
         eps: fields.positive("rms_norm_eps", Some(1e-6))? as f32,
-        angles: fields.angles()?,
+        angles: fields.angles(context)?,
         tied: flag("tie_word_embeddings")?,
-        qkv_bias: family == Family::Qwen2 || flag("attention_bias")?,
-        output_bias: family != Family::Qwen2 && flag("attention_bias")?,
+        qkv_bias: family == Family::Qwen2 || attention_bias,
+        output_bias: attention_bias,
         mlp_bias: family == Family::Llama && flag("mlp_bias")?,
         family,
     };
@@ -72,31 +92,50 @@ fn parse(fields: Fields) -> Result<Config> {
 }
 
 impl Fields<'_> {
-    fn stops(&self) -> Result<Vec<u32>> {
-        let name = "eos_token_id";
-        match self.0.get(name) {
-            Some(Value::Array(_)) => self.required(name),
-            _ => Ok(self.optional(name)?.into_iter().collect()),
+    /// Requires every token to see all tokens before it. A window that holds the whole `context` hides none.
+    fn check_full_attention(self, family: Family, context: usize) -> Result<()> {
+        let name = "sliding_window";
+        let window: Option<usize> = match family {
+            Family::Llama | Family::Mistral => self.optional(name)?,
+            // A Qwen names a window that it does not use.
+            Family::Qwen2 | Family::Qwen3 => self.only("use_sliding_window", json!(false)).map(|()| None)?,
+        };
+        if let Some(window) = window.filter(|&window| window < context) {
+            bail!(
+                "the option `{name}` is {window}; a window below the context of {context} is not supported"
+            );
+        }
+        self.only("attention_chunk_size", Value::Null)?;
+        let kinds: Vec<&str> = self.optional("layer_types")?.unwrap_or_default();
+        match kinds.iter().find(|kind| **kind != "full_attention") {
+            Some(kind) => bail!("`layer_types` has `{kind}`, which is not supported"),
+            None => Ok(()),
         }
     }
 
     /// transformers 5 writes `rope_parameters`; earlier ones write `rope_theta` and `rope_scaling`.
-    /// Where there are both, `rope_scaling` has the last word.
-    fn angles(&self) -> Result<Angles> {
-        let mut angles =
-            Angles { theta: self.positive("rope_theta", Some(10_000.0))?, scaling: Scaling::None };
-        for name in ["rope_parameters", "rope_scaling"] {
-            if let Some(rope) = self.optional::<Map<_, _>>(name)? {
-                let rope = Fields(&rope);
-                let within = || format!("in `{name}`");
-                angles.theta = rope.positive("rope_theta", Some(angles.theta)).with_context(within)?;
-                angles.scaling = rope.scaling().with_context(within)?;
+    /// A `rope_scaling` that is not empty replaces all of `rope_parameters`.
+    fn angles(self, context: usize) -> Result<Angles> {
+        let theta = self.positive("rope_theta", Some(10_000.0))?;
+        for name in ["rope_scaling", "rope_parameters"] {
+            if let Some(mut rope) = self.optional::<Map<_, _>>(name)?.filter(|rope| !rope.is_empty()) {
+                // This one key overrules from outside.
+                let key = "original_max_position_embeddings";
+                rope.extend(self.0.get(key).map(|outer| (key.into(), outer.clone())));
+                let (rope, within) = (Fields(&rope), || format!("in `{name}`"));
+                return Ok(Angles {
+                    theta: rope.positive("rope_theta", Some(theta)).with_context(within)?,
+                    scaling: rope.scaling(context).with_context(within)?,
+                });
             }
         }
-        Ok(angles)
+        Ok(Angles { theta, scaling: Scaling::None })
     }
 
-    fn scaling(&self) -> Result<Scaling> {
+    fn scaling(self, context: usize) -> Result<Scaling> {
+        if let Some((kind, _)) = self.0.iter().find(|(_, value)| value.is_object()) {
+            bail!("parameters for one type of layer, `{kind}`, are not supported");
+        }
         self.only("partial_rotary_factor", json!(1.0))?;
         let kind: Option<String> = self.optional("rope_type")?.or(self.optional("type")?);
         Ok(match kind.as_deref() {
@@ -107,7 +146,7 @@ impl Fields<'_> {
                 let (low, high) =
                     (self.positive("low_freq_factor", None)?, self.positive("high_freq_factor", None)?);
                 ensure!(low <= high, "`low_freq_factor` ({low}) is above `high_freq_factor` ({high})");
-                let context = self.positive("original_max_position_embeddings", None)?;
+                let context = self.positive("original_max_position_embeddings", Some(context as f64))?;
                 Scaling::Llama3 { factor: self.positive("factor", None)?, low, high, context }
             }
             Some(other) => {

@@ -44,7 +44,10 @@ fn parse(file: &Gguf) -> Result<Config> {
     let config = Config {
         vocabulary,
         context: fields.size(&key("context_length"), None)?,
+        has_default_window: false,
         stops: stops(fields)?,
+        repetition_penalty: 1.0,
+        generation_refusal: None,
         layers: fields.size(&key("block_count"), None)?,
         hidden,
         intermediate: fields.size(&key("feed_forward_length"), None)?,

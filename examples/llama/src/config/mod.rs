@@ -2,6 +2,7 @@
 
 mod fields;
 mod folder;
+mod generation;
 mod gguf;
 
 use anyhow::{Result, bail, ensure};
@@ -17,8 +18,14 @@ pub struct Config {
     pub vocabulary: usize,
     /// The most tokens that a sequence can hold.
     pub context: usize,
+    /// Whether `context` is cut down to a sliding window that the file leaves at its default.
+    pub(crate) has_default_window: bool,
     /// The tokens that end an answer.
     pub stops: Vec<u32>,
+    /// What the logit of a token that is already in the sequence is divided by. 1 changes nothing.
+    pub repetition_penalty: f32,
+    /// The error for a setting of generation that is not supported.
+    pub(crate) generation_refusal: Option<String>,
     pub(crate) layers: usize,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
@@ -39,6 +46,7 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
     Llama,
+    Mistral,
     Qwen2,
     Qwen3,
 }
@@ -47,9 +55,12 @@ impl Family {
     fn named(name: &str) -> Result<Self> {
         Ok(match name {
             "llama" => Self::Llama,
+            "mistral" => Self::Mistral,
             "qwen2" => Self::Qwen2,
             "qwen3" => Self::Qwen3,
-            _ => bail!("the architecture `{name}` is not supported; `llama`, `qwen2` and `qwen3` are"),
+            _ => bail!(
+                "the architecture `{name}` is not supported; `llama`, `mistral`, `qwen2` and `qwen3` are"
+            ),
         })
     }
 }
@@ -61,6 +72,20 @@ impl Config {
             Source::Folder(source) => folder::read(source),
             Source::Gguf(file) => gguf::read(file),
         }
+    }
+
+    /// Requires the model to ask for no way of generating that is not supported, such as beam search.
+    pub fn check_generation(&self) -> Result<()> {
+        match &self.generation_refusal {
+            Some(refusal) => bail!("{refusal}"),
+            None => Ok(()),
+        }
+    }
+
+    /// The context in words, for messages.
+    pub fn describe_context(&self) -> String {
+        let origin = if self.has_default_window { ", the default of `sliding_window`" } else { "" };
+        format!("the model's context of {}{origin}", self.context)
     }
 
     /// Checks the heads, whose number, number of key heads and length have these `names`.

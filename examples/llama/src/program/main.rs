@@ -1,4 +1,4 @@
-//! Generates text with a Llama or Qwen model.
+//! Generates text with a Llama, Mistral or Qwen model.
 
 mod answers;
 mod options;
@@ -15,7 +15,7 @@ use kiln_llama::{Batch, Config, Generation, Model, Source, Text};
 use options::{Options, read_text};
 use serde_json::json;
 
-/// It asks for huge pages, which speed up the CPU backend's walk through the weights.
+/// mimalloc asks for huge pages, which speed up the CPU backend's walk through the weights.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -51,7 +51,10 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     let is_first = ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0);
     let source = Source::open(&options.model)?;
     let (config, text) = (Config::read(&source)?, Text::read(&source)?);
-    let prompts =
+    if options.perplexity.is_none() {
+        config.check_generation()?;
+    }
+    let mut prompts =
         encode(options, &source, &text, &texts, options.ranks.is_none() || ranks.is_some() && is_first)?;
     for (number, length) in (1..).zip(prompts.iter().map(Vec::len)) {
         let name = match (&options.batch, &options.perplexity) {
@@ -60,11 +63,7 @@ fn run(options: &Options, start: Instant) -> Result<()> {
             _ => "the prompt".into(),
         };
         ensure!(length > 0, "{name} is empty");
-        ensure!(
-            length <= config.context,
-            "{name} has {length} tokens, beyond the model's context of {}",
-            config.context
-        );
+        ensure!(length <= config.context, "{name} has {length} tokens, beyond {}", config.describe_context());
     }
     if let (Some(count), None) = (options.ranks, &ranks) {
         config.check_ranks(count.get())?;
@@ -86,6 +85,7 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     if let (unused @ [first, ..], true) = (model.unused_tensors(), is_first) {
         eprintln!("warning: the configuration has no place for {} tensors, such as `{first}`", unused.len());
     }
+    prompts.iter_mut().try_for_each(|prompt| model.broadcast_prompt(prompt))?;
     session.sync()?;
     // SAFETY: it only gives back memory that is free. The compiler, which comes next, has another allocator.
     unsafe { libmimalloc_sys::mi_collect(true) };

@@ -18,7 +18,7 @@ use kiln_llama::{Arithmetic, DEFAULT_MODEL, Quantize, Sampling};
 /// The size of the largest file of prompts, or of text.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// Generates text with a Llama or Qwen model, on kiln's kernels.
+/// Generates text with a Llama, Mistral or Qwen model, on kiln's kernels.
 #[derive(Parser)]
 #[command(version)]
 pub struct Options {
@@ -104,13 +104,14 @@ impl Options {
     }
 }
 
-/// The UTF-8 text of a file.
+/// The UTF-8 text of a file, with CRLF and CR read as LF.
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is past the limit of {MAX_FILE_BYTES} bytes");
-        Ok(String::from_utf8(bytes).context("it is not UTF-8")?.trim_start_matches('\u{feff}').to_string())
+        let text = String::from_utf8(bytes).context("it is not UTF-8")?;
+        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

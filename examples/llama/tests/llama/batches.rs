@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use crate::{SESSIONS, refused, tiny::Tiny};
 
 /// More prompts than run at once. Some cross pages, and one is read through gathered keys.
-fn prompts() -> Vec<Vec<u32>> {
+pub fn prompts() -> Vec<Vec<u32>> {
     let lengths = [3, 30, 1, 100, 31, 3, 3, 1, 30, 3, 1, 3, 3, 31, 1, 3, 3, 30, 1];
     assert!(lengths.len() > Generation::WIDTH);
     (0..).zip(lengths).map(|(seed, len)| (0..len).map(|at| (seed * 11 + at * at) % 50).collect()).collect()
 }
 
-fn answers(model: &Model, prompts: &[Vec<u32>], sampling: Sampling, seed: u64) -> Vec<Vec<u32>> {
+pub fn answers(model: &Model, prompts: &[Vec<u32>], sampling: Sampling, seed: u64) -> Vec<Vec<u32>> {
     let mut generation = Generation::new(model, prompts, 6, Arithmetic::default(), sampling, seed).unwrap();
     let mut answers = vec![Vec::new(); prompts.len()];
     while let tokens @ [_, ..] = &generation.advance().unwrap()[..] {
@@ -86,6 +86,7 @@ fn the_program_answers_each_line_of_a_file_in_order() {
         expected.map(|answer| answer.iter().map(|token| format!(" t{token}")).collect::<String>());
     let printed = String::from_utf8(run(file).output().unwrap().stdout).unwrap();
     assert_eq!(printed, format!("> t3 t1 t4\n{first}\n\n> t9\n{second}\n\n"));
+    assert_eq!(String::from_utf8(run(b"t3 t1 t4\r\rt9\r").output().unwrap().stdout).unwrap(), printed);
     refused(&mut run(b"\n \n"), &["no prompt"]);
     refused(&mut run(b"t1\xff"), &["prompts", "not UTF-8"]);
     refused(&mut run(["t1\n", &"t1 ".repeat(10)].concat().as_bytes()), &["prompt number 2 has 10 tokens"]);

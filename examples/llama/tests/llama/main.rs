@@ -1,6 +1,7 @@
 //! The model and its program, as users run them. They are one binary, because each links LLVM.
 
 mod batches;
+mod decoding;
 mod downloads;
 mod gguf;
 mod ranks;
@@ -54,5 +55,6 @@ fn refused(command: &mut Command, words: &[&str]) {
     let Output { status, stdout, stderr } = command.output().unwrap();
     let message = String::from_utf8_lossy(&stderr);
     assert_eq!((status.code(), stdout.len()), (Some(1), 0), "{message}");
+    assert!(!message.contains("panicked"), "{message}");
     assert!(words.iter().all(|word| message.contains(word)), "`{message}` lacks one of {words:?}");
 }

@@ -81,9 +81,17 @@ impl Tiny {
 
     /// The `count` likeliest tokens to follow `prompt`, with the default RoPE.
     pub fn greedy(&self, prompt: &[u32], count: usize) -> Vec<u32> {
+        self.penalized(prompt, count, 1.0)
+    }
+
+    /// The same under a repetition `penalty`.
+    pub fn penalized(&self, prompt: &[u32], count: usize, penalty: f64) -> Vec<u32> {
         let mut tokens = prompt.to_vec();
         for _ in 0..count {
-            let logits = self.logits(&tokens, plain_frequencies(1e4)).pop().unwrap();
+            let mut logits = self.logits(&tokens, plain_frequencies(1e4)).pop().unwrap();
+            for (_, logit) in (0..).zip(&mut logits).filter(|(token, _)| tokens.contains(token)) {
+                *logit *= if *logit < 0.0 { penalty } else { 1.0 / penalty };
+            }
             tokens.push((0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32);
         }
         tokens.split_off(prompt.len())

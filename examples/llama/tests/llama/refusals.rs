@@ -16,6 +16,10 @@ fn an_unsupported_or_senseless_option_is_named() {
         (json!({ "architectures": ["LlamaForSequenceClassification"] }), "LlamaForSequenceClassification"),
         (json!({ "hidden_act": "gelu" }), "`hidden_act` is \"gelu\""),
         (json!({ "sliding_window": 8 }), "`sliding_window`"),
+        (json!({ "model_type": "mistral", "sliding_window": 599 }), "`sliding_window` is 599"),
+        (json!({ "is_causal": false }), "`is_causal`"),
+        (json!({ "rope_parameters": { "full_attention": { "rope_theta": 9 } } }), "`full_attention`"),
+        (json!({ "rope_parameters": { "rope_type": "yarn" }, "rope_scaling": {} }), "`yarn`"),
         (json!({ "model_type": "qwen2", "use_sliding_window": true }), "`use_sliding_window`"),
         (json!({ "model_type": "qwen3", "layer_types": ["sliding_attention"] }), "`sliding_attention`"),
         (json!({ "quantization_config": { "bits": 4 } }), "`quantization_config`"),
@@ -33,6 +37,20 @@ fn an_unsupported_or_senseless_option_is_named() {
     for (options, words) in cases {
         refused(&mut Tiny::new(options).program(PROMPT), &[words]);
     }
+}
+
+#[test]
+fn a_mistral_stays_within_its_default_window() {
+    let tiny = Tiny::new(json!({ "model_type": "mistral", "max_position_embeddings": 8192 }));
+    let words = ["4097 tokens", "context of 4096", "`sliding_window`"];
+    refused(&mut tiny.program(&["--raw", "--prompt", &"t1 ".repeat(4097)]), &words);
+}
+
+#[test]
+fn an_adapter_is_not_passed_over() {
+    let tiny = Tiny::new(json!({}));
+    tiny.write("adapter_config.json", &json!({ "peft_type": "LORA" }));
+    refused(&mut tiny.program(PROMPT), &["adapter_config.json", "merge"]);
 }
 
 #[test]

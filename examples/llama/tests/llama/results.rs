@@ -72,6 +72,28 @@ fn shards_biases_and_a_tied_head_are_honoured() {
 }
 
 #[test]
+fn a_tied_checkpoint_may_hold_only_its_head() {
+    let mut tiny = Tiny::new(json!({ "tie_word_embeddings": true }));
+    tiny.weights.insert("lm_head.weight".into(), tiny.weights["model.embed_tokens.weight"].clone());
+    tiny.save("model.safetensors", |name| name != "model.embed_tokens.weight");
+    agrees(&tiny, plain_frequencies(1e4), &[9, 1], DType::F32);
+}
+
+#[test]
+fn a_mistral_runs_if_no_window_hides_a_token() {
+    let windows = [
+        json!({ "sliding_window": null }),
+        json!({ "sliding_window": 600 }),
+        json!({ "max_position_embeddings": 8192 }),
+    ];
+    for mut options in windows {
+        options["model_type"] = "mistral".into();
+        options["architectures"] = json!(["MistralForCausalLM"]);
+        agrees(&Tiny::new(options), plain_frequencies(1e4), &[9, 1], DType::F32);
+    }
+}
+
+#[test]
 fn qwen2s_biases_and_qwen3s_norms_are_honoured() {
     for family in ["qwen2", "qwen3"] {
         let options = json!({ "model_type": family, "sliding_window": 4, "use_sliding_window": false });
@@ -124,8 +146,15 @@ fn rope_scaling_is_honoured_in_the_old_and_the_new_spelling() {
     agrees(&Tiny::new(json!({ "rope_theta": 100, "rope_scaling": llama3 })), scaled, &[40, 1], DType::F32);
     llama3["rope_theta"] = json!(100);
     agrees(&Tiny::new(json!({ "rope_parameters": llama3 })), scaled, &[40, 1], DType::F32);
+    agrees(
+        &Tiny::new(json!({ "rope_parameters": llama3, "rope_scaling": {} })),
+        scaled,
+        &[40, 1],
+        DType::F32,
+    );
+    // As in transformers, a `rope_scaling` that is not empty replaces all of `rope_parameters`.
     let both = json!({ "rope_parameters": { "rope_theta": 100 }, "rope_scaling": { "type": "default" } });
-    agrees(&Tiny::new(both), plain_frequencies(100.0), &[40, 1], DType::F32);
+    agrees(&Tiny::new(both), plain_frequencies(1e4), &[40, 1], DType::F32);
     let linear = Tiny::new(json!({ "rope_scaling": { "type": "linear", "factor": 4 } }));
     agrees(&linear, plain_frequencies(1e4).map(|frequency| frequency / 4.0), &[40, 1], DType::F32);
 }
