@@ -29,7 +29,7 @@ pub use quantize::Quantize;
 pub use sampler::{Sampler, Sampling};
 pub use source::Source;
 pub use stream::Stream;
-pub use text::Text;
+pub use text::{Budgeted, Text};
 
 /// The model that runs when none is named.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

@@ -1,23 +1,24 @@
 //! Text from tokens as they come. A token can hold part of a character, and how it is spelt can
 //! depend on the one before it.
 
-use anyhow::{Error, Result};
-use tokenizers::Tokenizer;
+use anyhow::Result;
+
+use crate::Text;
 
 /// The most tokens that are held back for the rest of a character.
 const MAX_PENDING: usize = 16;
 
 /// The text of an answer, piece by piece. Special tokens give none.
 pub struct Stream<'a> {
-    tokenizer: &'a Tokenizer,
+    text: &'a Text,
     /// The tokens of the last piece, or at first of the prompt.
     given: Vec<u32>,
     pending: Vec<u32>,
 }
 
 impl<'a> Stream<'a> {
-    pub(crate) fn new(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
-        Self { tokenizer, given: prompt.to_vec(), pending: Vec::new() }
+    pub(crate) fn new(text: &'a Text, prompt: &[u32]) -> Self {
+        Self { text, given: prompt.to_vec(), pending: Vec::new() }
     }
 
     /// Takes the next token, and gives the text that it completes.
@@ -36,12 +37,11 @@ impl<'a> Stream<'a> {
 
     /// The text of the tokens that are held back.
     pub fn rest(&self) -> Result<String> {
-        let decode = |tokens: &[u32]| self.tokenizer.decode(tokens, true).map_err(Error::from_boxed);
-        let both = decode(&[&self.given[..], &self.pending].concat())?;
+        let both = self.text.decode(&[&self.given[..], &self.pending].concat())?;
         // Some tokenizers spoil a whole run of byte tokens if any of it is no UTF-8.
-        match both.strip_prefix(&decode(&self.given)?) {
+        match both.strip_prefix(&self.text.decode(&self.given)?) {
             Some(piece) => Ok(piece.into()),
-            None => decode(&self.pending),
+            None => self.text.decode(&self.pending),
         }
     }
 }

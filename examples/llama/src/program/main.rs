@@ -11,13 +11,13 @@ use answers::{Prompts, print};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use kiln::{Session, tune::Timing};
-use kiln_llama::{Batch, Config, Generation, Model, Source, Text};
+use kiln_llama::{Batch, Budgeted, Config, Generation, Model, Source, Text};
 use options::{Options, read_text};
 use serde_json::json;
 
 /// mimalloc asks for huge pages, which speed up the CPU backend's walk through the weights.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Budgeted<mimalloc::MiMalloc> = Budgeted(mimalloc::MiMalloc);
 
 fn main() -> ExitCode {
     let start = Instant::now();

@@ -2,12 +2,17 @@
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use kiln_hub::Gguf;
-use serde_json::{Value, from_value, json};
+use serde_json::{from_value, json};
 use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer,
     models::bpe::{BPE, Vocab},
 };
 
+use super::{
+    class::Class,
+    settings::Settings,
+    steps::{self, SPACE},
+};
 use crate::config::Fields;
 
 /// The kinds of token that are matched whole, before the text is split. The first two are never printed.
@@ -17,9 +22,6 @@ const USER_DEFINED: i64 = 4;
 
 /// The longest piece that SentencePiece's merges are looked for in, in bytes.
 const MAX_PIECE: usize = 512;
-
-/// What SentencePiece has for a space.
-const SPACE: &str = "\u{2581}";
 
 pub(super) fn tokenizer(file: &Gguf) -> Result<Tokenizer> {
     let (fields, key) = (Fields(file.metadata()), |name: &str| format!("tokenizer.ggml.{name}"));
@@ -57,13 +59,20 @@ pub(super) fn tokenizer(file: &Gguf) -> Result<Tokenizer> {
 }
 
 /// What transformers would have in `tokenizer_config.json`.
-pub(super) fn settings(file: &Gguf) -> Value {
+pub(super) fn settings(file: &Gguf) -> Settings {
     let token = |name: &str| {
         let id = file.metadata().get(&format!("tokenizer.ggml.{name}_token_id"))?.as_u64()?;
         file.metadata().get("tokenizer.ggml.tokens")?.get(id as usize)
     };
-    let template = file.metadata().get("tokenizer.chat_template");
-    json!({ "chat_template": template, "bos_token": token("bos"), "eos_token": token("eos") })
+    let fields = [
+        ("chat_template", file.metadata().get("tokenizer.chat_template")),
+        ("bos_token", token("bos")),
+        ("eos_token", token("eos")),
+        ("unk_token", token("unknown")),
+        ("pad_token", token("padding")),
+    ];
+    let fields = fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone()))).collect();
+    Settings { fields, class: Class::Generic, is_mistral: false }
 }
 
 /// GPT-2's kind, and whether it opens a text with a token unless the file says otherwise.
@@ -124,18 +133,13 @@ fn pieces(fields: Fields, tokens: &[&str], vocab: Vocab) -> Result<Tokenizer> {
         BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true).unk_token(unknown.to_string());
     let mut tokenizer = Tokenizer::new(model.build().map_err(Error::from_boxed)?);
 
-    let replace = |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
-    let mut encoders = vec![replace(" ", SPACE)];
-    let mut decoders =
-        vec![replace(SPACE, " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })];
-    if fields.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+    let prefix = fields.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    let mut encoders = vec![steps::replace(" ", SPACE)];
+    if prefix {
         encoders.push(json!({ "type": "Prepend", "prepend": SPACE }));
-        decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
     }
     let encoders = json!({ "type": "Sequence", "normalizers": encoders });
     tokenizer.with_normalizer(Some(from_value::<NormalizerWrapper>(encoders)?));
-    tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(
-        json!({ "type": "Sequence", "decoders": decoders }),
-    )?));
+    tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(steps::piece_decoder(prefix))?));
     Ok(tokenizer)
 }

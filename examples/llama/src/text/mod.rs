@@ -1,29 +1,47 @@
 //! Between strings and tokens: the tokenizer and the chat template.
 
+mod budget;
+mod class;
+mod folder;
 mod gguf;
+mod jinja;
+mod panics;
+mod python;
+mod settings;
+mod steps;
+mod template;
 
 use anyhow::{Context, Error, Result};
-use minijinja::{Environment, ErrorKind, context};
-use serde_json::Value;
+pub use budget::Budgeted;
+use serde_json::json;
+use settings::Settings;
 use tokenizers::Tokenizer;
 
-use crate::{Source, Stream};
+use crate::{Source, Stream, config::Fields};
 
 /// A model's tokenizer.
-pub struct Text(Tokenizer);
+pub struct Text {
+    tokenizer: Tokenizer,
+    settings: Settings,
+    /// The file that holds the tokenizer, for errors.
+    file: String,
+}
 
 impl Text {
     /// Reads the tokenizer of the model at `source`.
     pub fn read(source: &Source) -> Result<Self> {
-        let name = "tokenizer.json";
-        let mut tokenizer: Tokenizer = match source {
-            Source::Folder(source) => source.json(name)?.with_context(|| source.lacks(name))?,
-            Source::Gguf(file) => gguf::tokenizer(file)
-                .with_context(|| format!("cannot use the tokenizer of {}", file.path().display()))?,
-        };
-        // Settings left over from training would cut or pad a prompt without a word.
-        tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
-        Ok(Self(tokenizer))
+        Ok(match source {
+            Source::Folder(source) => {
+                let (tokenizer, settings) = folder::read(source)?;
+                Self { tokenizer, settings, file: source.folder().join(folder::FILE).display().to_string() }
+            }
+            Source::Gguf(gguf) => {
+                let file = gguf.path().display().to_string();
+                let tokenizer = panics::catch(|| gguf::tokenizer(gguf))
+                    .with_context(|| format!("cannot use the tokenizer of {file}"))?;
+                Self { tokenizer, settings: gguf::settings(gguf), file }
+            }
+        })
     }
 
     /// The tokens of `text`, with those that the tokenizer puts round any input.
@@ -31,61 +49,46 @@ impl Text {
         self.tokens(text, true)
     }
 
-    /// For each of `texts`, the tokens of a chat in which the user says that and the model is about to answer, if the
-    /// model at `source` has a chat template.
+    /// For each of `texts`, a chat in which the user says that and the model is about to answer, if the model at
+    /// `source` has a chat template. A template that passes its limit of time or memory leaves a thread behind.
+    pub fn chats(&self, source: &Source, texts: &[&str]) -> Result<Option<Vec<String>>> {
+        let file = match source {
+            Source::Folder(source) => source.text("chat_template.jinja")?,
+            Source::Gguf(_) => None,
+        };
+        let render = || {
+            let template = file.as_deref().map_or_else(|| self.settings.template(), |file| Ok(Some(file)))?;
+            let Some(template) = template else { return Ok(None) };
+            Fields(&self.settings.fields).only("sanitize_control_tokens", json!(false))?;
+            let tokens = self.settings.named_tokens()?.into_iter();
+            let tokens = tokens.map(|(name, token)| (name.into(), token.content)).collect();
+            template::render(template, tokens, texts).map(Some)
+        };
+        render().context("the chat template fails; --raw skips it")
+    }
+
+    /// The tokens of the [`chats`](Self::chats).
     pub fn encode_chats(&self, source: &Source, texts: &[&str]) -> Result<Option<Vec<Vec<u32>>>> {
-        let (settings, file) = match source {
-            Source::Folder(source) => (
-                source.json("tokenizer_config.json")?.unwrap_or_default(),
-                source.text("chat_template.jinja")?,
-            ),
-            Source::Gguf(file) => (gguf::settings(file), None),
-        };
-        let Some(template) = file.as_deref().or_else(|| template_in(&settings)) else { return Ok(None) };
-        let encode = |text: &&str| {
-            let chat =
-                render(template, &settings, text).context("the chat template fails; --raw skips it")?;
-            // The template writes the opening token itself.
-            self.tokens(&chat, false)
-        };
-        texts.iter().map(encode).collect::<Result<_>>().map(Some)
+        // The template writes the opening token itself.
+        let encode = |chats: Vec<String>| chats.iter().map(|chat| self.tokens(chat, false)).collect();
+        self.chats(source, texts)?.map(encode).transpose()
     }
 
     /// A stream for the tokens that follow `prompt`.
     pub fn stream(&self, prompt: &[u32]) -> Stream<'_> {
-        Stream::new(&self.0, prompt)
+        Stream::new(self, prompt)
+    }
+
+    /// The text of `tokens`. Special tokens give none.
+    pub(crate) fn decode(&self, tokens: &[u32]) -> Result<String> {
+        panics::catch(|| self.tokenizer.decode(tokens, true).map_err(Error::from_boxed))
+            .with_context(|| format!("cannot decode tokens with {}", self.file))
     }
 
     fn tokens(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self.0.encode_fast(text, add_special_tokens).map_err(Error::from_boxed);
-        Ok(encoding.context("cannot tokenize the prompt")?.get_ids().to_vec())
+        let encode = || self.tokenizer.encode_fast(text, add_special_tokens).map_err(Error::from_boxed);
+        let encoding = panics::catch(encode)
+            .with_context(|| format!("cannot tokenize the prompt with {}", self.file))?;
+        Ok(encoding.get_ids().to_vec())
     }
-}
-
-/// The settings hold one template, or a list of named ones.
-fn template_in(settings: &Value) -> Option<&str> {
-    match &settings["chat_template"] {
-        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        other => other.as_str(),
-    }
-}
-
-/// Renders a template as transformers does, but with no `strftime_now`: an answer does not depend on
-/// the date.
-fn render(template: &str, settings: &Value, text: &str) -> Result<String> {
-    let mut jinja = Environment::new();
-    jinja.set_trim_blocks(true);
-    jinja.set_lstrip_blocks(true);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| {
-        Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    for (name, value) in settings.as_object().into_iter().flatten() {
-        if let (true, Some(token)) = (name.ends_with("_token"), value.as_str().or(value["content"].as_str()))
-        {
-            jinja.add_global(name, token);
-        }
-    }
-    let variables = context! { messages => [context! { role => "user", content => text }], add_generation_prompt => true };
-    Ok(jinja.render_str(template, variables)?)
 }

@@ -176,6 +176,14 @@ fn the_program_takes_its_tokenizer_template_and_stop_token_from_the_file() {
 }
 
 #[test]
+fn a_files_template_may_have_crlf() {
+    let tiny = Tiny::new(json!({})).on_grid(4);
+    let template = json!({ "chat_template": "{% if true %}\r\n{{ bos_token }}\r\n{% endif %}\r\na\r\n" });
+    let source = open(&tiny.path("m.gguf"), &File::of(&tiny).with("tokenizer.", template).bytes()).unwrap();
+    assert_eq!(Text::read(&source).unwrap().chats(&source, &[""]).unwrap().unwrap(), ["<s>\na"]);
+}
+
+#[test]
 fn byte_pairs_group_digits_as_their_kind_does() {
     let tiny = Tiny::new(json!({})).on_grid(4);
     let tokenizer = json!({ "model": "gpt2", "tokens": ["1", "<s>", "11", "1111", "Ġ"], "merges": ["1 1", "11 11"], "token_type": [1, 3] });

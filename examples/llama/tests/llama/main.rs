@@ -9,7 +9,9 @@ mod reference;
 mod refusals;
 mod results;
 mod smollm;
+mod templates;
 mod tiny;
+mod tokens;
 
 use std::{
     io::Write,
