@@ -8,6 +8,7 @@ use kiln_tile::spread::{Spread, share};
 
 use crate::{
     Csr,
+    blocked::{BlockedSum, RUN},
     cases::{Rows, matrix},
     places::Places,
 };
@@ -74,11 +75,16 @@ fn diagonal_kernel<E: Numeric, T: Numeric>(
 ) {
     let (rows, from, to) = (share(places.rows(), spread), values.start(0usize), out.start(0usize));
     for row in range_stepped(rows.start, rows.end, rows.step) {
-        let mut sum = T::from_int(0);
-        for entry in places.start(row)..places.start(row + 1) {
-            sum += select(places.column(entry) == row, values.get::<T>(from, entry), T::from_int(0));
+        let (zero, last) = (T::from_int(0), places.start(row + 1));
+        let mut runs = BlockedSum::<T, Const<1>>::of(Vector::new(zero));
+        for start in range_stepped(places.start(row), last, RUN) {
+            let mut sum = T::from_int(0);
+            for entry in start..min(start + RUN, last) {
+                sum += select(places.column(entry) == row, values.get::<T>(from, entry), zero);
+            }
+            runs.push(Vector::new(sum));
         }
-        out.set::<T>(to, row, sum);
+        out.set::<T>(to, row, runs.total().extract(0usize));
     }
 }
 

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use crate::{
     arrange::{self, Arranged},
+    blocked::RUN,
     levels::Levels,
     places::TILE,
     structure::Side,
@@ -156,6 +157,11 @@ impl Pattern {
 
     pub(crate) fn lengths(&self) -> Lengths {
         self.0.lengths
+    }
+
+    /// Whether a row needs a [blocked sum](crate::blocked). Kernels for other patterns are compiled without one.
+    pub(crate) fn has_long_rows(&self) -> bool {
+        self.0.lengths.longest > RUN
     }
 
     pub(crate) fn tiles(&self) -> &Tensor {

@@ -10,13 +10,14 @@ use kiln_launch::{
 use kiln_tile::{
     cpu::{Cache, prefetch},
     math::Fold,
-    spread::{CUBE_UNITS, Spread, core_grid, cube_grid, share},
+    spread::{CUBE_UNITS, Span, Spread, core_grid, cube_grid, share},
     team::{self, Team},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     NUMBERS, Pattern,
+    blocked::{BlockedSum, RUN},
     cases::Rows,
     dense::{self, batched, with_whole_rows},
     places::listed,
@@ -91,6 +92,7 @@ impl Variant for Worker {
 impl Op for Sddmm {
     const NAME: &str = "sddmm";
     const ERROR_FLOOR: f64 = 0.1;
+    const REVISION: u32 = 1;
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Worker;
@@ -158,6 +160,7 @@ impl Op for Sddmm {
                 launch.rows_of(out, 1),
                 out.numel(),
                 *worker,
+                problem.depth > RUN * launch.lanes(),
                 elems
             );
         }
@@ -186,7 +189,32 @@ impl Op for Sddmm {
     }
 }
 
-/// `b` is transposed.
+/// Where the two rows of a dot product start, and the row of `b` to prefetch.
+#[derive(CubeType)]
+struct Starts {
+    a: usize,
+    b: usize,
+    later: usize,
+}
+
+/// The products in the vectors `cols` of two rows, added up lane by lane.
+#[cube]
+fn dot_run<E: Numeric, T: Numeric, N: Size>(
+    a: &View<E>,
+    b: &View<E>,
+    starts: &Starts,
+    cols: &Span,
+) -> Vector<T, N> {
+    let (lanes, size, zero) = (N::value(), E::size(), T::from_int(0));
+    let mut sum = Vector::<T, N>::new(zero);
+    for col in range_stepped(cols.start, cols.end, cols.step) {
+        prefetch::<E>(b.buffer(), (starts.later + col) * size, comptime!(lanes * size), Cache::Near);
+        sum += a.load_or::<T, N>(starts.a, col, zero) * b.load_or::<T, N>(starts.b, col, zero);
+    }
+    sum
+}
+
+/// `b` is transposed. Unless it `is_deep`, a dot product is a single run.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn sample_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     row_idx: &View<i32>,
@@ -196,26 +224,28 @@ fn sample_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     out: &mut View<O>,
     count: usize,
     #[comptime] worker: Worker,
+    #[comptime] is_deep: bool,
     #[define(E, T, O)] _elems: [ElemType; 3],
 ) {
     let team = comptime!(if worker == Worker::Plane { Team::Plane } else { Team::Core });
     let tasks =
         if comptime!(worker == Worker::Unit) { share(count, Spread::Units) } else { team::rows(count, team) };
-    let (lanes, size, zero, cols) = (N::value(), E::size(), T::from_int(0), team::columns::<N>(a.len, team));
+    let cols = team::columns::<N>(a.len, team);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (matrix, entry) = (task / out.len, settled(task % out.len));
         let (left, right) = (a.start(matrix) + listed(row_idx, entry) * a.pitch, b.start(matrix));
         let (own, later) = (listed(col_idx, entry), listed(col_idx, min(entry + AHEAD, out.len - 1)));
-        let mut sum = Vector::<T, N>::new(zero);
-        for col in range_stepped(cols.start, cols.end, cols.step) {
-            prefetch::<E>(
-                b.buffer(),
-                (right + later * b.pitch + col) * size,
-                comptime!(lanes * size),
-                Cache::Near,
-            );
-            sum += a.load_or::<T, N>(left, col, zero) * b.load_or::<T, N>(right + own * b.pitch, col, zero);
-        }
+        let starts = Starts { a: left, b: right + own * b.pitch, later: right + later * b.pitch };
+        let sum = if comptime!(is_deep) {
+            let mut runs = BlockedSum::<T, N>::of(Vector::new(T::from_int(0)));
+            for start in range_stepped(cols.start, cols.end, RUN * cols.step) {
+                let run = Span { start, end: min(start + RUN * cols.step, cols.end), step: cols.step };
+                runs.push(dot_run::<E, T, N>(a, b, &starts, &run));
+            }
+            runs.total()
+        } else {
+            dot_run::<E, T, N>(a, b, &starts, &cols)
+        };
         let total = team::reduce::<T, N>(sum, Fold::Sum, team);
         if team::member(team) == 0 {
             out.set::<T>(out.start(matrix), entry, total);

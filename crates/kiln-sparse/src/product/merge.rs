@@ -8,7 +8,10 @@ use kiln_launch::{View, settled};
 use kiln_tile::spread::{CUBE_UNITS, Spread, share};
 
 use super::operands::Factors;
-use crate::places::{Places, TILE, Tile};
+use crate::{
+    blocked::BlockedSum,
+    places::{Places, TILE, Tile},
+};
 
 /// The terms that each unit of a cube adds up ahead, so that a long row takes few steps.
 const CHUNK: usize = TILE / CUBE_UNITS;
@@ -88,13 +91,14 @@ pub(super) fn vector_kernel<E: Numeric, T: Numeric, O: Numeric>(
     #[comptime] is_streamed: bool,
     #[define(E, T, O)] _elems: [ElemType; 3],
 ) {
-    let tiles = factors.places.tiles();
+    // LLVM cannot unroll a loop whose step it does not know. Unrolled, a short row has several branches to mispredict.
+    let (tiles, step) = (factors.places.tiles(), settled(1usize));
     let tasks = share(factors.matrices * tiles, Spread::Cores);
     for task in tasks.start..tasks.end {
         let (matrix, tile) = (settled(task / tiles), factors.places.tile(settled(task % tiles)));
         let (origin, target) = (factors.origin(matrix), sums.target(matrix, task));
         let mut first = factors.places.end_within(tile.top, &tile);
-        let head = factors.dot::<T>(&origin, tile.first, first);
+        let head = factors.dot::<T>(&origin, tile.first, first, step);
         sums.edges.set::<T>(select(tile.top == tile.bottom, target.tail, target.head), 0usize, head);
         for row in tile.top + 1..tile.bottom {
             let last = factors.places.start(row + 1);
@@ -102,11 +106,11 @@ pub(super) fn vector_kernel<E: Numeric, T: Numeric, O: Numeric>(
                 factors.stream(&origin, first);
             }
             let start = target.out + row * sums.out.pitch;
-            sums.out.set::<T>(start, 0usize, factors.dot::<T>(&origin, first, last));
+            sums.out.set::<T>(start, 0usize, factors.dot::<T>(&origin, first, last, step));
             first = last;
         }
         if tile.top < tile.bottom {
-            sums.edges.set::<T>(target.tail, 0usize, factors.dot::<T>(&origin, first, tile.last));
+            sums.edges.set::<T>(target.tail, 0usize, factors.dot::<T>(&origin, first, tile.last, step));
         }
     }
 }
@@ -177,12 +181,13 @@ pub(super) fn mend_kernel<T: Numeric, O: Numeric, N: Size>(
         let mut tile = task / blocks % tiles;
         let row = places.top(tile);
         if row < places.top(tile + 1) {
-            let mut sum = edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile)), col, zero);
+            let head = edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile)), col, zero);
+            let mut sum = BlockedSum::<T, N>::of(head);
             while tile > 0 && places.top(tile) == row {
                 tile -= 1;
-                sum += edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile) + 1), col, zero);
+                sum.push(edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile) + 1), col, zero));
             }
-            out.store::<T, N>(out.start(matrix) + row * out.pitch, col, sum);
+            out.store::<T, N>(out.start(matrix) + row * out.pitch, col, sum.total());
         }
     }
 }

@@ -23,8 +23,8 @@ use crate::{
 /// A sparse matrix times `x`, which is a vector `[cols]` or matrices `[.., cols, n]` of the same type.
 ///
 /// The batches of the two broadcast, so a batch of vectors is `[.., cols, 1]`. Sums are made in `f32` for the half
-/// types. A long row is added up in runs, so the error is that of at most 4096 additions in a row, plus one for each
-/// 1024 entries. Only stored entries are multiplied: NaN in `x` reaches no other row.
+/// types. A long row is added up in blocks, so the error does not grow with its length. Only stored
+/// entries are multiplied: NaN in `x` reaches no other row.
 #[derive(Clone, Debug)]
 pub struct Spmm {
     a: Csr,
@@ -114,6 +114,7 @@ impl Problem {
 impl Op for Spmm {
     const NAME: &str = "spmm";
     const ERROR_FLOOR: f64 = 0.1;
+    const REVISION: u32 = 1;
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Split;

@@ -1,11 +1,12 @@
 //! The operands of a product as its kernels see them.
 
 use cubecl::prelude::*;
-use kiln_launch::{Launch, Result, Tensor, View, settled};
+use kiln_launch::{Launch, Result, Tensor, View};
 use kiln_tile::cpu::{Cache, prefetch};
 
 use super::{Problem, Spmm};
 use crate::{
+    blocked::RUN,
     dense::batched,
     places::{Places, listed},
 };
@@ -30,6 +31,8 @@ pub struct Factors<E: Numeric> {
     /// Whether `x` is a list of rows, which stand for its one column.
     #[cube(comptime)]
     is_vector: bool,
+    #[cube(comptime)]
+    has_long_rows: bool,
 }
 
 impl Spmm {
@@ -52,6 +55,7 @@ impl Spmm {
             },
             problem.matrices(),
             is_vector,
+            problem.pattern.has_long_rows(),
         ))
     }
 }
@@ -99,10 +103,21 @@ impl<E: Numeric> Factors<E> {
         }
     }
 
-    /// [`sum`](Self::sum) for a vector, on a core.
-    pub fn dot<T: Numeric>(&self, origin: &Origin, first: usize, last: usize) -> T {
-        // LLVM cannot unroll a loop whose step it does not know. Unrolled, a short row has several branches to mispredict.
-        let step = settled(1usize);
+    /// [`sum`](Self::sum) for a vector, of every `step`th entry.
+    pub fn dot<T: Numeric>(&self, origin: &Origin, first: usize, last: usize, step: usize) -> T {
+        if comptime!(self.has_long_rows) {
+            let span = RUN * step;
+            let mut sum = self.dot_run::<T>(origin, first, min(first + span, last), step);
+            for start in range_stepped(first + span, last, span) {
+                sum += self.dot_run::<T>(origin, start, min(start + span, last), step);
+            }
+            sum
+        } else {
+            self.dot_run::<T>(origin, first, last, step)
+        }
+    }
+
+    fn dot_run<T: Numeric>(&self, origin: &Origin, first: usize, last: usize, step: usize) -> T {
         let mut sum = T::from_int(0);
         let mut entry = first;
         while entry < last {
@@ -117,8 +132,26 @@ impl<E: Numeric> Factors<E> {
         sum
     }
 
-    /// The sum of the terms of the entries `first..last`.
+    /// The sum of the terms of the entries `first..last`. No plan makes those more than [`RUN`] runs.
     pub fn sum<T: Numeric, N: Size>(
+        &self,
+        origin: &Origin,
+        first: usize,
+        last: usize,
+        col: usize,
+    ) -> Vector<T, N> {
+        if comptime!(self.has_long_rows) {
+            let mut sum = self.sum_run::<T, N>(origin, first, min(first + RUN, last), col);
+            for start in range_stepped(first + RUN, last, RUN) {
+                sum += self.sum_run::<T, N>(origin, start, min(start + RUN, last), col);
+            }
+            sum
+        } else {
+            self.sum_run::<T, N>(origin, first, last, col)
+        }
+    }
+
+    fn sum_run<T: Numeric, N: Size>(
         &self,
         origin: &Origin,
         first: usize,

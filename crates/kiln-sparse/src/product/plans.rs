@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Problem;
 
-/// The most entries that one unit adds up in a row. That bounds both its time and its error.
+/// The most entries that one unit adds up in a row. That bounds its time, and the runs that it adds up.
 const MOST_TERMS: usize = 4096;
 
 /// The most columns of `x` that a core holds sums for.

@@ -37,16 +37,8 @@ pub(super) fn planes_kernel<E: Numeric, T: Numeric, O: Numeric>(
     let tasks = team::rows(factors.matrices * rows, Team::Plane);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (matrix, row) = (task / rows, task % rows);
-        let origin = factors.origin(matrix);
-        let mut sum = T::from_int(0);
-        for entry in range_stepped(
-            factors.places.start(row) + member,
-            factors.places.start(row + 1),
-            PLANE_DIM as usize,
-        ) {
-            sum += factors.term::<T, Const<1>>(&origin, entry, 0usize).extract(0usize);
-        }
-        let total = plane_sum(sum);
+        let (first, last) = (factors.places.start(row) + member, factors.places.start(row + 1));
+        let total = plane_sum(factors.dot::<T>(&factors.origin(matrix), first, last, PLANE_DIM as usize));
         if member == 0 {
             out.set::<T>(out.start(matrix) + row * out.pitch, 0usize, total);
         }

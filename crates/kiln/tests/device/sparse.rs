@@ -1,10 +1,11 @@
-//! Sparse formats, their checks, and the reuse of a pattern. The products are in the test of all operators.
+//! Sparse formats, their checks, the reuse of a pattern, and long sums. The products are also in the test of all operators.
 
 use kiln::{
     DType, Error, Op, Session, Tensor,
-    ops::{Cast, Ilu0, Spmm, TriangularSolve},
+    ops::{Cast, Diagonal, Ilu0, Map, Sddmm, Spmm, TriangularSolve},
     sparse::{Coo, Csc, Csr, MAX_SIZE, Pattern, Triangle, Triplets},
 };
+use kiln_launch::Variant;
 
 use crate::SESSIONS;
 
@@ -202,5 +203,70 @@ fn a_chain_with_a_dense_last_row_and_column_is_factored_and_solved() {
         let ones = floats(s, &[1.0]).broadcast_to([SIDE as usize]).unwrap();
         let x = s.run(&TriangularSolve::new(&factors, Triangle::Lower, &ones).unwrap()).unwrap();
         assert!(x.to_f64().unwrap().into_iter().eq((1..=SIDE).map(f64::from)), "{s:?}");
+    }
+}
+
+/// Requires the last element of each result of each variant to be within 1e-5 of `want`.
+fn assert_last<O: Op>(s: &Session, op: &O, want: &[f64]) {
+    for plan in O::plans(&op.problem().unwrap(), s.device()) {
+        let (variant, context) = (plan.variant.name(), s.context());
+        let results = context.run_all(op, &[], Some(variant)).unwrap();
+        for ((name, result), want) in results.iter().zip(want) {
+            let got = result.to_f64().unwrap().pop().unwrap();
+            assert!((got / want - 1.0).abs() < 1e-5, "{s:?} {} {variant} {name}: {got}, not {want}", O::NAME);
+        }
+    }
+}
+
+const TERM: f32 = 0.7;
+
+fn constant(s: &Session, value: f32, shape: &[usize]) -> Tensor {
+    s.run(&Map::new(value).shape(shape)).unwrap()
+}
+
+/// A matrix of `TERM`s, whose last row alone has `len` entries, all in column 0.
+fn long_row(s: &Session, [rows, cols]: [usize; 2], len: usize) -> Csr {
+    let starts = ints(s, &[vec![0; rows], vec![len as i64]].concat());
+    Csr::new(&starts, &ints(s, &vec![0; len]), &constant(s, TERM, &[len]), cols).unwrap()
+}
+
+#[test]
+fn a_long_row_does_not_drift() {
+    // The longest rows that a unit and a plane take, and one of many tiles.
+    for (s, len) in SESSIONS.iter().flat_map(|s| [1 << 12, 1 << 15, 1 << 22].map(|len| (s, len))) {
+        let (single, sum) = (long_row(s, [1, 1], len), f64::from(TERM) * len as f64);
+        for shape in [&[1][..], &[1, 4]] {
+            assert_last(s, &Spmm::new(&single, &constant(s, 1.0, shape)), &[sum]);
+        }
+        assert_last(s, &Diagonal::new(&single), &[sum]);
+        let solve = |a: &Csr, b| TriangularSolve::new(a, Triangle::Lower, &floats(s, b)).unwrap();
+        assert_last(s, &solve(&single, &[1.0]), &[1.0 / sum]);
+        assert_last(s, &solve(&long_row(s, [2, 2], len), &[-1.0, 0.0]).unit_diagonal(true), &[sum]);
+    }
+}
+
+#[test]
+fn a_deep_sampled_product_and_the_gradients_do_not_drift() {
+    const LEN: usize = 1 << 20;
+    let (term, sum) = (f64::from(TERM), f64::from(TERM) * LEN as f64);
+    for s in SESSIONS.iter() {
+        let (one, terms, ones) =
+            (long_row(s, [1, 1], 1), constant(s, TERM, &[1, LEN]), constant(s, 1.0, &[1, LEN]));
+        assert_last(s, &Sddmm::new(one.pattern(), &terms, &ones.transpose(0, 1).unwrap()).unwrap(), &[sum]);
+        assert_last(s, &Spmm::new(&one, &terms).backward(&ones).unwrap(), &[sum, term]);
+        let x = floats(s, &[1.0]);
+        assert_last(s, &Spmm::new(&long_row(s, [1, 1], LEN), &x).backward(&x).unwrap(), &[1.0, sum]);
+    }
+}
+
+#[test]
+fn a_pivot_with_many_updates_does_not_drift() {
+    const LAST: u32 = 100_000;
+    let arrow = (0..LAST).flat_map(|at| [(at, at, 1.0), (at, LAST, -1.0), (LAST, at, TERM.into())]);
+    let matrix =
+        Triplets { shape: [LAST as usize + 1; 2], entries: arrow.chain([(LAST, LAST, 0.0)]).collect() };
+    for s in SESSIONS.iter() {
+        let a = matrix.upload(s.context(), DType::F32).and_then(|a| a.to_csr()?.coalesce()).unwrap();
+        assert_last(s, &Ilu0::new(&a).unwrap(), &[f64::from(TERM) * f64::from(LAST)]);
     }
 }

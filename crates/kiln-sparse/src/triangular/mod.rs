@@ -1,17 +1,18 @@
 //! Substitution in a triangle. A unit solves a row, in the order of its [levels](crate::levels).
 
-use cubecl::prelude::*;
+mod kernel;
+
+use kernel::solve_kernel;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, IndexFault, Launch, Listed, Op, Output, Plan,
-    Result, Tensor, View, launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, Op, Output, Plan, Result,
+    Tensor, launch,
 };
 
 use crate::{
     Csr, Pattern, Triangle,
     cases::{Rows, matrix, tame_sample},
     dense::{as_matrices, through_workspace},
-    levels::{Levels, Schedule, Sweep},
-    places::Places,
+    levels::{Levels, Sweep},
 };
 
 /// The `x` for which one triangle of a square matrix of floats, times `x`, is `b`: `[rows]` or `[rows, n]`.
@@ -54,6 +55,7 @@ pub struct Problem {
 impl Op for TriangularSolve {
     const NAME: &str = "sparse_triangular_solve";
     const ERROR_FLOOR: f64 = 0.1;
+    const REVISION: u32 = 1;
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Sweep;
@@ -111,6 +113,7 @@ impl Op for TriangularSolve {
                         launch.matrices(x),
                         fault.clone(),
                         self.unit_diagonal,
+                        pattern.has_long_rows(),
                         [launch.elem(&b)?, launch.elem(x)?]
                     );
                 }
@@ -158,46 +161,6 @@ impl Op for TriangularSolve {
             }
         }
         Ok(x)
-    }
-}
-
-#[cube(launch_unchecked, address_type = "dynamic")]
-fn solve_kernel<E: Numeric, T: Numeric>(
-    places: &Places,
-    schedule: &Schedule,
-    values: &View<E>,
-    b: &View<E>,
-    x: &mut View<T>,
-    fault: &mut IndexFault,
-    #[comptime] unit_diagonal: bool,
-    #[define(E, T)] _elems: [ElemType; 2],
-) {
-    let (zero, stored, from, to) = (T::from_int(0), values.start(0usize), b.start(0usize), x.start(0usize));
-    for level in schedule.first..schedule.last {
-        let turns = schedule.turns(level);
-        for turn in range_stepped(turns.start, turns.end, turns.step) {
-            let row = schedule.row(turn);
-            for col in 0..x.len {
-                let mut rest = b.get::<T>(from + row * b.pitch, col);
-                let mut pivot = T::from_int(0);
-                for entry in places.start(row)..places.start(row + 1) {
-                    let (column, value) = (places.column(entry), values.get::<T>(stored, entry));
-                    if schedule.needs(row, column) {
-                        rest -= value * x.get::<T>(to + column * x.pitch, col);
-                    } else if column == row {
-                        pivot += value;
-                    }
-                }
-                if comptime!(!unit_diagonal) {
-                    if pivot == zero {
-                        fault.raise(row);
-                    }
-                    rest /= pivot;
-                }
-                x.set::<T>(to + row * x.pitch, col, rest);
-            }
-        }
-        schedule.finish_level();
     }
 }
 
