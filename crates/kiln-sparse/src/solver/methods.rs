@@ -35,6 +35,12 @@ impl State {
     pub fn dot(&self, at: usize) -> Result<Tensor> {
         self.dots.slice(0, at..at + 1)?.reshape([])
     }
+
+    /// Replays `script`, and reads the dot products.
+    pub fn dots_after(&self, script: &mut Script) -> Result<Vec<f64>> {
+        script.0.replay()?;
+        self.dots.to_f64()
+    }
 }
 
 impl Method {

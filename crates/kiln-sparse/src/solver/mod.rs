@@ -6,16 +6,18 @@
 mod methods;
 mod outcome;
 mod preconditioner;
+mod scale;
 mod script;
+mod system;
 
-use kiln_array::{Expr, Map, Reduce, Reduction};
+use kiln_array::Map;
 use kiln_launch::{Check, DType, Output, Result, Tensor};
 pub use methods::Method;
-use methods::{DOTS, State};
 pub use outcome::{Breakdown, Solution, SolveError};
 use preconditioner::Inverse;
 pub use preconditioner::Preconditioner;
-use script::{Script, like};
+use scale::{Limits, Measured, centring_exponent, divided};
+use system::{System, Unscaled};
 
 use crate::{Csr, arrange::run};
 
@@ -27,12 +29,14 @@ const STALL: f64 = 0.75;
 /// Solves `A x = b` for one square matrix of f32 or f64, and any number of right sides.
 ///
 /// It succeeds only if the true residual is within the tolerance. Where the method's own estimate has drifted from
-/// that, it starts anew from the true one.
+/// that, it starts anew from the true one. The matrix, the right side and the guess may have any scale.
 #[derive(Clone, Debug)]
 pub struct Solver {
     a: Csr,
     method: Method,
     inverse: Inverse,
+    /// The preconditioner, if there is one, is that of `a / 2^exponent`.
+    exponent: Option<i32>,
     tolerance: f64,
     max_iterations: usize,
 }
@@ -42,15 +46,14 @@ impl Solver {
     pub fn new(a: &Csr, method: Method, preconditioner: Preconditioner) -> Result<Self, SolveError> {
         let check = Check(NAME);
         check.dtype("values", a.values(), &[DType::F32, DType::F64])?;
-        a.side(check)?;
+        let (inverse, exponent) = if a.side(check)? == 0 || preconditioner == Preconditioner::None {
+            (Inverse::Identity, None)
+        } else {
+            let exponent = centring_exponent(a)?;
+            (Inverse::of(&divided(a, exponent)?, preconditioner)?, Some(exponent))
+        };
         let tolerance = if a.values().dtype() == DType::F64 { 1e-8 } else { 1e-4 };
-        Ok(Self {
-            a: a.clone(),
-            method,
-            inverse: Inverse::of(a, preconditioner)?,
-            tolerance,
-            max_iterations: 10_000,
-        })
+        Ok(Self { a: a.clone(), method, inverse, exponent, tolerance, max_iterations: 10_000 })
     }
 
     /// The [residual](Solution::residual) to reach, in place of 1e-8 in f64 and 1e-4 in f32.
@@ -76,34 +79,39 @@ impl Solver {
         guess: Option<&Tensor>,
         mut progress: impl FnMut(usize, f64),
     ) -> Result<Solution, SolveError> {
-        let Self { ref a, method, tolerance, max_iterations, .. } = *self;
-        let Some(scale) = self.check(b, guess)? else {
+        let Self { ref a, method, exponent, tolerance, max_iterations, .. } = *self;
+        self.check(b, guess)?;
+        let right_side = finite("b", b)?;
+        if right_side.largest == 0.0 {
             return Ok(Solution { x: run(b, Map::like(0, b))?, iterations: 0, residual: 0.0 });
-        };
-        // All is solved for a `b` of about 1, whose dot products neither overflow nor vanish.
-        let (context, scaled) = (b.context(), |vector| Expr::from(vector) / &scale);
-        let ([x, r], dots) = (like(b)?, context.tensor_from_f64(&[1.0; DOTS], &[DOTS], b.dtype())?);
-        let state @ State { x, r, dots } = &State { x, r, dots };
-        let (mut first, mut verify, square) = (Script::beside(b), Script::beside(b), state.dot(0)?);
-        first.set(x, guess.map_or(Expr::from(0), scaled))?;
-        first.set(r, scaled(b))?;
-        first.dot(&square, r, r)?;
-        verify.product(r, a, x)?;
-        verify.set(r, scaled(b) - r)?;
-        verify.dot(&square, r, r)?;
-        let [mut start, mut step] = method.scripts(a, &self.inverse, state)?;
-        let read_after = |script: &mut Script| script.0.replay().and_then(|()| dots.to_f64());
+        }
+        let mut system = System::new(a, exponent, &right_side)?;
+        let mut residual = guess.map_or(Ok(1.0), |guess| system.start_from(&finite("guess", guess)?))?;
+        let [mut start, mut step] = method.scripts(&system.a, &self.inverse, &system.state)?;
 
-        let norm = read_after(&mut first)?[0].sqrt();
-        let mut residual = if guess.is_some() { read_after(&mut verify)?[0].sqrt() / norm } else { 1.0 };
-        let least = 1e-3 * if b.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+        let least = 1e-3 * Limits::of(b).epsilon;
         let (mut iterations, mut aim, mut has_drifted, mut stalled) = (0, tolerance.max(least), false, false);
-        while residual > tolerance && iterations < max_iterations && !stalled {
+        loop {
+            let is_last = iterations >= max_iterations || stalled;
+            if residual <= tolerance || !residual.is_finite() || is_last {
+                let breakdown = |cause| SolveError::Breakdown { iteration: iterations, cause };
+                let Unscaled { x, residual: held } =
+                    system.unscale(residual)?.ok_or_else(|| breakdown(Breakdown::NotFinite))?;
+                let last = Solution { x, iterations, residual: held };
+                if held <= tolerance {
+                    return Ok(last);
+                } else if held > 2.0 * residual {
+                    return Err(breakdown(Breakdown::Underflow));
+                } else if is_last {
+                    return Err(SolveError::NotConverged { last: Box::new(last), stalled });
+                }
+                residual = held;
+            }
             start.0.replay()?;
             let (restart, mut arrived) = (iterations + 1, false);
             while !arrived && iterations < max_iterations {
-                let dots = read_after(&mut step)?;
-                let estimate = dots[0].sqrt() / norm;
+                let dots = system.state.dots_after(&mut step)?;
+                let estimate = system.residual(&dots);
                 (iterations, arrived) = (iterations + 1, estimate <= aim);
                 progress(iterations, estimate);
                 match method.obstacle(&dots).filter(|_| !arrived) {
@@ -112,46 +120,27 @@ impl Solver {
                     None => {}
                 }
             }
-            let before = std::mem::replace(&mut residual, read_after(&mut verify)?[0].sqrt() / norm);
+            let before = std::mem::replace(&mut residual, system.verify()?);
             if arrived {
                 stalled = has_drifted && residual > STALL * before;
                 (aim, has_drifted) = ((tolerance / 2.0).max(least), true);
             }
         }
-        let x = run(b, Map::new(Expr::from(x) * &scale))?;
-        if !(residual.is_finite() && largest(&x)?.is_finite()) {
-            return Err(SolveError::Breakdown { iteration: iterations, cause: Breakdown::NotFinite });
-        }
-        let last = Solution { x, iterations, residual };
-        if residual <= tolerance {
-            Ok(last)
-        } else {
-            Err(SolveError::NotConverged { last: Box::new(last), stalled })
-        }
     }
 
-    /// Checks the arguments, and gives a power of two near the size of `b`, unless that is zero.
-    fn check(&self, b: &Tensor, guess: Option<&Tensor>) -> Result<Option<Tensor>> {
+    fn check(&self, b: &Tensor, guess: Option<&Tensor>) -> Result<()> {
         let (check, vector) = (Check(NAME), Output::new(vec![self.a.shape()[0]], self.a.values().dtype())?);
         check.argument(self.tolerance >= 0.0, || {
             format!("the tolerance is {}, but must not be negative", self.tolerance)
         })?;
         check.like("b", b, &vector)?;
-        guess.map_or(Ok(()), |guess| check.like("guess", guess, &vector))?;
-        let size = largest(b)?;
-        check.argument(size.is_finite(), || "`b` holds NaN or infinity".into())?;
-        // A GPU may take a divisor at either end of the range for zero.
-        let most = if b.dtype() == DType::F64 { 1000.0 } else { 120.0 };
-        let scale =
-            || b.context().tensor_from_f64(&[size.log2().floor().clamp(-most, most).exp2()], &[], b.dtype());
-        (size > 0.0).then(scale).transpose()
+        guess.map_or(Ok(()), |guess| check.like("guess", guess, &vector))
     }
 }
 
-/// The greatest size in a vector.
-fn largest(vector: &Tensor) -> Result<f64> {
-    match vector.numel() {
-        0 => Ok(0.0),
-        _ => Ok(run(vector, Reduce::new(Reduction::Max, Expr::from(vector).abs(), [0]))?.to_f64()?[0]),
-    }
+/// Measures an argument, which must be finite.
+fn finite<'a>(argument: &str, vector: &'a Tensor) -> Result<Measured<'a>> {
+    let measured = Measured::of(vector)?;
+    Check(NAME).argument(measured.largest.is_finite(), || format!("`{argument}` holds NaN or infinity"))?;
+    Ok(measured)
 }

@@ -18,7 +18,7 @@ pub struct Solution {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SolveError {
-    /// The method cannot go on with this matrix.
+    /// The method cannot go on with this matrix, or the type cannot hold the solution.
     #[error("breakdown in iteration {iteration}: {cause}")]
     Breakdown {
         /// The step that failed, counted from 1.
@@ -59,8 +59,13 @@ pub enum Breakdown {
     #[error("two vectors that BiCGSTAB divides by the product of are orthogonal; the matrix may be singular")]
     Orthogonal,
     /// In either.
-    #[error("a value is NaN or has overflowed")]
+    #[error(
+        "a value has overflowed or is NaN: the solution is too large for its type, or the matrix is singular or not finite"
+    )]
     NotFinite,
+    /// In either, when what the type holds of the solution misses the tolerance.
+    #[error("the solution has underflowed: it is too small for its type")]
+    Underflow,
 }
 
 impl From<Error> for SolveError {

@@ -31,7 +31,6 @@ impl Inverse {
     pub fn of(a: &Csr, preconditioner: Preconditioner) -> Result<Self> {
         let values = a.values();
         Ok(match preconditioner {
-            _ if a.shape()[0] == 0 => Self::Identity,
             Preconditioner::None => Self::Identity,
             Preconditioner::Jacobi => {
                 let diagonal = run(values, Diagonal::new(a))?;

@@ -33,9 +33,9 @@ fn vector(s: &Session, values: &[f64], dtype: DType) -> Tensor {
 
 /// The residual of `x` for a right side that holds only `b`, on the host.
 fn residual(matrix: &Triplets, x: &Tensor, b: f64) -> f64 {
-    let (x, mut rest) = (x.to_f64().unwrap(), vec![1.0; ROWS]);
+    let (x, mut rest) = (x.to_f64().unwrap(), vec![1.0; matrix.shape[0]]);
     matrix.entries.iter().for_each(|&(row, col, value)| rest[row as usize] -= value * (x[col as usize] / b));
-    (rest.iter().map(|rest| rest * rest).sum::<f64>() / ROWS as f64).sqrt()
+    (rest.iter().map(|rest| rest * rest).sum::<f64>() / rest.len() as f64).sqrt()
 }
 
 #[test]
@@ -128,4 +128,110 @@ fn breakdowns_and_zero_pivots_are_told_apart() {
         let exact = solve([2.0, 0.0, 0.0, 2.0], Method::Bicgstab, Preconditioner::None).unwrap();
         assert_eq!((exact.x.to_f64(), exact.iterations), (Ok(vec![0.5; 2]), 1));
     }
+}
+
+const LINE: usize = 40;
+
+/// A tridiagonal matrix with a condition number below 3, times `scale`.
+fn line(scale: f64) -> Triplets {
+    let sides = (1..LINE as u32).flat_map(|row| [(row, row - 1, -scale), (row - 1, row, -scale)]);
+    Triplets {
+        shape: [LINE; 2],
+        entries: (0..LINE as u32).map(|row| (row, row, 4.0 * scale)).chain(sides).collect(),
+    }
+}
+
+/// Calls `test` with a solver of each method and preconditioner for `matrix`, on each device that has `dtype`.
+fn each_solver(matrix: &Triplets, dtype: DType, test: impl Fn(&Session, Solver)) {
+    for s in SESSIONS.iter().filter(|s| s.device().storage_type(dtype).is_ok()) {
+        let a = upload(s, matrix, dtype);
+        for method in [Method::Cg, Method::Bicgstab] {
+            for preconditioner in [Preconditioner::None, Preconditioner::Jacobi, Preconditioner::Ilu0] {
+                test(s, Solver::new(&a, method, preconditioner).unwrap());
+            }
+        }
+    }
+}
+
+/// Solves for a right side that holds only `b`, and checks the reported residual on the host.
+fn assert_solved(scale: f64, b: f64, guess: Option<f64>, dtype: DType) {
+    let (matrix, tolerance) = (line(scale), if dtype == DType::F64 { 1e-8 } else { 1e-4 });
+    each_solver(&matrix, dtype, |s, solver| {
+        let (case, filled) =
+            (format!("{s:?} {scale:e} {b:e} {guess:?}"), |value| vector(s, &[value; LINE], dtype));
+        let found = solver.solve_from(&filled(b), guess.map(filled).as_ref(), |_, _| {}).expect(&case);
+        let error = (residual(&matrix, &found.x, b) - found.residual).abs();
+        assert!(found.residual <= tolerance && error < 0.01 * tolerance, "{case}: {found:?}, {error:e}");
+    });
+}
+
+#[test]
+fn a_matrix_of_any_scale_is_solved() {
+    let subnormal = 2f64.powi(-130);
+    for (scale, b) in
+        [(1e20, 1.0), (1e-24, 1.0), (1e30, 1.0), (8e37, 3e38), (subnormal, subnormal), (1.0, subnormal)]
+    {
+        assert_solved(scale, b, None, DType::F32);
+    }
+    for (scale, b) in [(1e300, 1.0), (1e-300, 1e-200)] {
+        assert_solved(scale, b, None, DType::F64);
+    }
+}
+
+#[test]
+fn a_guess_of_any_scale_leads_to_the_solution() {
+    for (scale, b, guess) in [(1.0, 1e-30, 1e30), (1e20, 1.0, 1.0), (1.0, 1.0, 1e6), (1e-24, 1.0, 1e-30)] {
+        assert_solved(scale, b, Some(guess), DType::F32);
+    }
+    each_solver(&line(1.0), DType::F32, |s, solver| {
+        let [b, guess] = [1.0, f64::NAN].map(|value| vector(s, &[value; LINE], DType::F32));
+        let error = solver.solve_from(&b, Some(&guess), |_, _| {}).unwrap_err();
+        assert!(error.to_string().contains("`guess` holds NaN"), "{error}");
+    });
+}
+
+#[test]
+fn a_solution_out_of_its_types_range_is_an_error() {
+    let systems = [
+        (1e30, 1e-20, DType::F32, Breakdown::Underflow),
+        (1e30, 1e-13, DType::F32, Breakdown::Underflow),
+        (1e-30, 1e20, DType::F32, Breakdown::NotFinite),
+        (1e300, 1e-300, DType::F64, Breakdown::Underflow),
+        (1e-300, 1e300, DType::F64, Breakdown::NotFinite),
+    ];
+    for (scale, b, dtype, want) in systems {
+        each_solver(&line(scale), dtype, |s, solver| {
+            let outcome = solver.solve(&vector(s, &[b; LINE], dtype));
+            assert!(
+                matches!(outcome, Err(SolveError::Breakdown { cause, .. }) if cause == want),
+                "{s:?} {outcome:?}"
+            );
+        });
+    }
+}
+
+#[test]
+fn a_preconditioner_evens_out_a_penalty_on_the_diagonal() {
+    for (scale, penalty) in [(1.0, 1e37), (1e-25, 1e25)] {
+        let mut matrix = line(scale);
+        matrix.entries[0].2 = penalty;
+        for (s, method) in SESSIONS.iter().flat_map(|s| [(s, Method::Cg), (s, Method::Bicgstab)]) {
+            let solver =
+                Solver::new(&upload(s, &matrix, DType::F32), method, Preconditioner::Jacobi).unwrap();
+            let found = solver.solve(&vector(s, &[1.0; LINE], DType::F32)).unwrap();
+            assert!(residual(&matrix, &found.x, 1.0) < 1e-4, "{s:?} {method:?} {found:?}");
+        }
+    }
+}
+
+#[test]
+fn a_huge_entry_that_the_right_side_never_meets_does_not_set_the_scale() {
+    let Triplets { entries, .. } = line(1.0);
+    let apart = (LINE as u32, LINE as u32, 1e35);
+    let matrix = Triplets { shape: [LINE + 1; 2], entries: [entries, vec![apart]].concat() };
+    each_solver(&matrix, DType::F32, |s, solver| {
+        let b = vector(s, &[&[1.0; LINE][..], &[0.0]].concat(), DType::F32);
+        let found = solver.solve(&b).unwrap();
+        assert!(residual(&line(1.0), &found.x, 1.0) < 1e-4, "{s:?} {found:?}");
+    });
 }
