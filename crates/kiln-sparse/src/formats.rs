@@ -1,6 +1,6 @@
 //! The three ways to store a matrix.
 
-use kiln_launch::{Check, Context, DType, Result, Tensor};
+use kiln_launch::{Check, Result, Tensor};
 
 use crate::{NUMBERS, Pattern, arrange, pattern::upload, structure::Side};
 
@@ -27,15 +27,6 @@ pub struct Coo {
     row_idx: Tensor,
     col_idx: Tensor,
     values: Tensor,
-}
-
-/// A matrix on the host.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Triplets {
-    /// The numbers of rows and of columns.
-    pub shape: [usize; 2],
-    /// Each entry's row and column, counted from 0, and its value.
-    pub entries: Vec<(u32, u32, f64)>,
 }
 
 fn check_values(check: Check, values: &Tensor, entries: usize) -> Result<()> {
@@ -145,6 +136,17 @@ impl Coo {
         Ok(Self { shape, row_idx, col_idx, values: values.clone() })
     }
 
+    /// The matrix of two new i32 lists, whose indices have been checked.
+    pub(crate) fn trusted(
+        row_idx: Tensor,
+        col_idx: Tensor,
+        values: Tensor,
+        shape: [usize; 2],
+    ) -> Result<Self> {
+        check_values(Check("coo"), &values, row_idx.numel())?;
+        Ok(Self { shape, row_idx: row_idx.freeze(), col_idx: col_idx.freeze(), values })
+    }
+
     /// The numbers of rows and of columns.
     pub fn shape(&self) -> [usize; 2] {
         self.shape
@@ -179,32 +181,5 @@ impl Coo {
     /// Like [`to_csr`](Self::to_csr), in compressed columns.
     pub fn to_csc(&self) -> Result<Csc> {
         Ok(Csc { transposed: self.transpose().to_csr()? })
-    }
-}
-
-impl Triplets {
-    /// The matrix on a device, rounded to `dtype`. A value that would become infinite, or that an integer type
-    /// cannot hold, is an error.
-    pub fn upload(&self, context: &Context, dtype: DType) -> Result<Coo> {
-        let fits = |value: f64| match dtype {
-            DType::I32 => f64::from(value as i32) == value,
-            DType::I64 => value.fract() == 0.0 && value.abs() < 2f64.powi(63),
-            _ if !value.is_finite() => true,
-            DType::F16 => value.abs() < 65520.0,
-            DType::BF16 => value.abs() < 2f64.powi(128) - 2f64.powi(119),
-            DType::F32 => (value as f32).is_finite(),
-            _ => true,
-        };
-        for &(row, col, value) in &self.entries {
-            Check("coo").argument(fits(value), || {
-                format!("{dtype} cannot hold {value:e}, in row {row} and column {col}")
-            })?;
-        }
-        let (entries, shape) = (self.entries.iter(), [self.entries.len()]);
-        let index = |at: u32| at.min(i32::MAX as u32) as i32;
-        let (rows, cols): (Vec<_>, Vec<_>) =
-            entries.clone().map(|&(row, col, _)| (index(row), index(col))).unzip();
-        let values = context.tensor_from_bytes(dtype.encode(entries.map(|entry| entry.2)), &shape, dtype)?;
-        Coo::new(&context.tensor(&rows, &shape)?, &context.tensor(&cols, &shape)?, &values, self.shape)
     }
 }

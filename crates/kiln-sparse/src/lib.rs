@@ -19,9 +19,10 @@ mod sddmm;
 mod solver;
 mod structure;
 mod triangular;
+mod triplets;
 
 pub use diagonal::Diagonal;
-pub use formats::{Coo, Csc, Csr, Triplets};
+pub use formats::{Coo, Csc, Csr};
 pub use ilu::Ilu0;
 pub use pattern::{Pattern, Triangle};
 pub use product::{Spmm, SpmmBackward};
@@ -29,6 +30,7 @@ pub use sddmm::Sddmm;
 pub use solver::{Breakdown, Method, Preconditioner, Solution, SolveError, Solver};
 pub use structure::MAX_SIZE;
 pub use triangular::TriangularSolve;
+pub use triplets::Triplets;
 
 use kiln_launch::DType;
 

@@ -67,16 +67,26 @@ impl Side {
         place: impl Fn(usize) -> String,
     ) -> Result<Vec<i32>> {
         self.limit(check, count)?;
-        let Self { argument, noun } = self;
-        let narrow = |(entry, index): (usize, i64)| {
-            check.argument((0..count as i64).contains(&index), || {
-                format!(
-                    "entry {entry}{} has {noun} {index} in `{argument}`, but the matrix has {count} {noun}s",
-                    place(entry)
-                )
-            })?;
-            Ok(index as i32)
-        };
+        let narrow = |(entry, index)| self.index(check, entry, index, count, || place(entry));
         self.read(check, list, MAX_SIZE)?.into_iter().enumerate().map(narrow).collect()
+    }
+
+    /// One of those indices.
+    pub fn index(
+        self,
+        check: Check,
+        entry: usize,
+        index: i64,
+        count: usize,
+        place: impl FnOnce() -> String,
+    ) -> Result<i32> {
+        let Self { argument, noun } = self;
+        check.argument((0..count as i64).contains(&index), || {
+            format!(
+                "entry {entry}{} has {noun} {index} in `{argument}`, but the matrix has {count} {noun}s",
+                place()
+            )
+        })?;
+        Ok(index as i32)
     }
 }

@@ -1,5 +1,6 @@
 //! Solves a sparse linear system.
 
+mod memory;
 mod options;
 mod problem;
 
@@ -33,11 +34,16 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let (triplets, symmetry) =
-        options.file.as_deref().map_or_else(|| Ok(problem::poisson(options.side)), problem::read)?;
     let session = Session::named(&options.backend)?;
     let dtype = if let Float::F64 = options.dtype { DType::F64 } else { DType::F32 };
     session.device().storage_type(dtype).context("try --dtype f32")?;
+    let (triplets, symmetry) = match &options.file {
+        Some(path) => problem::read(path, options.dtype)?,
+        None => {
+            memory::on_exhaustion("out of memory; try a smaller --side".into());
+            problem::poisson(options.side)
+        }
+    };
     let a = { triplets }.upload(session.context(), dtype)?.to_csr()?;
     let ([rows, _], entries) = (a.shape(), a.pattern().entries());
     let b = session.run(&Map::new(1).shape([rows]).dtype(dtype))?;
@@ -70,6 +76,11 @@ fn run(options: &Options) -> Result<()> {
                         "another --preconditioner, or more --max-iterations"
                     }
                 )
+            }
+            Err(error @ SolveError::Breakdown { cause: Breakdown::NotFinite | Breakdown::Underflow, .. })
+                if a.values().dtype() == DType::F32 =>
+            {
+                bail!("{error}; try --dtype f64")
             }
             Err(error) => return Err(error.into()),
         }

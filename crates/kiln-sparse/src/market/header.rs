@@ -1,6 +1,9 @@
 //! A file's banner and sizes.
 
-use super::lines::{Lines, quoted, words};
+use super::{
+    lines::{Lines, quoted, words},
+    numbers::whole,
+};
 use crate::MAX_SIZE;
 
 /// How a matrix's two triangles are related.
@@ -25,6 +28,7 @@ pub(super) enum Format {
 pub(super) enum Field {
     Real,
     Integer,
+    Unsigned,
     Pattern,
 }
 
@@ -43,8 +47,6 @@ impl Header {
         let banner = lines.next()?.ok_or("the file is empty")?;
         if banner.contains(&0) {
             return Err("the file is binary, or in UTF-16; it must be ASCII or UTF-8 text".into());
-        } else if banner.contains(&b'\r') {
-            return Err("lines end in CR alone; they must end in LF or CRLF".into());
         }
         let banner = String::from_utf8_lossy(banner);
         let (lower, example) =
@@ -60,9 +62,10 @@ impl Header {
             ("real", Field::Real),
             ("double", Field::Real),
             ("integer", Field::Integer),
+            ("unsigned-integer", Field::Unsigned),
             ("pattern", Field::Pattern),
         ];
-        let field = choose("field", field, &fields[..if format == Format::Array { 3 } else { 4 }])?;
+        let field = choose("field", field, &fields[..fields.len() - usize::from(format == Format::Array)])?;
         let symmetries = [
             ("general", Symmetry::General),
             ("symmetric", Symmetry::Symmetric),
@@ -70,6 +73,10 @@ impl Header {
             ("skew-symmetric", Symmetry::Skew),
         ];
         let symmetry = choose("symmetry", symmetry, &symmetries)?;
+        // SciPy calls an unsigned matrix so if it is its own negative after wrapping, at a width that it does not write.
+        if field == Field::Unsigned && symmetry == Symmetry::Skew {
+            return Err("an unsigned matrix cannot be skew-symmetric; write it as `general`".into());
+        }
 
         let line = lines.data()?.ok_or("the file ends before the matrix's size")?;
         let (rows, cols, count) = match format {
@@ -104,7 +111,7 @@ fn choose<T: Copy>(what: &str, word: &str, choices: &[(&str, T)]) -> Result<T, S
 }
 
 fn size(word: &str, what: &str) -> Result<usize, String> {
-    let size = word.parse().ok().filter(|&size| size <= MAX_SIZE);
+    let size = whole(word).filter(|&size| size <= MAX_SIZE);
     size.ok_or_else(|| {
         format!("the number of {what} is {}, but must be from 0 to the limit of {MAX_SIZE}", quoted(word))
     })

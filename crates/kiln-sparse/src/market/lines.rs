@@ -1,6 +1,6 @@
 //! A file as numbered lines. Comments may be in any encoding, so lines are bytes until they prove to be data.
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead};
 
 /// The most bytes in a line.
 const MAX_LINE: usize = 1 << 20;
@@ -12,11 +12,13 @@ pub(super) struct Lines<'a> {
     text: &'a mut dyn BufRead,
     line: Vec<u8>,
     number: usize,
+    /// Whether the last line ended in CR, to which an LF may belong.
+    after_cr: bool,
 }
 
 impl<'a> Lines<'a> {
     pub fn new(text: &'a mut dyn BufRead) -> Self {
-        Self { text, line: Vec::new(), number: 0 }
+        Self { text, line: Vec::new(), number: 0, after_cr: false }
     }
 
     /// The number of the line that was last read, or that could not be.
@@ -24,13 +26,33 @@ impl<'a> Lines<'a> {
         self.number.max(1)
     }
 
+    /// Reads up to an LF, a CRLF or a CR, or until the line is too long. Says whether there was a line.
+    fn read_line(&mut self) -> io::Result<bool> {
+        self.line.clear();
+        while self.line.len() <= MAX_LINE {
+            let bytes = match self.text.fill_buf() {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Ok([]) => return Ok(!self.line.is_empty()),
+                other => other?,
+            };
+            let start = usize::from(std::mem::take(&mut self.after_cr) && bytes[0] == b'\n');
+            let end = (start..bytes.len()).find(|&at| matches!(bytes[at], b'\n' | b'\r'));
+            self.line.extend_from_slice(&bytes[start..end.unwrap_or(bytes.len())]);
+            self.after_cr = end.is_some_and(|end| bytes[end] == b'\r');
+            let taken = end.map_or(bytes.len(), |end| end + 1);
+            self.text.consume(taken);
+            if end.is_some() {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
     /// The next line that is not blank.
     pub fn next(&mut self) -> Result<Option<&[u8]>, String> {
         loop {
-            self.line.clear();
             self.number += 1;
-            let read = self.text.take(MAX_LINE as u64 + 1).read_until(b'\n', &mut self.line);
-            if read.map_err(|error| format!("cannot read on: {error}"))? == 0 {
+            if !self.read_line().map_err(|error| format!("cannot read on: {error}"))? {
                 self.number -= 1;
                 return Ok(None);
             } else if self.line.len() > MAX_LINE {

@@ -29,6 +29,8 @@ fn every_spelling_gives_the_same_matrix() {
         PLAIN.to_uppercase(),
         PLAIN.trim_end().to_string(),
         PLAIN[1..].to_string(),
+        PLAIN.replace('\n', "\r"),
+        PLAIN.replace("2 3 ", "2.0 3.000000e+00 "),
         format!("\u{feff}{}", PLAIN.replace('\n', "\r\n")),
         format!("\n{}", PLAIN.replace(' ', "\t ").replace('\n', " \n\n % é\n  ")),
         PLAIN.replace("1.5", "+.15D+01 % a remark").replace("-200", "-2.d2").replace("1e-103", "1.0-103"),
@@ -59,11 +61,19 @@ fn triangles_are_mirrored_and_arrays_run_down_columns() {
 }
 
 #[test]
+fn unsigned_integers_are_read_up_to_64_bits() {
+    let most = format!("1 2 2\n1 1 7\n1 2 {}", u64::MAX);
+    assert_eq!(dense("coordinate unsigned-integer general", &most), [7.0, 2f64.powi(64)]);
+    assert_eq!(dense("array unsigned-integer symmetric", "2 2\n1\n2\n3"), [1.0, 2.0, 2.0, 3.0]);
+}
+
+#[test]
 fn an_error_gives_the_line_and_the_cause() {
     let with = |old: &str, new: &str| PLAIN.replace(old, new).into_bytes();
     let square = |symmetry: &str, body: &str| {
         format!("%%MatrixMarket matrix coordinate real {symmetry}\n2 2 2\n{body}").into_bytes()
     };
+    let banner = |rest: &str| format!("%%MatrixMarket matrix {rest}").into_bytes();
     let files = [
         (Vec::new(), "line 1: the file is empty"),
         (b"1,2,3\n".to_vec(), "line 1: expected a banner"),
@@ -71,7 +81,11 @@ fn an_error_gives_the_line_and_the_cause() {
             PLAIN.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             "line 1: the file is binary, or in UTF-16",
         ),
-        (with("\n", "\r"), "line 1: lines end in CR alone"),
+        (with("\n2 3 -", "\r\n\r\r\n2 4 -"), "line 6: the column is `4`"),
+        (with("1 1 1.5", "1.5 1 1.5"), "line 3: the row is `1.5`"),
+        (with("2 3 3\n1", "999999 3 3\n1.2346e+05"), "line 3: the row is `1.2346e+05`"),
+        (banner("array unsigned-integer general\n1 1\n-1"), "line 3: `-1` is no unsigned integer"),
+        (banner("array unsigned-integer skew-symmetric\n2 2\n255"), "line 1: an unsigned matrix cannot be"),
         (with("real", "complex"), "line 1: the field is `complex`"),
         (with("coordinate real", "array pattern"), "line 1: the field is `pattern`"),
         (with("general", "symmetric"), "line 2: the matrix is 2 by 3"),
