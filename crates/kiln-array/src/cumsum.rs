@@ -1,7 +1,11 @@
 //! Running sums, in linear work.
 //!
 //! A unit walks a chunk of some lines. Where lines are too few or too long, each is cut into several chunks: a
-//! first pass adds up each chunk, those totals are scanned in turn, and a second pass starts from them.
+//! first pass adds up each chunk, those totals are scanned in groups, the groups' totals likewise, and a second pass
+//! adds what came before at each level.
+//!
+//! It adds the levels from the innermost out. So a chunk ends on exactly the value from which the next starts,
+//! and the sums of values that are not negative never fall.
 
 use cubecl::prelude::*;
 use kiln_launch::{
@@ -24,7 +28,8 @@ const CORE_BLOCK: usize = 16;
 /// The running sums of `x` along `dim`. Those of integers and bools are i64.
 ///
 /// Sums are made in short runs, in `f32` or `f64`, so their error is at most about 100 roundings of the sum of
-/// the terms' sizes, at any length. NaN and infinity reach all later sums.
+/// the terms' sizes, at any length. The sums never fall where `x` is not negative, and stay level where it is
+/// zero. NaN and infinity reach all later sums.
 #[derive(Clone, Debug)]
 pub struct Cumsum {
     x: Tensor,
@@ -75,49 +80,62 @@ fn scan(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
     let lines = matrices * cols.div_ceil(block * lanes);
     let chunk = len.div_ceil((Spread::enough(&device) / 4 / lines).max(1)).clamp(RUN / 2, RUN * RUN);
     let chunks = len.div_ceil(chunk);
-    let pass = |launch: &mut Launch, carries: Option<&Tensor>, to: &Tensor, totals: bool| -> Result<()> {
-        let spread = Spread::tasks(launch, lines * chunks, x.numel(), lanes)?;
-        let elems = [launch.elem(x)?, device.storage_type(arithmetic)?, launch.elem(to)?];
-        let (from, carries, to) =
-            (launch.matrices(x), carries.map(|carries| launch.matrices(carries)), launch.matrices(to));
-        // SAFETY: `carries` and the totals have a row for each chunk, and the result the shape of `x`.
-        unsafe {
-            launch!(
-                launch,
-                scan_kernel::launch_unchecked,
-                lanes,
-                from,
-                carries.into(),
-                to,
-                matrices,
-                len,
-                chunk,
-                block,
-                totals,
-                spread,
-                elems
-            )
+    let pass =
+        |launch: &mut Launch, x: &Tensor, chunk: usize, levels: &[Tensor], to: &Tensor, totals: bool| {
+            let len = x.shape()[x.rank() - 2];
+            let spread = Spread::tasks(launch, lines * len.div_ceil(chunk), x.numel(), lanes)?;
+            let elems = [launch.elem(x)?, device.storage_type(arithmetic)?, launch.elem(to)?];
+            let levels = levels.iter().map(|level| launch.matrices(level)).collect();
+            let (from, to) = (launch.matrices(x), launch.matrices(to));
+            // SAFETY: the totals have a row for each chunk, a level one for each chunk or group but the last, and the
+            // result the shape of `x`.
+            unsafe {
+                launch!(
+                    launch,
+                    scan_kernel::launch_unchecked,
+                    lanes,
+                    from,
+                    levels,
+                    to,
+                    matrices,
+                    len,
+                    chunk,
+                    block,
+                    totals,
+                    spread,
+                    elems
+                )
+            };
+            Ok::<_, kiln_launch::Error>(())
         };
-        Ok(())
-    };
-    if chunks == 1 {
-        return pass(launch, None, out, false);
+    let mut levels = Vec::new();
+    if chunks > 1 {
+        let totals = launch.temporary(&[matrices, chunks, cols], arithmetic)?;
+        pass(launch, x, chunk, &[], &totals, true)?;
+        let mut totals = totals.slice(1, 0..chunks - 1)?;
+        loop {
+            let level = launch.temporary(totals.shape(), arithmetic)?;
+            pass(launch, &totals, RUN, &[], &level, false)?;
+            let (groups, steps) = (level.shape()[1] / RUN, level.layout().strides().to_vec());
+            levels.push(level.clone());
+            if groups == 0 {
+                break;
+            }
+            // A full group's total is its last running sum.
+            let last = level.layout().offset() + (RUN - 1) * steps[1];
+            totals =
+                level.as_strided([matrices, groups, cols], [steps[0], RUN * steps[1], steps[2]], last)?;
+        }
     }
-    let (totals, carries) = (
-        launch.temporary(&[matrices, chunks, cols], arithmetic)?,
-        launch.temporary(&[matrices, chunks, cols], arithmetic)?,
-    );
-    pass(launch, None, &totals, true)?;
-    scan(launch, &totals, &carries)?;
-    pass(launch, Some(&carries), out, false)
+    pass(launch, x, chunk, &levels, out, false)
 }
 
-/// With `totals`, `out` gets only each chunk's sum.
-#[allow(clippy::collapsible_if, reason = "one test is made at compile time, and the other in the kernel")]
+/// With `totals`, `out` gets only each chunk's sum. Each of `levels` has running sums within groups of [`RUN`]: the
+/// first of the chunks' totals, and each other of the groups' totals of the one before.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     x: &View<E>,
-    carries: &ComptimeOption<View<T>>,
+    levels: &Sequence<View<T>>,
     out: &mut View<O>,
     matrices: usize,
     len: usize,
@@ -130,6 +148,8 @@ fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     let (lanes, zero) = (N::value(), T::from_int(0));
     let (blocks, chunks) = (x.len.div_ceil(block * lanes), len.div_ceil(chunk));
     let (mut before, mut sums) = (Array::<Vector<T, N>>::new(block), Array::<Vector<T, N>>::new(block));
+    let depth = levels.len();
+    let mut offsets = Array::<Vector<T, N>>::new(comptime!(block * depth.max(1)));
     let tasks = share(matrices * chunks * blocks, spread);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (first, number, matrix) =
@@ -143,14 +163,13 @@ fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
         for at in 0..count {
             before[at] = Vector::new(zero);
             sums[at] = Vector::new(zero);
-            #[comptime]
-            if let ComptimeOption::Some(carries) = carries {
-                if number > 0 {
-                    before[at] = carries.load_or::<T, N>(
-                        carries.start(matrix) + (number - 1) * carries.pitch,
-                        first + at * lanes,
-                        zero,
-                    );
+            #[unroll]
+            for level in 0..depth {
+                let (own, running) = (number / comptime!(RUN.pow(level as u32)), &levels[level]);
+                offsets[at * depth + level] = Vector::new(zero);
+                if own % RUN > 0 {
+                    let row = running.start(matrix) + (own - 1) * running.pitch;
+                    offsets[at * depth + level] = running.load_or::<T, N>(row, first + at * lanes, zero);
                 }
             }
         }
@@ -160,7 +179,12 @@ fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
                     let sum = sums[at] + x.load_or::<T, N>(from + row * x.pitch, first + at * lanes, zero);
                     sums[at] = sum;
                     if comptime!(!totals) {
-                        out.store::<T, N>(to + row * out.pitch, first + at * lanes, before[at] + sum);
+                        let mut result = before[at] + sum;
+                        #[unroll]
+                        for level in 0..depth {
+                            result += offsets[at * depth + level];
+                        }
+                        out.store::<T, N>(to + row * out.pitch, first + at * lanes, result);
                     }
                 }
             }
@@ -194,6 +218,10 @@ impl Listed for Cumsum {
             .into_iter()
             .chain(other_types(dtype).map(|dtype| case(dtype, &[70_001], Fill::Below(1 << 31), 0)))
             .collect()
+    }
+
+    fn long_cases() -> Vec<Case> {
+        vec![case(DType::F32, &[1 << 20], Fill::Uniform(1.0), 0).constant(&["x"])]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

@@ -10,8 +10,8 @@ use crate::other_types;
 /// The value of an [`Expr`] at every element, in one kernel.
 ///
 /// The result has the shape that the tensors broadcast to, and the widest of their types; a comparison gives
-/// bools. It is rounded once. Each function is within 2e-5 times the sum of its value's size and the mean size;
-/// `sin` and `cos` for arguments up to 100. Any tensor of the expression may also be the output.
+/// bools. It is rounded once. The manual's page on operators gives each function's error in ulps, which holds for every
+/// argument. Any tensor of the expression may also be the output.
 #[derive(Clone, Debug)]
 pub struct Map {
     expr: Expr,

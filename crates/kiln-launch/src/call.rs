@@ -27,6 +27,12 @@ pub struct Operator {
     pub error_floor: f64,
     /// [`Op::IN_PLACE`].
     pub in_place: &'static [&'static str],
+    /// [`Listed::MODERATE`].
+    pub moderate: &'static [&'static str],
+    /// [`Listed::UNREACHED`].
+    pub unreached: &'static [(&'static str, &'static str)],
+    /// [`Listed::long_cases`].
+    pub long_cases: fn() -> Vec<Case>,
     /// [`Listed::cases`].
     pub cases: fn(DType) -> Vec<Case>,
     /// [`Listed::arbitrary`].
@@ -47,6 +53,9 @@ impl Operator {
             claims: O::Variant::CLAIMS,
             error_floor: O::ERROR_FLOOR,
             in_place: O::IN_PLACE,
+            moderate: O::MODERATE,
+            unreached: O::UNREACHED,
+            long_cases: O::long_cases,
             cases: O::cases,
             arbitrary: O::arbitrary,
             benchmarks: O::benchmarks,

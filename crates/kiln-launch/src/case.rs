@@ -83,6 +83,14 @@ impl Case {
         self.random(name, dtype, shape)
     }
 
+    /// Makes all values of the inputs with these `names` equal. Their value, 0.7, rounds in every sum.
+    pub fn constant(mut self, names: &[&str]) -> Self {
+        for input in self.inputs.iter_mut().filter(|input| names.contains(&input.name)) {
+            input.fill = Fill::Values(vec![0.7; input.shape.iter().product()]);
+        }
+        self
+    }
+
     /// Adds an attribute.
     pub fn attr(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.attrs.insert(name.to_string(), value.into());
@@ -106,28 +114,45 @@ impl fmt::Display for Case {
 
 /// The choices that make a random [`Case`]. They come from a list of bytes, and smaller bytes give
 /// smaller cases, so that a property test can shrink a failure.
-pub struct Draw(std::vec::IntoIter<u8>);
+#[derive(Clone)]
+pub struct Draw {
+    bytes: std::vec::IntoIter<u8>,
+    /// The next width, if that is settled.
+    width: Option<usize>,
+}
 
 impl Draw {
     /// Draws from `bytes`, and then from zeros.
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self(bytes.into_iter())
+        Self { bytes: bytes.into_iter(), width: None }
+    }
+
+    /// Draws the smallest case that has a row, and makes its first row `width` long.
+    #[doc(hidden)]
+    pub fn long(width: usize) -> Self {
+        Self { width: Some(width), ..Self::new(Vec::new()) }
     }
 
     /// A number in `range`.
     pub fn size(&mut self, range: RangeInclusive<usize>) -> usize {
-        let byte = usize::from(self.0.next().unwrap_or(0));
+        let byte = usize::from(self.bytes.next().unwrap_or(0));
         range.start() + byte * (range.end() - range.start() + 1) / 256
     }
 
     /// The length of a row: as often ragged as a whole number of vectors.
     pub fn width(&mut self) -> usize {
-        if self.flag() { 32 * self.size(1..=3) } else { self.size(1..=80) }
+        if let Some(width) = self.width.take() {
+            width
+        } else if self.flag() {
+            32 * self.size(1..=3)
+        } else {
+            self.size(1..=80)
+        }
     }
 
     /// A shape whose rank is in `rank`: short dimensions, and then a [`width`](Self::width).
     pub fn shape(&mut self, rank: RangeInclusive<usize>) -> Vec<usize> {
-        let rank = self.size(rank);
+        let rank = self.size(rank.clone()).max(usize::from(self.width.is_some())).min(*rank.end());
         (1..=rank).map(|dim| if dim < rank { self.size(1..=5) } else { self.width() }).collect()
     }
 

@@ -62,6 +62,12 @@ impl DType {
         with_element!(self, T => bytemuck::cast_slice(&values.map(|value| value.as_()).collect::<Vec<T>>()).to_vec())
     }
 
+    /// `value` as this float type holds it. A kernel stores the half types by way of `f32`, and so does this.
+    pub fn round(self, value: f64) -> f64 {
+        let value = if self == Self::F64 { value } else { f64::from(value as f32) };
+        with_element!(self, T => AsPrimitive::<T>::as_(value).as_())
+    }
+
     /// The type that kernels compute in: `F32` for the floats up to that, `I32` for the integers and `Bool`.
     pub fn arithmetic(self) -> Self {
         match self {

@@ -126,6 +126,11 @@ impl Listed for LinearBackward {
         vec![biased(), biased().attr("activation", "gelu"), case(dtype, DType::BF16, &[0], 8, 8)]
     }
 
+    fn long_cases() -> Vec<Case> {
+        let biased = case(DType::F32, DType::F32, &[100_003], 3, 2).random("bias", DType::F32, [2]);
+        vec![biased.constant(&["x", "grad"])]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         case(dtype, dtype, &[draw.size(17..=40)], 32 * draw.size(1..=2), 32)
     }

@@ -174,6 +174,7 @@ impl Op for Matmul {
 
 impl Listed for Matmul {
     const VARIANTS: &[&str] = Kernel::FOR_TENSORS;
+    const UNREACHED: &[(&str, &str)] = Kernel::UNREACHED;
 
     fn from_args(args: &mut Args) -> Result<Self> {
         let precision = args.optional_attr("precision")?.unwrap_or_default();
@@ -226,6 +227,11 @@ impl Listed for Matmul {
             ]);
         }
         cases
+    }
+
+    fn long_cases() -> Vec<Case> {
+        let long = |m, k, n| case(DType::F32, &[m, k], &[k, n]).constant(&["a", "b"]);
+        vec![long(1, 1 << 20, 1), long(2, 100_003, 5), transposed(long(17, 100_003, 3), "b")]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

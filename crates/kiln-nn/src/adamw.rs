@@ -185,6 +185,9 @@ impl Stepwise for AdamW {
 }
 
 impl Listed for AdamW {
+    /// `v` holds its square.
+    const MODERATE: &[&str] = &["grad"];
+
     fn from_args(args: &mut Args) -> Result<Self> {
         let [lr, beta1, beta2, eps, weight_decay] =
             ["lr", "beta1", "beta2", "eps", "weight_decay"].map(|name| args.attr(name));

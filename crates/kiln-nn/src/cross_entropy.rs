@@ -7,13 +7,14 @@ use kiln_launch::{
 };
 use kiln_tile::{
     axis::Axis,
-    expr::log,
-    math::{Fold, counting, minus_infinity},
+    elementary::log_1p,
+    math::{counting, minus_infinity},
     row::{Passes, Row},
+    spread::in_bounds,
     team,
 };
 
-use crate::softmax::peak_of;
+use crate::softmax::{one_dominant, peak_of};
 
 /// `-log_softmax(logits)[target]`: one loss for each row of `logits`, whose last dimension has the classes.
 ///
@@ -197,21 +198,6 @@ impl<I: Numeric> Targets<I> {
     }
 }
 
-#[cube]
-fn total_of<E: Numeric, N: Size>(
-    row: &Row<N>,
-    x: &View<E>,
-    peak: Vector<f32, N>,
-    #[comptime] held: bool,
-) -> f32 {
-    let mut totals = Vector::<f32, N>::new(0.0f32);
-    #[unroll(held)]
-    for index in 0..row.count() {
-        totals += row.weights::<E>(x, index, peak);
-    }
-    row.reduce(totals, Fold::Sum)
-}
-
 /// A team takes a row. `single` is `logits` again, for one element at a time.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn cross_entropy_kernel<E: Numeric, I: Numeric, N: Size>(
@@ -230,15 +216,15 @@ fn cross_entropy_kernel<E: Numeric, I: Numeric, N: Size>(
             (Row::<N>::new::<E>(logits, number, minus_infinity(), passes), targets.smoothing);
         let peak = peak_of::<E, N>(&row, logits, held);
         let mut loss =
-            log::<Const<1>>(Vector::new(total_of::<E, N>(&row, logits, peak, held))).extract(0usize);
+            log_1p::<Const<1>>(Vector::new(row.weight_beside_peak::<E>(logits, peak))).extract(0usize);
         if smoothing > 0.0f32 {
             let share = Vector::new(smoothing / f32::cast_from(logits.len));
-            let mut gaps = Vector::<f32, N>::new(0.0f32);
+            let mut gaps = row.sum();
             #[unroll(held)]
             for index in 0..row.count() {
-                gaps += row.inside(index, (peak - row.get::<E>(logits, index)) * share);
+                gaps.add(row.inside(index, (peak - row.get::<E>(logits, index)) * share));
             }
-            loss += row.reduce(gaps, Fold::Sum);
+            loss += row.total(&gaps);
         }
         if team::member(comptime!(passes.team)) == 0 {
             let (counts, class) = targets.of(number);
@@ -266,10 +252,11 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (row, to) = (Row::<N>::new::<E>(logits, number, minus_infinity(), passes), out.start(number));
         let peak = peak_of::<E, N>(&row, logits, held);
-        let scale = Vector::new(1.0f32 / total_of::<E, N>(&row, logits, peak, held));
-        let (counts, class) = targets.of(number);
+        let others = row.weight_beside_peak::<E>(logits, peak);
+        let scale = Vector::new(1.0f32 / (1.0f32 + others));
+        let (counts, class) = targets.of(in_bounds(number, count));
         let (given, even) = (
-            Vector::new(grad.get::<f32>(grad.start(number), 0usize)),
+            Vector::new(grad.get::<f32>(grad.start(in_bounds(number, count)), 0usize)),
             targets.smoothing / f32::cast_from(logits.len),
         );
         #[unroll(held)]
@@ -278,7 +265,9 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
                 let is_target = counting::<N>(row.col(index)).equal(&Vector::new(class as u32));
                 let wanted =
                     select_many(is_target, Vector::new(1.0f32 - targets.smoothing + even), Vector::new(even));
-                let results = (row.weights::<E>(logits, index, peak) * scale - wanted) * given;
+                // In this order a probability near 1 keeps its distance from 1.
+                let excess = row.weights::<E>(logits, index, peak) - wanted - wanted * Vector::new(others);
+                let results = excess * scale * given;
                 out.store::<f32, N>(to, row.col(index), select(counts, results, Vector::new(0.0f32)));
             }
         }
@@ -314,6 +303,12 @@ impl Listed for CrossEntropy {
         ]
     }
 
+    fn long_cases() -> Vec<Case> {
+        let logits = Case::new().values("logits", DType::F32, [1 << 20], &one_dominant(1 << 20));
+        let long = logits.values("target", DType::I32, [], &[0.0]);
+        vec![long.clone(), long.attr("label_smoothing", 0.1)]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         case(dtype, &[draw.size(1..=9)], draw.width(), DType::I32)
             .attr("label_smoothing", draw.pick(&[0.0, 0.3, 1.0]))
@@ -331,6 +326,10 @@ impl Listed for CrossEntropyBackward {
 
     fn cases(dtype: DType) -> Vec<Case> {
         CrossEntropy::cases(dtype).into_iter().map(with_grad).collect()
+    }
+
+    fn long_cases() -> Vec<Case> {
+        CrossEntropy::long_cases().into_iter().map(with_grad).collect()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

@@ -1,6 +1,6 @@
 //! The norm of many tensors together.
 
-use kiln_array::{Expr, Map, Reduce, Reduction};
+use kiln_array::{Reduce, Reduction};
 use kiln_launch::{
     Args, Case, Check, DType, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
 };
@@ -9,7 +9,7 @@ use kiln_tile::expr::NUMBERED;
 /// The root of the sum of the squares of all elements of up to 32 float tensors, as an `f32` of rank 0. For more
 /// tensors, take the norm of their norms.
 ///
-/// Its error is that of a [`Reduce`], and the sum must fit an `f32`. NaN gives NaN, and no elements give 0.
+/// Its error is that of a [`Reduce`], and only the result must fit an `f32`. NaN gives NaN, and no elements give 0.
 #[derive(Clone, Debug)]
 pub struct GradNorm(Vec<Tensor>);
 
@@ -38,13 +38,12 @@ impl Stepwise for GradNorm {
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        let sums = launch.temporary(&[self.0.len()], DType::F32)?;
+        let norms = launch.temporary(&[self.0.len()], DType::F32)?;
         for (at, grad) in self.0.iter().enumerate() {
-            let squares = Reduce::new(Reduction::Sum, Expr::from(grad) * grad, 0..grad.rank() as isize);
-            launch.run(&squares.dtype(DType::F32), &[&sums.slice(0, at..at + 1)?.reshape([])?])?;
+            let norm = Reduce::new(Reduction::Norm, grad, 0..grad.rank() as isize);
+            launch.run(&norm.dtype(DType::F32), &[&norms.slice(0, at..at + 1)?.reshape([])?])?;
         }
-        let total = launch.run(&Reduce::new(Reduction::Sum, sums, [0]), &[])?;
-        launch.run(&Map::new(Expr::from(total).sqrt()), &[&outs[0]]).map(drop)
+        launch.run(&Reduce::new(Reduction::Norm, norms, [0]), &[&outs[0]]).map(drop)
     }
 
     fn reference(&self) -> Result<Vec<f64>> {
@@ -60,6 +59,10 @@ impl Listed for GradNorm {
 
     fn cases(dtype: DType) -> Vec<Case> {
         vec![Case::new().random("x0", dtype, [9, 5003]).random("x1", DType::F32, []).random("x2", dtype, [0])]
+    }
+
+    fn long_cases() -> Vec<Case> {
+        vec![Case::new().random("x0", DType::F32, [1 << 20]).constant(&["x0"])]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

@@ -136,16 +136,16 @@ impl Stepwise for Pool {
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        let (gather, then) = match self.pooling {
-            Pooling::Max => (Gather::Max, Expr::product()),
-            Pooling::Mean => (Gather::Sum, Expr::product() * (self.taps() as f64).recip()),
+        let gather = match self.pooling {
+            Pooling::Max => Gather::Max,
+            Pooling::Mean => Gather::Mean,
         };
         self.window.gather(
             launch,
             gather,
             [&self.x.permute(self.order())?, &outs[0].permute(self.order())?],
             None,
-            &then,
+            &Expr::product(),
         )
     }
 
@@ -177,11 +177,11 @@ impl Stepwise for PoolBackward {
         let (Pool { pooling, x, window, .. }, order) = (&self.pool, self.pool.order());
         let (grad, out) = (self.grad.permute(order)?, outs[0].permute(order)?);
         if *pooling == Pooling::Mean {
-            return window.scatter(launch, [&grad, &out], None, (self.pool.taps() as f32).recip());
+            return window.scatter(launch, [&grad, &out], None);
         }
         let choices = launch.temporary(grad.shape(), DType::F32)?;
         window.gather(launch, Gather::Choice, [&x.permute(order)?, &choices], None, &Expr::product())?;
-        window.scatter(launch, [&grad, &out], Some(&choices), 1.0)
+        window.scatter(launch, [&grad, &out], Some(&choices))
     }
 
     fn reference(&self) -> Result<Vec<f64>> {
@@ -233,6 +233,14 @@ impl Listed for Pool {
         Self::ALIASES.iter().copied().flat_map(both).collect()
     }
 
+    fn long_cases() -> Vec<Case> {
+        vec![case(
+            Case::new().random("x", DType::F32, [1, 1, 512, 512]).constant(&["x"]),
+            "avg_pool2d",
+            [512, 512, 0],
+        )]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         let (image, size) =
             (Case::new().random("x", dtype, [2, 3, draw.size(4..=9), draw.size(4..=9)]), draw.size(1..=4));
@@ -255,6 +263,16 @@ impl Listed for PoolBackward {
 
     fn cases(dtype: DType) -> Vec<Case> {
         Pool::cases(dtype).into_iter().map(with_grad).collect()
+    }
+
+    fn long_cases() -> Vec<Case> {
+        let image = Case::new().random("x", DType::F32, [1, 1, 1, 4000]);
+        let wide = image
+            .attr("function", "avg_pool2d")
+            .attr("size", [1, 2000])
+            .attr("stride", [1, 1])
+            .attr("padding", [0, 0]);
+        vec![wide.random("grad", DType::F32, [1, 1, 1, 2001]).constant(&["grad"])]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

@@ -3,6 +3,8 @@
 use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::elementary::{exp, normal_cdf};
+
 /// A function applied to each element. NaN gives NaN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,8 +37,8 @@ impl Activation {
             Self::Relu if x < 0.0 => 0.0,
             Self::Relu => x,
             Self::Silu => x / (1.0 + (-x).exp()),
-            Self::Gelu => x * (1.0 + libm::erf(x / SQRT_2)) / 2.0,
-            Self::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0,
+            Self::Gelu => x * libm::erfc(-x / SQRT_2) / 2.0,
+            Self::GeluTanh => x / (1.0 + (-2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).exp()),
         }
     }
 }
@@ -52,10 +54,7 @@ pub fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) 
             select_many(past_sign.less_equal(&Vector::new(0x7f80_0000u32)), Vector::new(0.0f32), x)
         }
         Activation::Silu => times_sigmoid::<N>(x, x),
-        Activation::Gelu => {
-            let erf = (x * Vector::new(std::f32::consts::FRAC_1_SQRT_2)).erf();
-            x * Vector::new(0.5f32) * (erf + Vector::new(1.0f32))
-        }
+        Activation::Gelu => x * normal_cdf::<N>(x),
         Activation::GeluTanh => {
             let slope = fma(x * x, Vector::new(GELU_CUBIC), Vector::new(GELU_LINEAR));
             times_sigmoid::<N>(x, x * slope)
@@ -65,5 +64,5 @@ pub fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) 
 
 #[cube]
 fn times_sigmoid<N: Size>(x: Vector<f32, N>, of: Vector<f32, N>) -> Vector<f32, N> {
-    x / ((-of).exp() + Vector::new(1.0f32))
+    x / (exp::<N>(-of) + Vector::new(1.0f32))
 }

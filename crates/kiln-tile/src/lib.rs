@@ -11,6 +11,8 @@ pub mod axis;
 pub mod cpu;
 mod cuda;
 #[doc(hidden)]
+pub mod elementary;
+#[doc(hidden)]
 pub mod elementwise;
 pub mod expr;
 #[doc(hidden)]
@@ -27,6 +29,7 @@ pub mod row;
 #[doc(hidden)]
 pub mod shared;
 pub mod spread;
+pub mod sum;
 pub mod team;
 pub mod tile;
 #[doc(hidden)]

@@ -28,6 +28,19 @@ pub fn is_nan<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<bool, N> {
     }
 }
 
+/// Which lanes hold neither NaN nor an infinity. `T` is `f32` or `f64`.
+#[cube]
+pub fn is_finite<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<bool, N> {
+    let size = T::size();
+    if comptime!(size == 4) {
+        let exponent = Vector::new(0x7f80_0000u32);
+        (Vector::<u32, N>::reinterpret(value) & exponent).not_equal(&exponent)
+    } else {
+        let exponent = Vector::new(0x7ff0_0000_0000_0000i64);
+        (Vector::<i64, N>::reinterpret(value) & exponent).not_equal(&exponent)
+    }
+}
+
 /// The greatest value of `T` if `upper`, and else the least. For floats those are the infinities.
 #[cube]
 pub fn extreme<T: Numeric>(#[comptime] upper: bool) -> T {

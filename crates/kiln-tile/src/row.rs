@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     math::{Fold, combine, decay, first_lanes},
     spread::{CUBE_UNITS, cube_grid},
+    sum::Sum,
     team::{self, Team, cube_units},
 };
 
@@ -128,6 +129,31 @@ impl<N: Size> Row<N> {
     /// `value`, with zeros in the lanes of vector number `index` that lie past the end of the row.
     pub fn inside(&self, index: usize, value: Vector<f32, N>) -> Vector<f32, N> {
         first_lanes::<f32, N>(value, max(self.len, self.col(index)) - self.col(index), 0.0f32)
+    }
+
+    /// A sum with a term for each of this unit's vectors.
+    pub fn sum(&self) -> Sum<N> {
+        Sum::<N>::new(comptime!(self.passes.held.is_none()))
+    }
+
+    /// The total of every lane of every member's `sum`.
+    pub fn total(&self, sum: &Sum<N>) -> f32 {
+        self.reduce(sum.value(), Fold::Sum)
+    }
+
+    /// `sum(exp(value - peak)) - 1`. The weight of the peak is left out, since next to it the others would round away.
+    pub fn weight_beside_peak<E: Numeric>(&self, x: &View<E>, peak: Vector<f32, N>) -> f32 {
+        let held = comptime!(self.passes.held.is_some());
+        let mut peaks = Vector::<f32, N>::new(0.0f32);
+        let mut others = self.sum();
+        #[unroll(held)]
+        for index in 0..self.count() {
+            let weights = self.weights::<E>(x, index, peak);
+            peaks += weights.floor();
+            others.add(weights - weights.floor());
+        }
+        // `max` is a barrier, without which a shader compiler may subtract last.
+        max(self.reduce(peaks, Fold::Sum) - 1.0f32, 0.0f32) + self.total(&others)
     }
 
     /// Combines every lane of every member's `value` as [`team::reduce()`] does, with fewer barriers.

@@ -82,6 +82,13 @@ pub struct Span {
     pub step: usize,
 }
 
+/// `index`, which is below `count`, for an address that all units of a plane share. Lavapipe runs a loop's body once
+/// more with no unit active, and still loads from such addresses.
+#[cube]
+pub fn in_bounds(index: usize, count: usize) -> usize {
+    min(index, max(count, 1usize) - 1)
+}
+
 /// This unit's share of `count` items.
 #[cube]
 pub fn share(count: usize, #[comptime] spread: Spread) -> Span {

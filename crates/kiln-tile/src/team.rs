@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     math::{Fold, combine, fold_lanes, inverse_root_mean},
     spread::{CUBE_UNITS, Span, Spread, core_grid, cube_grid, share},
+    sum::{Sum, rescaling},
 };
 
 /// The units that work on one row.
@@ -35,6 +36,15 @@ impl Variant for Team {
 const PLANE_ROW: usize = 2048;
 
 impl Team {
+    /// The number of its units on `device`, as [`plans`](Self::plans) launches it.
+    pub fn members(self, device: &Device) -> usize {
+        match (self, device.kind) {
+            (Self::Plane, DeviceKind::Gpu(gpu)) => gpu.plane.unwrap_or(1),
+            (Self::Cube, _) => CUBE_UNITS,
+            _ => 1,
+        }
+    }
+
     /// The plans for a kernel over `rows` rows of `len` elements, best guess first.
     pub fn plans(rows: usize, len: usize, device: &Device) -> Vec<Plan<Self>> {
         let plan = |variant, grid| Plan { variant, grid, lanes: device.lanes(), scratch: 0 };
@@ -143,12 +153,21 @@ pub fn member(#[comptime] team: Team) -> usize {
 #[cube]
 pub fn inverse_rms<E: Numeric, N: Size>(x: &View<E>, start: usize, eps: f32, #[comptime] team: Team) -> f32 {
     let cols = columns::<N>(x.len, team);
-    let mut squares = Vector::<f32, N>::new(0.0f32);
-    for col in range_stepped(cols.start, cols.end, cols.step) {
-        let values = x.load::<N>(start, col);
-        squares = fma(values, values, squares);
+    let mut unit = 1.0f32;
+    let mut sum = 0.0f32;
+    let mut again = true;
+    while again {
+        let mut squares = Sum::<N>::new(true);
+        for col in range_stepped(cols.start, cols.end, cols.step) {
+            let values = x.load::<N>(start, col) * Vector::new(unit);
+            squares.add_product(values, values);
+        }
+        sum = reduce::<f32, N>(squares.value(), Fold::Sum, team);
+        let better = rescaling(0.0f32, sum / f32::cast_from(max(x.len, 1usize)), eps);
+        again = unit == 1.0f32 && better != 1.0f32;
+        unit = select(again, better, unit);
     }
-    inverse_root_mean(reduce::<f32, N>(squares, Fold::Sum, team), x.len, eps)
+    unit * inverse_root_mean(sum, x.len, eps * unit * unit)
 }
 
 /// Combines every lane of every member's `value`. All members must call it, and all get the result.

@@ -12,8 +12,9 @@ use crate::{
     elementwise::{piece, pieces, row_count},
     expr::{Expr, Formula, Fused, FusedLaunch, map},
     math::minus_infinity,
-    order::{rank, winner},
+    order::{is_finite, rank, winner},
     spread::Spread,
+    sum::{RUN, Sum},
 };
 
 /// How a window slides down and across.
@@ -29,7 +30,12 @@ pub enum Gather {
     Choice,
     /// Their sum, each times its tap's weight if there are weights.
     Sum,
+    /// Their sum over the number of taps, with no overflow.
+    Mean,
 }
+
+/// What a mean's second sum is scaled by, in case the first overflows. A window has at most 2^24 taps.
+const HEADROOM: f32 = 1.0 / (1u32 << 25) as f32;
 
 impl Window {
     /// Checks it against an image of `size`, and gives the size of the result.
@@ -155,14 +161,14 @@ impl Window {
         Ok(())
     }
 
-    /// Queues the reverse, for a window with no dilation: each pixel of `out` gets `factor` times the sum of `grad`
-    /// over the windows that hold it. With `choices` from [`Gather::Choice`], only those that chose it count.
+    /// Queues the reverse, for a window with no dilation: each pixel of `out` gets the sum of `grad` over the windows that
+    /// hold it, divided by the number of taps. With `choices` from [`Gather::Choice`], it gets the plain sum over those
+    /// that chose it.
     pub fn scatter(
         &self,
         launch: &mut Launch,
         [grad, out]: [&Tensor; 2],
         choices: Option<&Tensor>,
-        factor: f32,
     ) -> Result<()> {
         let (spread, [down, across]) = (self.plan(launch, out)?, self.sides(grad, out));
         let choices = choices.map(|choices| launch.rows(choices));
@@ -178,7 +184,6 @@ impl Window {
                 down,
                 across,
                 row_count(out),
-                factor,
                 spread,
                 launch.elem(out)?
             );
@@ -238,6 +243,7 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
     #[comptime] spread: Spread,
     #[define(E, W, O)] _elems: [ElemType; 3],
 ) {
+    let taps = comptime!(down.unpadded.taps * across.unpadded.taps);
     let items = pieces::<N>(rows, out.len, spread);
     for item in range_stepped(items.start, items.end, items.step) {
         let piece = piece::<N>(item, out.len, spread);
@@ -252,6 +258,8 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
                 0.0f32.runtime()
             });
             let mut best = Vector::<i32, N>::min_value();
+            let mut sum = Sum::<N>::new(comptime!(taps > RUN));
+            let mut scaled = Sum::<N>::new(comptime!(taps > RUN));
             for i in 0..down.taps() {
                 // In the padding before the image, these wrap around.
                 let y = top + i * down.dilation() - down.padding;
@@ -271,19 +279,36 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
                                 all,
                             );
                             best = max(best, ranks);
+                        } else if comptime!(gather == Gather::Max) {
+                            all = winner::<f32, N>(all, values, true);
                         } else {
-                            all = if comptime!(gather == Gather::Max) {
-                                winner::<f32, N>(all, values, true)
-                            } else {
-                                all + values
-                            };
+                            sum.add(values);
+                            if comptime!(gather == Gather::Mean) {
+                                scaled.add_product(values, Vector::new(HEADROOM));
+                            }
                         }
                     }
                 }
             }
+            if comptime!(gather == Gather::Sum) {
+                all = sum.value();
+            } else if comptime!(gather == Gather::Mean) {
+                all = mean::<N>(&sum, &scaled, comptime!(taps as f32));
+            }
             out.store::<f32, N>(to, col, then.value::<f32, N>(&starts, col, all));
         }
     }
+}
+
+/// `sum / count`. `scaled` has the same terms times [`HEADROOM`].
+#[cube]
+fn mean<N: Size>(sum: &Sum<N>, scaled: &Sum<N>, count: f32) -> Vector<f32, N> {
+    let fits = is_finite::<f32, N>(sum.value());
+    let quotient = select_many(fits, sum.value(), scaled.value()) / Vector::new(count);
+    // Rounding must not take the mean of finite values past the largest float.
+    let most = Vector::new(comptime!(f32::MAX * HEADROOM));
+    let unscaled = min(max(quotient, -most), most) * Vector::new(comptime!(1.0 / HEADROOM));
+    select_many(fits, quotient, select_many(is_finite::<f32, N>(quotient), unscaled, quotient))
 }
 
 #[cube]
@@ -317,10 +342,10 @@ fn scatter_kernel<E: Numeric, N: Size>(
     down: &Side,
     across: &Side,
     rows: usize,
-    factor: f32,
     #[comptime] spread: Spread,
     #[define(E)] _elem: ElemType,
 ) {
+    let taps = comptime!(down.unpadded.taps * across.unpadded.taps);
     let items = pieces::<N>(rows, out.len, spread);
     for item in range_stepped(items.start, items.end, items.step) {
         let piece = piece::<N>(item, out.len, spread);
@@ -334,7 +359,8 @@ fn scatter_kernel<E: Numeric, N: Size>(
         let (left, right) = across.holders(x);
         let (first, to) = (grad.start(image), out.start(piece.row));
         for col in range_stepped(piece.start, piece.end, N::value()) {
-            let mut sums = Vector::<f32, N>::new(0.0f32);
+            let mut sum = Sum::<N>::new(comptime!(taps > RUN));
+            let mut scaled = Sum::<N>::new(comptime!(taps > RUN));
             for i in top..bottom {
                 for j in left..right {
                     let mut values = grad.load::<N>(first + i * down.pitch + j * across.pitch, col);
@@ -346,10 +372,17 @@ fn scatter_kernel<E: Numeric, N: Size>(
                             choices.load::<N>(choices.start((image * down.len + i) * across.len + j), col);
                         values = select_many(chosen.equal(&Vector::new(tap)), values, Vector::new(0.0f32));
                     }
-                    sums += values;
+                    sum.add(values);
+                    scaled.add_product(values, Vector::new(HEADROOM));
                 }
             }
-            out.store::<f32, N>(to, col, sums * Vector::new(factor));
+            #[comptime]
+            match choices {
+                ComptimeOption::Some(_choices) => out.store::<f32, N>(to, col, sum.value()),
+                ComptimeOption::None => {
+                    out.store::<f32, N>(to, col, mean::<N>(&sum, &scaled, comptime!(taps as f32)))
+                }
+            }
         }
     }
 }

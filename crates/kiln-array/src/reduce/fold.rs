@@ -1,21 +1,20 @@
-//! The two kernels of every reduction. Which one runs depends on the way that the memory does.
-//!
-//! - Along rows: a team takes one result, and its lanes run along the reduced elements.
-//! - Down columns: a unit takes some vectors of results, and walks the reduced elements.
+//! Planning a reduction: which [kernel](super::kernels) runs depends on the way that the memory does.
 //!
 //! Where the results are too few to fill the device, or a sum would grow too long to stay accurate, the reduced
 //! elements are split into shares. Their results go to a temporary, which is reduced in turn.
 
 use std::cmp::Reverse;
 
-use cubecl::prelude::*;
-use kiln_launch::{AnyView, DType, DeviceKind, Launch, Result, Tensor, launch};
+use kiln_launch::{DType, Launch, Result, Tensor, launch};
 use kiln_tile::{
-    expr::{Expr, Formula, Fused},
-    math::{Fold, combine, first_lanes},
-    order::{extreme, is_nan, winner},
-    spread::{CUBE_UNITS, Spread, share},
-    team::{self, Team},
+    expr::{Expr, Formula},
+    spread::Spread,
+    team::Team,
+};
+
+use super::{
+    kernels::{SizesLaunch, columns_kernel, rows_kernel},
+    statistic::{Scalars, Stage, Statistic},
 };
 
 /// The most values that are added one after another.
@@ -34,16 +33,38 @@ struct Dim {
     strides: Vec<usize>,
 }
 
-/// Queues `out = fold(formula)`. Its tensors broadcast to `shape`, which is not empty, and `out` has length one
+/// What is computed from the `count` values of each result.
+#[derive(Clone, Copy)]
+pub(super) struct Goal {
+    pub statistic: Statistic,
+    pub arithmetic: DType,
+    pub count: usize,
+    /// What a variance is divided by.
+    pub divisor: f64,
+}
+
+/// Queues `out = goal(formula)`. Its tensors broadcast to `shape`, which is not empty, and `out` has length one
 /// in the dimensions that are reduced.
 pub(super) fn fold(
     launch: &mut Launch,
-    fold: Fold,
+    goal: Goal,
     formula: &Formula,
     shape: &[usize],
     out: &Tensor,
-    arithmetic: DType,
 ) -> Result<()> {
+    stage(launch, goal, formula, shape, out, true)
+}
+
+/// [`fold`] of the values themselves if it `reads_values`, and else of an earlier stage's partials.
+fn stage(
+    launch: &mut Launch,
+    goal: Goal,
+    formula: &Formula,
+    shape: &[usize],
+    out: &Tensor,
+    reads_values: bool,
+) -> Result<()> {
+    let Goal { statistic, arithmetic, .. } = goal;
     let tensors = formula
         .tensors()
         .iter()
@@ -67,11 +88,7 @@ pub(super) fn fold(
     // Not every device has plane operations on 64 bits.
     plans.retain(|plan| plan.variant != Team::Plane || arithmetic.size() == 4);
     let team = plans[0].variant;
-    let members = match (team, device.kind) {
-        (Team::Plane, DeviceKind::Gpu(gpu)) => gpu.plane.unwrap_or(1),
-        (Team::Cube, _) => CUBE_UNITS,
-        _ => 1,
-    };
+    let members = team.members(&device);
     let (piece, block) = (RUN * members * lanes, if team == Team::Core { CORE_BLOCK } else { 1 });
     let (items, tasks, least) = match along_rows {
         true => (
@@ -87,8 +104,10 @@ pub(super) fn fold(
     let lengths: Vec<_> = kept.iter().map(|dim| dim.len).collect();
     let target = view(out, &kept, last)?;
     let partial = (shares > 1)
-        .then(|| launch.temporary(&[&[shares], &lengths[..]].concat(), arithmetic))
+        .then(|| launch.temporary(&[&[statistic.partials() * shares], &lengths[..]].concat(), arithmetic))
         .transpose()?;
+    let this = Stage { statistic, reads_values, writes_results: partial.is_none() };
+    let scalars = Scalars::argument(goal.count, goal.divisor, arithmetic);
     let first_target = partial.as_ref().unwrap_or(&target);
     let innermost = if along_rows { None } else { kept.pop() };
     let order: Vec<_> = kept.into_iter().chain(reduced).chain(innermost).collect();
@@ -116,8 +135,9 @@ pub(super) fn fold(
                 fused(launch)?,
                 target,
                 sizes,
+                scalars,
                 piece,
-                fold,
+                this,
                 team,
                 elem
             );
@@ -131,8 +151,9 @@ pub(super) fn fold(
                 fused(launch)?,
                 launch.any_rows(first_target)?,
                 sizes,
+                scalars,
                 block,
-                fold,
+                this,
                 spread,
                 elem
             );
@@ -140,7 +161,9 @@ pub(super) fn fold(
     }
     partial.map_or(Ok(()), |partial| {
         let target = target.reshape([&[1], target.shape()].concat())?;
-        self::fold(launch, fold, &Formula::new([&Expr::from(&partial)]), partial.shape(), &target, arithmetic)
+        let part = |at: usize| partial.slice(0, at * shares..(at + 1) * shares).map(Expr::from);
+        let parts = (0..statistic.partials()).map(part).collect::<Result<Vec<_>>>()?;
+        stage(launch, goal, &Formula::new(&parts), &[&[shares], &lengths[..]].concat(), &target, false)
     })
 }
 
@@ -168,107 +191,4 @@ fn dims(tensors: &[Tensor], lead: usize, chosen: impl Fn(usize) -> bool) -> Vec<
 fn view(tensor: &Tensor, dims: &[Dim], at: usize) -> Result<Tensor> {
     let (shape, strides): (Vec<_>, Vec<_>) = dims.iter().map(|dim| (dim.len, dim.strides[at])).unzip();
     tensor.as_strided(shape, strides, tensor.layout().offset())
-}
-
-/// The inputs are `groups` times `rows` rows of `len` elements. A share has `each` items of a group.
-#[derive(CubeType, CubeLaunch)]
-struct Sizes {
-    groups: usize,
-    rows: usize,
-    len: usize,
-    shares: usize,
-    each: usize,
-}
-
-#[cube]
-fn identity<T: Numeric>(#[comptime] fold: Fold) -> T {
-    match fold {
-        Fold::Sum => T::from_int(0),
-        Fold::Product => T::from_int(1),
-        Fold::Max => extreme::<T>(false),
-        Fold::Min => extreme::<T>(true),
-    }
-}
-
-/// [`combine`], where NaN always wins.
-#[cube]
-fn join<T: Numeric, N: Size>(a: Vector<T, N>, b: Vector<T, N>, #[comptime] fold: Fold) -> Vector<T, N> {
-    if comptime!(matches!(fold, Fold::Max | Fold::Min)) {
-        winner::<T, N>(a, b, comptime!(fold == Fold::Max))
-    } else {
-        combine::<T, N>(a, b, fold)
-    }
-}
-
-/// A group is one result, and an item a `piece` of one of its rows.
-#[cube(launch_unchecked, address_type = "dynamic")]
-fn rows_kernel<T: Numeric, N: Size>(
-    fused: &Fused,
-    out: &mut AnyView,
-    sizes: &Sizes,
-    piece: usize,
-    #[comptime] fold: Fold,
-    #[comptime] team: Team,
-    #[define(T)] _elem: ElemType,
-) {
-    let (tasks, cols) = (team::rows(sizes.groups * sizes.shares, team), team::columns::<N>(sizes.len, team));
-    let (in_row, nothing) = (sizes.len.div_ceil(piece), identity::<T>(fold));
-    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
-        let (group, share) = (task / sizes.shares, task % sizes.shares);
-        let mut total = Vector::<T, N>::new(nothing);
-        for item in share * sizes.each..min((share + 1) * sizes.each, sizes.rows * in_row) {
-            let (starts, first) = (fused.starts(group * sizes.rows + item / in_row), item % in_row * piece);
-            let mut part = Vector::<T, N>::new(nothing);
-            for col in range_stepped(first + cols.start, min(first + piece, sizes.len), cols.step) {
-                let values = fused.value::<T, N>(&starts, col, part);
-                part = join::<T, N>(part, first_lanes::<T, N>(values, sizes.len - col, nothing), fold);
-            }
-            total = join::<T, N>(total, part, fold);
-        }
-        let mut result = team::reduce::<T, N>(total, fold, team);
-        if comptime!(matches!(fold, Fold::Max | Fold::Min)) {
-            let nans = select_many(is_nan::<T, N>(total), Vector::new(0x7fc0_0000u32), Vector::new(0u32));
-            let nan = team::reduce::<u32, N>(nans, Fold::Max, team);
-            result = select(nan == 0, result, T::cast_from(f32::reinterpret(nan)));
-        }
-        if team::member(team) == 0 {
-            out.set::<T>(out.start(share * sizes.groups + group), 0usize, result);
-        }
-    }
-}
-
-/// A group is one row of results, and an item one of its rows.
-#[cube(launch_unchecked, address_type = "dynamic")]
-fn columns_kernel<T: Numeric, N: Size>(
-    fused: &Fused,
-    out: &mut AnyView,
-    sizes: &Sizes,
-    #[comptime] block: usize,
-    #[comptime] fold: Fold,
-    #[comptime] spread: Spread,
-    #[define(T)] _elem: ElemType,
-) {
-    let (lanes, nothing) = (N::value(), Vector::<T, N>::new(identity::<T>(fold)));
-    let blocks = sizes.len.div_ceil(block * lanes);
-    let mut totals = Array::<Vector<T, N>>::new(block);
-    let tasks = share(sizes.groups * sizes.shares * blocks, spread);
-    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
-        let (first, share, group) =
-            (task % blocks * block * lanes, task / blocks % sizes.shares, task / blocks / sizes.shares);
-        let count = min(block.runtime(), (sizes.len - first).div_ceil(lanes));
-        for at in 0..count {
-            totals[at] = nothing;
-        }
-        for row in share * sizes.each..min((share + 1) * sizes.each, sizes.rows) {
-            let starts = fused.starts(group * sizes.rows + row);
-            for at in 0..count {
-                totals[at] =
-                    join::<T, N>(totals[at], fused.value::<T, N>(&starts, first + at * lanes, nothing), fold);
-            }
-        }
-        let to = out.start(share * sizes.groups + group);
-        for at in 0..count {
-            out.store::<T, N>(to, first + at * lanes, totals[at]);
-        }
-    }
 }

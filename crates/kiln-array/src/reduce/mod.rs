@@ -1,6 +1,8 @@
 //! Reductions over any dimensions.
 
 mod fold;
+mod kernels;
+mod statistic;
 
 use kiln_launch::{
     Args, Case, Check, DType, Device, Draw, Fill, Launch, Layout, Listed, Output, Result, Stepwise, Summary,
@@ -13,6 +15,7 @@ use kiln_tile::{
 };
 use serde::Deserialize;
 
+use self::{fold::Goal, statistic::Statistic};
 use crate::{Map, other_types};
 
 /// What a [`Reduce`] computes.
@@ -22,9 +25,9 @@ use crate::{Map, other_types};
 pub enum Reduction {
     /// Of nothing it is 0. That of integers or bools is an i64.
     Sum,
-    /// Of nothing it is 1. That of integers or bools is an i64.
+    /// Of nothing it is 1. It overflows or underflows only if the result does. That of integers or bools is an i64.
     Prod,
-    /// Of floats. Of nothing it is NaN.
+    /// Of floats, with no overflow. Of equal values it is exact, and of nothing it is NaN.
     Mean,
     /// The variance of floats, from their distances to the mean. Of too few it is NaN or infinity.
     Var,
@@ -36,13 +39,15 @@ pub enum Reduction {
     Min,
     /// `log(sum(exp(x)))` of floats up to `f32`, with no overflow. Of nothing it is minus infinity.
     LogSumExp,
+    /// The Euclidean norm of floats. It overflows or underflows only if the result does. Of nothing it is 0.
+    Norm,
 }
 
 /// A [`Reduction`] of a tensor, or of an [`Expr`] that is never stored.
 ///
 /// NaN gives NaN. Sums are made in short runs, in the expression's arithmetic, so their error is a few
-/// roundings of the sum of the terms' sizes, at any length. The order is fixed for a device and a layout. A mean divides
-/// each term, so it never overflows. `Var` and `LogSumExp` add a tensor to the expression.
+/// roundings of the sum of the terms' sizes, at any length. A product rounds once for each factor. The order is
+/// fixed for a device and a layout. `Var` and `LogSumExp` add a tensor to the expression.
 #[derive(Clone, Debug)]
 pub struct Reduce {
     reduction: Reduction,
@@ -151,7 +156,20 @@ impl Reduce {
         let extreme = |upper| each.clone().reduce(|a, b| host_winner(a, b, upper)).unwrap_or(0.0);
         match self.reduction {
             Reduction::Sum => each.fold(0.0, |sum, value| sum + value),
-            Reduction::Prod => each.product(),
+            Reduction::Prod => {
+                let (mantissa, exponent) = each.fold((1.0, 0), |(product, exponent): (f64, i32), value| {
+                    let (value, own) = libm::frexp(value);
+                    let (product, more) = libm::frexp(product * value);
+                    (product, exponent.saturating_add(own + more))
+                });
+                libm::ldexp(mantissa, exponent)
+            }
+            Reduction::Norm => {
+                each.fold(
+                    0.0,
+                    |norm, value| if value.is_nan() || norm.is_nan() { f64::NAN } else { value.hypot(norm) },
+                )
+            }
             Reduction::Mean => each.sum::<f64>() / count,
             Reduction::Var => {
                 let mean = each.clone().sum::<f64>() / count;
@@ -199,33 +217,30 @@ impl Stepwise for Reduce {
         }
         let arithmetic =
             if counts && !input.dtype.is_float() { DType::I64 } else { input.dtype.arithmetic() };
-        let fold = |launch: &mut Launch, fold, x: Expr, out: Option<&Tensor>| {
+        let fold = |launch: &mut Launch, statistic, x: Expr, out: Option<&Tensor>| {
             let out = out.map_or_else(|| launch.temporary(&kept, arithmetic), |out| Ok(out.clone()))?;
-            let formula = Formula::new([&x]);
+            let (formula, goal) =
+                (Formula::new([&x]), Goal { statistic, arithmetic, count, divisor: self.divisor(count) });
             formula.check(Check(Self::NAME), arithmetic)?;
-            fold::fold(launch, fold, &formula, &input.shape, &out, arithmetic).map(|()| Expr::from(out))
+            fold::fold(launch, goal, &formula, &input.shape, &out).map(|()| Expr::from(out))
         };
-        let mean = || x * (1.0 / count as f64);
+        let [sum, product, max, min] = [Fold::Sum, Fold::Product, Fold::Max, Fold::Min].map(Statistic::Plain);
         match self.reduction {
-            Reduction::Sum => fold(launch, Fold::Sum, x.clone(), Some(out))?,
-            Reduction::Prod => fold(launch, Fold::Product, x.clone(), Some(out))?,
-            Reduction::Max => fold(launch, Fold::Max, x.clone(), Some(out))?,
-            Reduction::Min => fold(launch, Fold::Min, x.clone(), Some(out))?,
-            Reduction::Mean => fold(launch, Fold::Sum, mean(), Some(out))?,
+            Reduction::Sum => fold(launch, sum, x.clone(), Some(out))?,
+            Reduction::Prod if counts => fold(launch, product, x.clone(), Some(out))?,
+            Reduction::Prod => fold(launch, Statistic::Product, x.clone(), Some(out))?,
+            Reduction::Max => fold(launch, max, x.clone(), Some(out))?,
+            Reduction::Min => fold(launch, min, x.clone(), Some(out))?,
+            Reduction::Mean => fold(launch, Statistic::Mean, x.clone(), Some(out))?,
+            Reduction::Norm => fold(launch, Statistic::Norm, x.clone(), Some(out))?,
             Reduction::Var => {
-                let distance = x - fold(launch, Fold::Sum, mean(), None)?;
-                match self.divisor(count) {
-                    0.0 => {
-                        let total = fold(launch, Fold::Sum, &distance * &distance, None)?;
-                        launch.run(&Map::like(total / 0.0, out), &[out])?.into()
-                    }
-                    divisor => fold(launch, Fold::Sum, &distance * &distance / divisor, Some(out))?,
-                }
+                let distance = x - fold(launch, Statistic::Mean, x.clone(), None)?;
+                fold(launch, Statistic::Variance, distance, Some(out))?
             }
             Reduction::LogSumExp => {
-                let peak = fold(launch, Fold::Max, x.clone(), None)?;
+                let peak = fold(launch, max, x.clone(), None)?;
                 let peak = peak.abs().le(f32::MAX).select(&peak, 0.0);
-                let total = fold(launch, Fold::Sum, (x - &peak).exp(), None)?;
+                let total = fold(launch, sum, (x - &peak).exp(), None)?;
                 launch.run(&Map::like(total.log() + peak, out), &[out])?.into()
             }
         };
@@ -248,7 +263,7 @@ impl Stepwise for Reduce {
 }
 
 impl Listed for Reduce {
-    const ALIASES: &[&str] = &["sum", "mean", "var", "amax", "amin", "logsumexp", "prod"];
+    const ALIASES: &[&str] = &["sum", "mean", "var", "amax", "amin", "logsumexp", "prod", "norm"];
 
     fn from_args(args: &mut Args) -> Result<Self> {
         #[derive(Deserialize)]
@@ -305,10 +320,19 @@ impl Listed for Reduce {
         cases
     }
 
+    fn long_cases() -> Vec<Case> {
+        let steps = || Fill::Values((0..3 << 18).map(|at| if at % 2 == 0 { 0.7 } else { 0.1 }).collect());
+        let both = |function| {
+            [[1, 3 << 18], [3 << 13, 32]]
+                .map(|shape| case(function, DType::F32, &shape, steps(), &[isize::from(shape[0] == 1)]))
+        };
+        ["sum", "mean", "var", "norm", "logsumexp"].into_iter().flat_map(both).collect()
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         let shape = draw.shape(1..=4);
         let dims: Vec<_> = (0..shape.len() as isize).filter(|_| draw.flag()).collect();
-        let function = draw.pick(&["sum", "amax", "mean"]);
+        let function = draw.pick(&["sum", "amax", "mean", "var", "norm"]);
         case(function, dtype, &shape, Fill::Below(9), &dims).attr("keepdim", draw.flag())
     }
 

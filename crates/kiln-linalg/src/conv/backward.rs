@@ -192,6 +192,13 @@ impl Listed for ConvBackward {
         cases::fixed(dtype).into_iter().chain([dilated.attr("padding", [1, 3])]).map(with_grad).collect()
     }
 
+    fn long_cases() -> Vec<Case> {
+        let long = |weight: &[usize], groups| {
+            with_grad(cases::case(DType::F32, &[2, 2, 200, 200], weight, groups)).constant(&["x", "grad"])
+        };
+        vec![long(&[3, 2, 2, 2], 1), long(&[2, 1, 2, 2], 2)]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         with_grad(
             cases::case(dtype, &[2, 32, draw.size(5..=9), 7], &[32, 32, 2, 2], 1)

@@ -345,6 +345,13 @@ impl Listed for Conv {
         cases
     }
 
+    fn long_cases() -> Vec<Case> {
+        let long = |x: &[usize], weight: &[usize], groups| {
+            cases::case(DType::F32, x, weight, groups).constant(&["x", "weight"])
+        };
+        vec![long(&[1, 8192, 3, 4], &[2, 8192, 3, 3], 1), long(&[1, 2, 256, 257], &[2, 1, 256, 256], 2)]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         cases::arbitrary(dtype, draw)
     }

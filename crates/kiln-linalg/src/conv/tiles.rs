@@ -12,6 +12,7 @@ use kiln_tile::{
     expr::{Formula, Fused},
     shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
     spread::cube_grid,
+    sum::{Carries, PLAIN_TERMS},
     team::Team,
     tile::Tile,
 };
@@ -48,6 +49,7 @@ pub(super) fn launch(launch: &mut Launch, geometry: &Geometry, then: &Formula, o
             groups,
             pixels,
             taps,
+            taps * weight.shape()[3] > PLAIN_TERMS,
             [launch.elem(out)?, launch.elem(&weight)?],
         );
     }
@@ -62,6 +64,7 @@ fn conv_kernel<E: Numeric, W: Numeric>(
     groups: usize,
     pixels: usize,
     taps: usize,
+    #[comptime] long: bool,
     #[define(E, W)] _elems: [ElemType; 2],
 ) {
     let (mut left, mut right) =
@@ -71,6 +74,7 @@ fn conv_kernel<E: Numeric, W: Numeric>(
         let (group, top, first_col) =
             (task / (down * across), task / across % down * SIDE, task % across * SIDE);
         let mut sums = zeros(OWN);
+        let mut carries = Carries::<Const<1>>::new(OWN, long);
         for tap in 0..taps {
             for channel in range_stepped(0, channels, DEPTH) {
                 let mut at = Sequence::<i32>::new();
@@ -85,9 +89,11 @@ fn conv_kernel<E: Numeric, W: Numeric>(
                 for k in 0..min(DEPTH, channels - channel) {
                     multiply_add::<E, W>(&mut sums, 0usize, &left, &right, k, 1.0f32);
                 }
+                carries.count::<f32>(&mut sums, min(DEPTH, channels - channel));
                 sync_cube();
             }
         }
+        carries.finish::<f32>(&mut sums);
         // The sums leave their registers here, so that the epilogue is compiled once and not 32 times.
         let mut finished = Array::<f32>::new(OWN);
         #[unroll]

@@ -10,6 +10,7 @@ use crate::{
 
 impl Listed for Linear {
     const VARIANTS: &[&str] = Kernel::FOR_FLOATS;
+    const UNREACHED: &[(&str, &str)] = Kernel::UNREACHED;
     const ALIASES: &[&str] = &["linear_quantized"];
 
     fn from_args(args: &mut Args) -> Result<Self> {
@@ -89,6 +90,12 @@ impl Listed for Linear {
                 .attr("activation", activation)
         }));
         cases
+    }
+
+    fn long_cases() -> Vec<Case> {
+        let long = |rows| layer(DType::F32, DType::F32, &[rows, 100_003], 3).constant(&["x", "weight"]);
+        let quantized = quantized(DType::F32, Quantization::Q8_0, &[2, 1 << 17], &[3]).constant(&["x"]);
+        vec![long(1).attr("packed", true), normed(long(17), DType::F32).constant(&["norm_weight"]), quantized]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

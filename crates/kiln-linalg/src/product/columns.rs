@@ -8,6 +8,7 @@ use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
     registers::zeros,
     spread::{CUBE_UNITS, cube_grid},
+    sum::Carries,
 };
 
 use super::{Kernel, Operands, Order, Problem, epilogue::Epilogue, split::Split};
@@ -46,6 +47,7 @@ pub(super) fn launch(
                 split.0,
                 split.depth(problem),
                 problem.row_group(),
+                split.is_long(problem),
                 [left, right, launch.elem(out)?, bias],
             );
         }
@@ -64,6 +66,7 @@ fn columns_kernel<E: Numeric, W: Numeric, O: Numeric, B: Numeric, N: Size>(
     shares: usize,
     depth: usize,
     #[comptime] group: usize,
+    #[comptime] long: bool,
     #[define(E, W, O, B)] _elems: [ElemType; 4],
 ) {
     let (vectors, groups) = (out.len.div_ceil(N::value()), m.div_ceil(group));
@@ -78,13 +81,16 @@ fn columns_kernel<E: Numeric, W: Numeric, O: Numeric, B: Numeric, N: Size>(
         }
         let first_line = right.start(matrix);
         let mut sums = zeros::<N>(group);
+        let mut carries = Carries::<N>::new(group, long);
         for k in share * depth..min(share * depth + depth, left.len) {
             let values = right.load::<N>(first_line + k * right.pitch, col);
             #[unroll]
             for row in 0..group {
                 sums[row] = fma(Vector::new(left.get::<f32>(starts[row], k)), values, sums[row]);
             }
+            carries.count::<Vector<f32, N>>(&mut sums, 1usize);
         }
+        carries.finish::<Vector<f32, N>>(&mut sums);
         let mut finished = Array::<Vector<f32, N>>::new(group);
         #[unroll]
         for row in 0..group {

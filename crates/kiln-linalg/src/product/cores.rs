@@ -5,7 +5,8 @@
 //! scratch memory. The left block stays in L2. The right is packed a panel at a time, which stays in L1 while every
 //! tile of the left block streams past it. Meanwhile the next panel is on its way from memory.
 //!
-//! Sums stay in scratch memory as `f32`, tile after tile. After its last slice a tile goes straight to the result.
+//! Sums stay in scratch memory as `f32`, tile after tile. After its last slice a tile goes straight to the result. With
+//! very many slices, they have high parts there too.
 
 use cubecl::prelude::*;
 use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
@@ -13,6 +14,7 @@ use kiln_tile::{
     cpu::{Cache, prefetch},
     registers::{Left, TRANSPOSE_ROOM, fitting_tile_rows, multiply_add, tile_rows, zeros},
     spread::{Spread, core_grid, share},
+    sum::{PLAIN_SLICES, carry_slices},
     team::Team,
 };
 use serde::{Deserialize, Serialize};
@@ -88,7 +90,8 @@ pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize) -> (Blocks, Plan
         .unwrap_or((tile_rows, pair));
 
     let operands = rows * depth + lanes * depth + ROOM * lanes * lanes;
-    let scratch = grid.units * (operands + tile_rows * lanes + rows * cols + rows.next_multiple_of(lanes));
+    let sums = rows * cols * if k.div_ceil(depth) > PLAIN_SLICES { 2 } else { 1 };
+    let scratch = grid.units * (operands + tile_rows * lanes + sums + rows.next_multiple_of(lanes));
     let blocks = Blocks { tile_rows, rows, cols, depth };
     (blocks, Plan { variant: Kernel::Cores(blocks), grid, lanes, scratch })
 }
@@ -174,6 +177,7 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let right_at = left_at + block_rows * block_depth / lanes;
     let finished_at = right_at + block_depth;
     let sums_at = finished_at + tile_rows;
+    let highs_at = sums_at + block_rows * block_cols / lanes;
 
     let (down, across) = (m.div_ceil(block_rows), n.div_ceil(block_cols));
     let slices = max(k.div_ceil(block_depth), 1usize);
@@ -189,6 +193,7 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             scratch.set(scales_at * lanes + row, scale);
         }
         for index in 0..slices {
+            carry_slices::<N>(scratch, highs_at, sums_at, panels * tiles * tile_rows, index, slices);
             let start = index * block_depth;
             let len = min(block_depth, k - start);
             let slice = Slice { start, len, chunks: len.div_ceil(lanes) };

@@ -9,6 +9,7 @@ use kiln_launch::{Device, Launch, Plan, Result, Tensor, View, launch};
 use kiln_tile::{
     math::Fold,
     registers::zeros,
+    sum::{Carries, PLAIN_TERMS},
     team::{self, Team},
 };
 
@@ -49,6 +50,7 @@ pub(super) fn launch(
             problem.batch,
             problem.m,
             problem.row_group(),
+            problem.k > PLAIN_TERMS * team.members(launch.device()) * launch.lanes(),
             team,
             operands.elems(launch)?,
         );
@@ -66,6 +68,7 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     batch: usize,
     m: usize,
     #[comptime] group: usize,
+    #[comptime] long: bool,
     #[comptime] team: Team,
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
@@ -86,6 +89,7 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         for part in 0..parts {
             let column = columns.start(matrix * parts + part) + col * columns.pitch;
             let mut sums = zeros::<N>(group);
+            let mut carries = Carries::<N>::new(group, long);
             for k in range_stepped(depth.start, depth.end, depth.step) {
                 ask_for::<W, N>(columns, column + k, LEAD);
                 let values = prologue.weigh::<N>(columns.load::<N>(column, k), k);
@@ -93,7 +97,9 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                 for row in 0..group {
                     sums[row] = fma(left.load::<N>(chosen.starts[row], k), values, sums[row]);
                 }
+                carries.count::<Vector<f32, N>>(&mut sums, 1usize);
             }
+            carries.finish::<Vector<f32, N>>(&mut sums);
             for row in 0..rows {
                 finished[part * group + row] =
                     team::reduce::<f32, N>(sums[row], Fold::Sum, team) * chosen.scales[row];

@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 use kiln_launch::{Check, DType, Device, Launch, Plan, Result, Tensor, Variant, View, launch};
 use kiln_tile::{
     spread::{CUBE_UNITS, cube_grid},
+    sum::{Carries, PLAIN_TERMS},
     team::Team,
 };
 
@@ -74,6 +75,7 @@ pub(super) fn launch(
             launch.rows(out).scalar(),
             problem.m,
             problem.row_group(),
+            problem.k > PLAIN_TERMS * SHARES,
             problem.order,
             operands.elems(launch)?,
         );
@@ -90,6 +92,7 @@ fn panel_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
     out: &mut View<E>,
     m: usize,
     #[comptime] height: usize,
+    #[comptime] long: bool,
     #[comptime] order: Order,
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
@@ -105,6 +108,7 @@ fn panel_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
         for part in 0..parts {
             let top = right.start(panel * parts + part);
             let mut sums = kiln_tile::shared::zeros(height);
+            let mut carries = Carries::<Const<1>>::new(height, long);
             for index in range_stepped(share, left.len / GROUP, SHARES) {
                 let group =
                     Group::<Const<1>>::read::<W>(right, top, lane, index, comptime!(order.format().unwrap()));
@@ -125,7 +129,9 @@ fn panel_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
                         }
                     }
                 }
+                carries.count::<f32>(&mut sums, GROUP);
             }
+            carries.finish::<f32>(&mut sums);
             #[unroll]
             for row in 0..height {
                 partial[(part * height + row) * CUBE_UNITS + unit] = sums[row];

@@ -106,6 +106,8 @@ impl Variant for Kernel {
 }
 
 impl Kernel {
+    /// Those that the tests only compile.
+    pub(crate) const UNREACHED: &[(&str, &str)] = &[("mma_tf32", "lavapipe has no TF32 fragments")];
     /// The names of all but the last three, which take integers or `f64`.
     pub(crate) const FOR_FLOATS: &[&str] = Self::NAMES.split_at(Self::NAMES.len() - 3).0;
     /// The names of all but the first three, which take quantized weights.
@@ -166,12 +168,12 @@ impl Problem {
 
     /// The GPU's plans for many rows.
     fn many_rows(&self, device: &Device, gpu: Gpu) -> Plans {
-        let hopper = hopper::plan(self, gpu);
+        let hopper = hopper::plan(self, gpu).filter(|_| Split::WHOLE.suits_tensor_cores(self));
         let mut plans: Plans =
             hopper.iter().filter(|_| gpu.wgmma == Some(Wgmma::Hardware)).cloned().collect();
         // A split is the first guess wherever there is one, and TMA the next.
-        let ways = |tiles: usize| {
-            let split = Some(Split::of(self, tiles, gpu)).filter(|&split| split != Split::WHOLE);
+        let ways = |split: Split| {
+            let split = Some(split).filter(|&split| split != Split::WHOLE);
             let tma = self.suits_tma.then_some((Transfer::Best, Split::WHOLE));
             split
                 .map(|split| (Transfer::Copy, split))
@@ -182,13 +184,18 @@ impl Problem {
         if let Some(blocks) = mma::Blocks::of(self, device, gpu) {
             let plan = |(transfer, split)| mma::plan(self, device, blocks, transfer, split);
             match blocks.fragment.input {
-                MmaInput::F16 | MmaInput::BF16 => plans.extend(ways(blocks.tiles(self)).map(plan)),
+                MmaInput::F16 | MmaInput::BF16 => {
+                    let ways = ways(Split::of(self, blocks.tiles(self), gpu).for_tensor_cores(self));
+                    plans.extend(ways.filter(|(_, split)| split.suits_tensor_cores(self)).map(plan));
+                }
                 _ => plans.push(plan((Transfer::Copy, Split::WHOLE))),
             }
         }
         if !self.is_exact() {
-            plans
-                .extend(ways(tiles::count(self)).map(|(transfer, split)| tiles::plan(self, transfer, split)));
+            plans.extend(
+                ways(Split::of(self, tiles::count(self), gpu))
+                    .map(|(transfer, split)| tiles::plan(self, transfer, split)),
+            );
         }
         plans.extend(hopper.filter(|_| gpu.wgmma == Some(Wgmma::Model)));
         plans

@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 use kiln_launch::{Tensor, View, ViewArg};
 use kiln_tile::{
     math::inverse_root_mean,
+    sum::{RESCALE, Sum, rescaling},
     team::{self, Team},
 };
 
@@ -17,6 +18,20 @@ use super::Operands;
 pub(crate) struct Norm {
     pub weight: Tensor,
     pub eps: f32,
+}
+
+/// The sum of a row's squares, for a kernel that sees each element once. Its lanes are in each unit that
+/// [`rescaling`] may ask for.
+#[derive(CubeType)]
+pub struct Squares {
+    sums: Sum<Const<4>>,
+}
+
+#[cube]
+impl Squares {
+    pub fn new(#[comptime] long: bool) -> Squares {
+        Squares { sums: Sum::<Const<4>>::new(long) }
+    }
 }
 
 /// The norm of the left operand, if there is one.
@@ -48,12 +63,27 @@ impl<G: Numeric> Prologue<G> {
         scale
     }
 
-    /// The scale of a row of `len` elements whose squares add up to `squares`.
-    pub fn scale_of(&self, squares: f32, len: usize) -> f32 {
+    /// Takes one more element of a row into `squares`.
+    pub fn measure(&self, squares: &mut Squares, value: f32) {
+        #[comptime]
+        if let ComptimeOption::Some(_weight) = &self.weight {
+            let mut scaled = Vector::<f32, Const<4>>::new(value);
+            scaled.insert(1usize, value * RESCALE);
+            scaled.insert(2usize, value * comptime!(RESCALE.recip()));
+            squares.sums.add_product(scaled, scaled);
+        }
+    }
+
+    /// The scale of a row of `len` elements that have been measured.
+    pub fn scale_of(&self, squares: &Squares, len: usize) -> f32 {
         let mut scale = 1.0f32;
         #[comptime]
         if let ComptimeOption::Some(_weight) = &self.weight {
-            scale = inverse_root_mean(squares, len, self.eps);
+            let sums = squares.sums.value();
+            let unit = rescaling(0.0f32, sums.extract(0usize) / f32::cast_from(max(len, 1usize)), self.eps);
+            let rescaled = select(unit > 1.0f32, sums.extract(1usize), sums.extract(2usize));
+            let sum = select(unit == 1.0f32, sums.extract(0usize), rescaled);
+            scale = unit * inverse_root_mean(sum, len, self.eps * unit * unit);
         }
         scale
     }

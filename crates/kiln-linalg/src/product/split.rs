@@ -8,6 +8,7 @@ use kiln_launch::{Gpu, Launch, Result, Tensor, View, launch};
 use kiln_tile::{
     elementwise::{piece, pieces},
     spread::{CUBE_UNITS, Spread, cube_grid},
+    sum::PLAIN_TERMS,
 };
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,10 @@ use crate::Activation;
 const LEAST_DEPTH: usize = 256;
 const GRAIN: usize = 64;
 const MOST_SHARES: usize = 64;
+
+/// The most depth in a share on tensor cores. Their accumulators have no high part, and past this their drift would
+/// near the rounding of a half result.
+const MOST_TENSOR_DEPTH: usize = 1 << 15;
 
 /// The number of shares of the depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +35,21 @@ impl Split {
     pub(super) fn of(problem: &Problem, tiles: usize, gpu: Gpu) -> Self {
         let wanted = if problem.is_splittable() { 2 * gpu.multiprocessors / tiles.max(1) } else { 1 };
         Self(wanted.min(problem.k / LEAST_DEPTH).clamp(1, MOST_SHARES))
+    }
+
+    /// This split, or a finer one if that is what makes it [suit tensor cores](Self::suits_tensor_cores).
+    pub(super) fn for_tensor_cores(self, problem: &Problem) -> Self {
+        let least = if problem.is_splittable() { problem.k.div_ceil(MOST_TENSOR_DEPTH) } else { 1 };
+        Self(self.0.max(least).min(MOST_SHARES))
+    }
+
+    pub(super) fn suits_tensor_cores(self, problem: &Problem) -> bool {
+        self.depth(problem) <= MOST_TENSOR_DEPTH
+    }
+
+    /// Whether a share's accumulators need high parts.
+    pub(super) fn is_long(self, problem: &Problem) -> bool {
+        self.depth(problem) > PLAIN_TERMS
     }
 
     /// The depth of a share.

@@ -9,6 +9,7 @@ use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, sett
 use kiln_tile::{
     registers::{fitting_tile_rows, tile_rows, zeros},
     spread::{Spread, core_grid, share},
+    sum::{Carries, PLAIN_SLICES, PLAIN_TERMS, carry_slices},
     team::Team,
 };
 
@@ -49,8 +50,9 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Ker
         fitting_tile_rows(problem.m, tile_rows(cpu.registers - spare.min(cpu.registers / 4)), overhead);
     let (rows, grid) = (problem.m.next_multiple_of(tile_rows), core_grid(cpu.cores, problem.work()));
     let left = rows.saturating_mul(problem.k.next_multiple_of(lanes));
-    let scratch =
-        || grid.units * (rows.next_multiple_of(lanes) + left + rows * problem.parts * run(problem.order));
+    let has_highs = !problem.order.is_in_panels() && problem.k > PLAIN_SLICES * SLICE.min(lanes);
+    let sums = || rows * problem.parts * run(problem.order) * if has_highs { 2 } else { 1 };
+    let scratch = || grid.units * (rows.next_multiple_of(lanes) + left + sums());
     (left <= MAX_LEFT).then(|| Plan { variant: Kernel::Stream(tile_rows), grid, lanes, scratch: scratch() })
 }
 
@@ -105,6 +107,7 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let (rows, scales_at) = (tiles * tile_rows, scratch.own_start::<N>());
     let left_at = scales_at + rows.div_ceil(lanes);
     let sums_at = left_at + rows * all.chunks;
+    let highs_at = sums_at + rows * comptime!(parts * run(order) / lanes);
     let depth = if comptime!(order.is_in_panels()) {
         max(left.len, 1usize)
     } else {
@@ -126,16 +129,18 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             pack_left::<E, G, N>(left, prologue, &block, &all, scratch);
         }
         let panels = Panels { matrix, first: first * parts, parts, order };
-        for start in range_stepped(0, max(left.len, 1usize), depth) {
+        let slices = max(left.len, 1usize).div_ceil(depth);
+        for slice in 0..slices {
+            carry_slices::<N>(scratch, highs_at, sums_at, count * parts * rows, slice, slices);
+            let start = slice * depth;
             for panel in 0..count * parts {
                 let (top, col) = panels.start::<W, N>(right, panel);
                 for tile in 0..tiles {
                     let own = settled(left_at + tile * all.chunks * tile_rows);
                     let (len, ahead) =
                         (left.len, Ahead::new::<W>(right, top + col, end, tile, tiles, left.len, order));
-                    let mut sums = if comptime!(order.format().is_some()) {
-                        let format = comptime!(order.format().unwrap());
-                        multiply_groups::<W, N>(&*scratch, own, right, top, len, &ahead, tile_rows, format)
+                    let mut sums = if comptime!(order.is_in_panels()) {
+                        multiply_panel::<W, N>(&*scratch, own, right, top, col, len, &ahead, tile_rows, order)
                     } else {
                         let stop = min(start + depth, len);
                         multiply::<W, N>(&*scratch, own, right, top, col, start, stop, &ahead, tile_rows)
@@ -162,6 +167,39 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         }
         task += count;
     }
+}
+
+/// The product of the tile at `left_at` with all of a packed panel, in runs that each start their sums anew.
+#[cube]
+fn multiply_panel<W: Numeric, N: Size>(
+    scratch: &Scratch,
+    left_at: usize,
+    right: &View<W>,
+    top: usize,
+    col: usize,
+    depth: usize,
+    ahead: &Ahead,
+    #[comptime] tile_rows: usize,
+    #[comptime] order: Order,
+) -> Array<Vector<f32, N>> {
+    let mut sums = zeros::<N>(tile_rows);
+    let mut carries = Carries::<N>::new(tile_rows, true);
+    for start in range_stepped(0, depth, PLAIN_TERMS) {
+        let end = min(start + PLAIN_TERMS, depth);
+        let part = if comptime!(order.format().is_some()) {
+            let format = comptime!(order.format().unwrap());
+            multiply_groups::<W, N>(scratch, left_at, right, top, start, end, ahead, tile_rows, format)
+        } else {
+            multiply::<W, N>(scratch, left_at, right, top, col, start, end, ahead, tile_rows)
+        };
+        #[unroll]
+        for row in 0..tile_rows {
+            sums[row] += part[row];
+        }
+        carries.count::<Vector<f32, N>>(&mut sums, PLAIN_TERMS);
+    }
+    carries.finish::<Vector<f32, N>>(&mut sums);
+    sums
 }
 
 /// The product of the tile at `left_at` with the lines `start..end` of the panel whose top is at (`top`, `col`). They
@@ -195,14 +233,15 @@ fn multiply<W: Numeric, N: Size>(
     sums
 }
 
-/// The same for all of a quantized panel.
+/// The same for whole groups of a quantized panel.
 #[cube]
 fn multiply_groups<W: Numeric, N: Size>(
     scratch: &Scratch,
     left_at: usize,
     right: &View<W>,
     top: usize,
-    depth: usize,
+    start: usize,
+    end: usize,
     ahead: &Ahead,
     #[comptime] tile_rows: usize,
     #[comptime] format: Quantization,
@@ -212,7 +251,7 @@ fn multiply_groups<W: Numeric, N: Size>(
     let is_single = comptime!(tile_rows == 1);
     let ways = comptime!(if is_single { 2usize } else { 1usize });
     let mut sums = zeros::<N>(comptime!(ways * tile_rows));
-    for index in 0..depth / GROUP {
+    for index in start / GROUP..end / GROUP {
         ahead.ask_group::<W, N>(right, index, format);
         let group = Group::<N>::read::<W>(right, top, 0usize, index, format);
         #[unroll(is_single)]

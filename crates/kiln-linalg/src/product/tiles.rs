@@ -1,7 +1,8 @@
 //! The product for many rows on any GPU.
 //!
 //! A cube takes a square tile of the result. It holds two slices of the depth in shared memory, and
-//! multiplies one while the next is on its way. Each unit keeps 32 sums in registers.
+//! multiplies one while the next is on its way. Each unit keeps 32 sums in registers, and for a long depth
+//! their high parts too.
 
 use cubecl::prelude::*;
 use kiln_launch::{
@@ -10,13 +11,14 @@ use kiln_launch::{
 use kiln_tile::{
     shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
     spread::cube_grid,
+    sum::Carries,
 };
 
 use super::{
     Kernel, Operands, Problem,
     epilogue::Epilogue,
     pipeline::{Pipeline, Work},
-    prologue::Prologue,
+    prologue::{Prologue, Squares},
     split::Split,
 };
 
@@ -58,6 +60,7 @@ pub(super) fn launch(
                 operands.epilogue(launch, launch.lanes())?,
                 launch.rows(out),
                 split.work(problem),
+                split.is_long(problem),
                 [left, norm, right, launch.elem(out)?, bias],
             );
         }
@@ -72,6 +75,7 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric>(
     epilogue: &Epilogue<O, B>,
     out: &mut View<O>,
     work: &Work,
+    #[comptime] long: bool,
     #[define(E, G, W, O, B)] _elems: [ElemType; 5],
 ) {
     let unit = UNIT_POS as usize;
@@ -83,7 +87,8 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric>(
     for number in range_stepped(CUBE_POS, work.tasks::<E, W>(inputs), CUBE_COUNT) {
         let task = work.task::<E, W>(inputs, number);
         let mut sums = zeros(OWN);
-        let mut squares = 0.0f32;
+        let mut carries = Carries::<Const<1>>::new(OWN, long);
+        let mut squares = Squares::new(long);
         tiles.fetch(inputs, &task, task.first_k);
         for first_k in range_stepped(task.first_k, task.end_k, DEPTH) {
             tiles.land();
@@ -101,12 +106,13 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric>(
                         weight,
                     );
                 }
-                let value = tiles.left.get::<f32>(unit % SIDE, at);
-                squares = fma(value, value, squares);
+                prologue.measure(&mut squares, tiles.left.get::<f32>(unit % SIDE, at));
             }
+            carries.count::<f32>(&mut sums, DEPTH);
         }
+        carries.finish::<f32>(&mut sums);
         if unit < SIDE {
-            scales[unit] = prologue.scale_of(squares, task.end_k);
+            scales[unit] = prologue.scale_of(&squares, task.end_k);
         }
         sync_cube();
         // The sums leave their registers here, so that the epilogue is compiled once and not 32 times.

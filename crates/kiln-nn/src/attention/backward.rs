@@ -14,6 +14,7 @@ use kiln_launch::{
 use kiln_linalg::Matmul;
 use kiln_tile::{
     math::{Fold, counting, decay, minus_infinity},
+    sum::{PLAIN_TERMS, Sum},
     team::{self, Team},
 };
 
@@ -143,6 +144,9 @@ impl Stepwise for AttentionBackward {
         let [grad_k, grad_v] = [k, v].map(|like| launch.run(&Map::new(0).shape(like.shape()), &[]));
         let (sums, height) =
             ([grad_k?, grad_v?], BANDS[usize::from(matches!(launch.device().kind, DeviceKind::Gpu(_)))]);
+        // Each band adds a term to the sums, so very many queries take taller ones, as far as memory stays linear.
+        let tallest = height.saturating_mul(problem.queries) / problem.keys.max(1);
+        let height = height.max(problem.queries.div_ceil(PLAIN_TERMS / 2).min(tallest));
         let ends = (1..=problem.queries).rev().step_by(height).filter(|_| q.numel() > 0);
         let mut bands: Vec<_> = ends.map(|end| end.saturating_sub(height)..end).collect();
         // The largest goes first, so that the others fit its temporaries.
@@ -192,22 +196,22 @@ fn weights_kernel<N: Size>(
             peaks = max(peaks, scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col));
         }
         let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
-        let mut totals = Vector::<f32, N>::new(0.0f32);
-        let mut sums = Vector::<f32, N>::new(0.0f32);
+        let mut totals = Sum::<N>::new(true);
+        let mut sums = Sum::<N>::new(true);
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let weights = decay::<N>(
                 scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col) - peak,
                 team,
             );
-            totals += weights;
-            sums = fma(
+            totals.add(weights);
+            sums.add_product(
                 sizes.kept::<N>(weights, query, counting::<N>(first + col)),
                 slopes.load::<N>(start, col),
-                sums,
             );
         }
-        let inverse = Vector::new(sizes.inverse(&sight, team::reduce::<f32, N>(totals, Fold::Sum, team)));
-        let mean = Vector::new(team::reduce::<f32, N>(sums, Fold::Sum, team)) * inverse * boost;
+        let inverse =
+            Vector::new(sizes.inverse(&sight, team::reduce::<f32, N>(totals.value(), Fold::Sum, team)));
+        let mean = Vector::new(team::reduce::<f32, N>(sums.value(), Fold::Sum, team)) * inverse * boost;
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let (own, scale) = (products.load::<N>(start, col), Vector::new(sizes.scale));
             let weights = decay::<N>(scores_of::<N>(sizes, &sight, own, first + col) - peak, team) * inverse;
@@ -222,6 +226,8 @@ fn weights_kernel<N: Size>(
 }
 
 impl Listed for AttentionBackward {
+    const MODERATE: &[&str] = Attention::MODERATE;
+
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Attention::from_args(args)?.backward(&args.tensor("grad")?))
     }
@@ -230,6 +236,14 @@ impl Listed for AttentionBackward {
         let edges = [cases::causal(dtype, [1, 1], [300, 32], 32), cases::causal(dtype, [2, 1], [0, 32], 32)];
         let options = cases::with_options(dtype).into_iter().take(if dtype == DType::F32 { 3 } else { 1 });
         options.chain(edges).map(with_grad).collect()
+    }
+
+    fn long_cases() -> Vec<Case> {
+        let tall = Case::new()
+            .random("q", DType::F32, [1, 1, 200_003, 1])
+            .values("k", DType::F32, [1, 1, 2, 1], &[1.0, 0.0])
+            .values("v", DType::F32, [1, 1, 2, 1], &[1.0, -1.0]);
+        [cases::long(2, 200_003), tall].map(|case| with_grad(case).constant(&["q", "grad"])).into()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

@@ -77,6 +77,13 @@ pub(super) fn with_options(dtype: DType) -> [Case; 3] {
     ]
 }
 
+/// One key dominates, and all others have one weight and one value.
+pub(super) fn long(queries: usize, keys: usize) -> Case {
+    let mut case = case(DType::F32, 1, [1, 1], [queries, keys], [1, 2]).constant(&["q", "v"]);
+    case.inputs[1].fill = Fill::Values((0..keys).map(|key| if key == 0 { 12.0 } else { 0.0 }).collect());
+    case
+}
+
 pub(super) fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
     let (batch, key_heads, group) = (draw.size(1..=2), draw.size(1..=3), draw.size(1..=3));
     let lengths = [draw.size(1..=40), draw.size(1..=140)];

@@ -13,6 +13,7 @@ use kiln_tile::{
     math::{decay, minus_infinity},
     registers::{Left, multiply_add, tile_rows, zeros},
     spread::core_grid,
+    sum::{PLAIN_SLICES, rescale_add},
     team::Team,
 };
 
@@ -37,12 +38,17 @@ fn key_block(tile_rows: usize) -> usize {
     KEY_BLOCK / tile_rows * tile_rows
 }
 
+/// Whether totals and sums take so many blocks that they need low parts. Those follow the sums.
+fn is_long(problem: &Problem) -> bool {
+    problem.keys > PLAIN_SLICES * KEY_BLOCK
+}
+
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     let tile_rows = tile_rows(cpu.registers).min(TILE_ROWS);
     let (dim, padded) = (problem.dim, problem.value_dim.next_multiple_of(tile_rows));
     let staged = dim.div_ceil(lanes) + problem.value_dim.div_ceil(lanes);
     // The last tile of values may read up to a tile past the last row.
-    let vectors = PANELS * (STATE + dim + padded)
+    let vectors = PANELS * (STATE + dim + padded + if is_long(problem) { padded + 1 } else { 0 })
         + key_block(tile_rows) * (1 + staged)
         + KEY_BLOCK.next_multiple_of(lanes)
         + tile_rows;
@@ -71,6 +77,7 @@ pub(super) fn launch(
             launch.scratch()?,
             op.sizes(launch, problem)?,
             tile_rows,
+            is_long(problem),
             launch.elem(out)?,
         );
     }
@@ -100,6 +107,10 @@ struct Places {
     values: usize,
     dim: usize,
     value_dim: usize,
+    /// The vectors of sums in a panel.
+    padded: usize,
+    #[cube(comptime)]
+    long: bool,
 }
 
 #[cube]
@@ -116,6 +127,23 @@ impl Places {
             sums: at + STATE + self.dim,
         }
     }
+
+    /// Makes the vector at `at` itself times `fade`, plus `term`. Its low part is at `low`, if it has one.
+    fn rescale_add<N: Size>(
+        &self,
+        scratch: &mut Scratch,
+        at: usize,
+        low: usize,
+        fade: Vector<f32, N>,
+        term: Vector<f32, N>,
+    ) {
+        if comptime!(self.long) {
+            rescale_add::<N>(scratch, at, low, fade, term);
+        } else {
+            let sum = fma(scratch.read::<N>(at), fade, term);
+            scratch.write::<N>(at, sum);
+        }
+    }
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
@@ -127,18 +155,31 @@ fn cores_kernel<E: Numeric, N: Size>(
     scratch: &mut Scratch,
     sizes: &mut Sizes,
     #[comptime] tile_rows: usize,
+    #[comptime] long: bool,
     #[define(E)] _elem: ElemType,
 ) {
     sizes.verify();
     let lanes = N::value();
     let key_block = comptime!(key_block(tile_rows));
     let panels = scratch.own_start::<N>();
-    let panel_len = STATE + k.len + v.len.div_ceil(tile_rows) * tile_rows;
+    let padded = v.len.div_ceil(tile_rows) * tile_rows;
+    let panel_len = STATE + k.len + padded + comptime!(usize::from(long)) * (padded + 1);
     let scores = panels + PANELS * panel_len;
     let (biases, keys) =
         (scores + key_block, scores + key_block + comptime!(KEY_BLOCK.next_multiple_of(lanes)));
     let values = keys + key_block * k.len.div_ceil(lanes);
-    let places = Places { panels, panel_len, scores, biases, keys, values, dim: k.len, value_dim: v.len };
+    let places = Places {
+        panels,
+        panel_len,
+        scores,
+        biases,
+        keys,
+        values,
+        dim: k.len,
+        value_dim: v.len,
+        padded,
+        long,
+    };
 
     let row_blocks = sizes.rows.div_ceil(PANELS * lanes);
     let tasks = sizes.key_heads * row_blocks;
@@ -325,9 +366,8 @@ fn attend<N: Size>(
             sizes.kept::<N>(weights, numbers, Vector::new((first + key) as u32)),
         );
     }
-    let totals = fma(scratch.read::<N>(panel.totals), fade, totals);
     scratch.write::<N>(panel.peaks, peaks);
-    scratch.write::<N>(panel.totals, totals);
+    places.rescale_add::<N>(scratch, panel.totals, panel.sums + 2 * places.padded, fade, totals);
 
     let value_pitch = places.value_dim.div_ceil(lanes) * lanes;
     for col in range_stepped(0, places.value_dim, tile_rows) {
@@ -337,8 +377,7 @@ fn attend<N: Size>(
         #[unroll]
         for row in 0..tile_rows {
             let at = panel.sums + col + row;
-            let sums = fma(scratch.read::<N>(at), fade, tile[row]);
-            scratch.write::<N>(at, sums);
+            places.rescale_add::<N>(scratch, at, at + places.padded, fade, tile[row]);
         }
     }
 }

@@ -246,7 +246,7 @@ impl Rows {
             }
             let peak = max(self.peaks[row], across(highest, SHARERS, Fold::Max));
             let fade = two_to_the((self.peaks[row] - peak) * scale, wgmma);
-            let mut total = self.totals[row] * fade;
+            let mut total = 0.0f32;
             #[unroll]
             for at in 0..comptime!(keys / 4) {
                 let mut two = Vector::<f32, Const<2>>::empty();
@@ -263,7 +263,7 @@ impl Rows {
                 sums[at / 2 * 4 + 2 * row + at % 2] *= fade;
             }
             self.peaks[row] = peak;
-            self.totals[row] = total;
+            self.totals[row] = fma(self.totals[row], fade, total);
         }
     }
 

@@ -199,13 +199,15 @@ fn mma_kernel<E: Numeric, N: Size>(
                 }
                 peak = highest;
             }
+            let mut block_total = 0.0f32;
             #[unroll]
             for at in 0..own_keys {
                 let weight = (own[at] - peak).exp();
-                total += weight;
+                block_total += weight;
                 let key = share * own_keys + at;
                 weights.set::<f32>(plane_top + row, key, sizes.keep(weight, &sight, first + key));
             }
+            total += block_total;
             mma::sync();
 
             for key in range_stepped(0, min(count, seen - first), comptime!(fragment.depth)) {

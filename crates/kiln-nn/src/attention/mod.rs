@@ -303,6 +303,8 @@ impl Op for Attention {
 }
 
 impl Listed for Attention {
+    const MODERATE: &[&str] = &["q", "k"];
+
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self {
             q: args.tensor("q")?,
@@ -319,6 +321,10 @@ impl Listed for Attention {
 
     fn cases(dtype: DType) -> Vec<Case> {
         cases::fixed(dtype)
+    }
+
+    fn long_cases() -> Vec<Case> {
+        vec![cases::long(9, 200_003)]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

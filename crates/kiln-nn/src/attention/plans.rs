@@ -1,6 +1,6 @@
 //! The kernels of attention, and the first guess among them.
 
-use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant, Wgmma, tensor_map::Transfer};
+use kiln_launch::{DType, Device, DeviceKind, Gpu, Plan, Variant, Wgmma, tensor_map::Transfer};
 use serde::{Deserialize, Serialize};
 
 use super::{Problem, cores, hopper, mma, step_cores, step_cubes, tiles};
@@ -86,13 +86,15 @@ impl Problem {
 
     fn many_queries(&self, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {
         let transfers = || self.suits_tma.then_some(Transfer::Best).into_iter().chain([Transfer::Copy]);
+        // Accumulators on tensor cores have no high part. Past this, their drift would near the rounding of the weights.
+        let fits = self.keys <= if self.output.dtype == DType::F16 { 1 << 17 } else { 1 << 20 };
         let mut plans = Vec::new();
-        if let Some(blocks) = mma::Blocks::of(self, device, gpu) {
+        if let Some(blocks) = mma::Blocks::of(self, device, gpu).filter(|_| fits) {
             plans.extend(transfers().map(|transfer| mma::plan(self, blocks, transfer)));
         }
         plans.extend(transfers().map(|transfer| tiles::plan(self, transfer)));
         let place = if gpu.wgmma == Some(Wgmma::Model) { plans.len() } else { 0 };
-        plans.splice(place..place, hopper::plan(self, gpu));
+        plans.splice(place..place, hopper::plan(self, gpu).filter(|_| fits));
         plans
     }
 }

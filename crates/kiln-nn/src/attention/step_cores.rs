@@ -10,6 +10,7 @@ use kiln_tile::{
     cpu::{Cache, LINE, prefetch},
     math::{Fold, counting, decay, fold_lanes, minus_infinity},
     spread::{Spread, core_grid, share},
+    sum::rescale_add,
     team::Team,
 };
 
@@ -24,13 +25,14 @@ const KEY_BLOCK: usize = 32;
 /// The most rows that share a pass over the keys.
 const ROWS: usize = 8;
 
-/// The vectors that a row keeps before its sums: its peak, and its totals.
-const STATE: usize = 2;
+/// The vectors that a row keeps before its sums: its peak, and the high and low parts of its totals. The low parts of
+/// the sums follow those.
+const STATE: usize = 3;
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     // The threshold ignores the keys, so that a growing cache does not change the kernel.
     let grid = core_grid(cpu.cores, if problem.key_heads * problem.rows() > 1 { usize::MAX } else { 0 });
-    let values = KEY_BLOCK + ROWS * (STATE * lanes + problem.value_dim.next_multiple_of(lanes));
+    let values = KEY_BLOCK + ROWS * (STATE * lanes + 2 * problem.value_dim.next_multiple_of(lanes));
     Plan { variant: Kernel::StepCores, grid, lanes, scratch: grid.units * values }
 }
 
@@ -68,7 +70,7 @@ fn step_cores_kernel<E: Numeric, N: Size>(
     let lanes = N::value();
     let scores_at = scratch.own_start::<N>();
     let states_at = scores_at + KEY_BLOCK / lanes;
-    let state_len = STATE + v.len.div_ceil(lanes);
+    let state_len = STATE + 2 * v.len.div_ceil(lanes);
     let tasks = share(sizes.key_heads * sizes.rows, Spread::Cores);
     let mut task = tasks.start;
     let mut keys = Array::<usize>::new(KEY_BLOCK);
@@ -179,7 +181,7 @@ fn absorb<E: Numeric, N: Size>(
     }
     let peak = Vector::new(fold_lanes::<f32, N>(peaks, Fold::Max));
     let fade = decay::<N>(old_peak - peak, Team::Core);
-    let mut totals = scratch.read::<N>(state_at + 1) * fade;
+    let mut totals = Vector::<f32, N>::new(0.0f32);
     for at in 0..KEY_BLOCK / lanes {
         let weights = decay::<N>(scratch.read::<N>(scores_at + at) - peak, Team::Core);
         totals += weights;
@@ -187,16 +189,16 @@ fn absorb<E: Numeric, N: Size>(
         scratch.write::<N>(scores_at + at, sizes.kept::<N>(weights, Vector::new(sight.query as u32), keys));
     }
     scratch.write::<N>(state_at, peak);
-    scratch.write::<N>(state_at + 1, totals);
-    for vector in 0..v.len.div_ceil(lanes) {
+    rescale_add::<N>(scratch, state_at + 1, state_at + 2, fade, totals);
+    let vectors = v.len.div_ceil(lanes);
+    for vector in 0..vectors {
         let mut sums = Vector::<f32, N>::new(0.0f32);
         for key in 0..count {
             let values = v.load::<N>(starts[key], vector * lanes);
             sums = fma(Vector::new(scratch.get(scores_at * lanes + key)), values, sums);
         }
         let at = state_at + STATE + vector;
-        let sums = fma(scratch.read::<N>(at), fade, sums);
-        scratch.write::<N>(at, sums);
+        rescale_add::<N>(scratch, at, at + vectors, fade, sums);
     }
 }
 

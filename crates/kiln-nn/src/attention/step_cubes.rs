@@ -12,6 +12,7 @@ use kiln_tile::{
     math::{Fold, minus_infinity},
     shared::zeros,
     spread::{CUBE_UNITS, cube_grid},
+    sum::{Carries, Sum},
     team::{self, Team},
 };
 
@@ -104,8 +105,9 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
         let seen = min(all, share * each + each);
         let (q_row, k_top, v_top) = (q.start(query), sizes.top::<E>(k, head), sizes.top::<E>(v, head));
         let mut peak = f32::min_value();
-        let mut own_total = 0.0f32;
+        let mut own_total = Sum::<Const<1>>::new(true);
         let mut sums = zeros(OWN);
+        let mut carries = Carries::<Const<1>>::new(OWN, true);
         for first in range_stepped(max(share * each, sight.first), seen, CUBE_UNITS) {
             let mut score = minus_infinity();
             if first + unit < seen {
@@ -117,7 +119,8 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
             let new_peak = team::reduce::<f32, Const<1>>(own_peak, Fold::Max, Team::Cube);
             let (fade, weight) = ((peak - new_peak).exp(), (score - new_peak).exp());
             peak = new_peak;
-            own_total = fma(own_total, fade, weight);
+            own_total.rescale(Vector::new(fade));
+            own_total.add(Vector::new(weight));
             weights[unit] = sizes.keep(weight, &sight, first + unit);
             sync_cube();
             #[unroll]
@@ -133,10 +136,13 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
                         );
                     }
                     sums[own] = fma(sums[own], fade, sum);
+                    carries.rescale(own, fade);
                 }
             }
+            carries.count::<f32>(&mut sums, CUBE_UNITS);
         }
-        let total = team::reduce::<f32, Const<1>>(Vector::new(own_total), Fold::Sum, Team::Cube);
+        carries.finish::<f32>(&mut sums);
+        let total = team::reduce::<f32, Const<1>>(own_total.value(), Fold::Sum, Team::Cube);
         let to = out.start(query * shares + share);
         let mut factor = sizes.normalizer(&sight, total);
         if unit == 0 {

@@ -12,6 +12,7 @@ use kiln_launch::{
 use kiln_tile::{
     shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
     spread::cube_grid,
+    sum::{Carries, PLAIN_TERMS, Sum},
     team::Team,
     tile::Tile,
 };
@@ -53,6 +54,7 @@ pub(super) fn launch(
             launch.matrices(out),
             op.sizes(launch, problem)?,
             problem.value_dim.div_ceil(FEATURES).next_power_of_two(),
+            problem.keys > PLAIN_TERMS,
             launch.elem(out)?,
         );
     }
@@ -66,6 +68,7 @@ fn tiles_kernel<E: Numeric>(
     out: &mut View<E>,
     sizes: &mut Sizes,
     #[comptime] value_tiles: usize,
+    #[comptime] long: bool,
     #[define(E)] _elem: ElemType,
 ) {
     sizes.verify();
@@ -85,8 +88,9 @@ fn tiles_kernel<E: Numeric>(
         let position = top + min(unit, rows - 1);
         let sight = sizes.sight(key_head, position, head * sizes.queries + position);
         let mut peak = f32::min_value();
-        let mut total = 0.0f32;
+        let mut total = Sum::<Const<1>>::new(long);
         let mut sums = zeros(comptime!(value_tiles * OWN));
+        let mut carries = Carries::<Const<1>>::new(comptime!(value_tiles * OWN), long);
         for first in range_stepped(sizes.first_by(key_head, top, KEYS), seen, KEYS) {
             let count = min(KEYS, seen - first);
             let mut scores = zeros(OWN_ROWS);
@@ -116,10 +120,10 @@ fn tiles_kernel<E: Numeric>(
                     peak = max(peak, score);
                 }
                 let fade = (old_peak - peak).exp();
-                total *= fade;
+                total.rescale(Vector::new(fade));
                 for key in 0..count {
                     let weight = select(key < visible, (weights.get::<f32>(unit, key) - peak).exp(), 0.0f32);
-                    total += weight;
+                    total.add(Vector::new(weight));
                     weights.set::<f32>(unit, key, sizes.keep(weight, &sight, first + key));
                 }
                 factors[unit] = fade;
@@ -130,14 +134,19 @@ fn tiles_kernel<E: Numeric>(
                 values.load(v, v.matrix(key_head, first, tile * FEATURES));
                 #[unroll]
                 for at in 0..OWN {
-                    sums[tile * OWN + at] *= factors[own_row(at / OWN_COLS)];
+                    let factor = factors[own_row(at / OWN_COLS)];
+                    sums[tile * OWN + at] *= factor;
+                    carries.rescale(tile * OWN + at, factor);
                 }
                 for key in 0..count {
                     multiply_add::<f32, E>(&mut sums, comptime!(tile * OWN), &weights, &values, key, 1.0f32);
                 }
             }
+            carries.count::<f32>(&mut sums, KEYS);
         }
+        carries.finish::<f32>(&mut sums);
 
+        let total = total.value().extract(0usize);
         sync_cube();
         if unit < rows {
             factors[unit] = sizes.normalizer(&sight, total);

@@ -128,6 +128,15 @@ impl<const CENTERED: bool> Listed for NormBackward<CENTERED> {
         cases.map(|case| case.another("grad")).into()
     }
 
+    fn long_cases() -> Vec<Case> {
+        let tall = case(DType::F32, &[100_003, 3], DType::F32).random("bias", DType::F32, [3]);
+        Norm::<CENTERED>::long_cases()
+            .into_iter()
+            .chain([tall])
+            .map(|case| case.another("grad").constant(&["grad"]))
+            .collect()
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         case(dtype, &[draw.size(1..=9), 32 * draw.size(1..=3)], dtype).another("grad")
     }

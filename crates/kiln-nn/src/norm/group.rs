@@ -15,7 +15,7 @@ use crate::named;
 /// `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over each group of channels of each sample.
 ///
 /// `x` is [batch, channels, ..] with any strides. `weight` and `bias` have a float for each channel. It is computed
-/// in `f32` and rounded once, but for the mean, which is off by a few roundings. NaN spoils its own group.
+/// in `f32` and rounded once. A group of equal values gives its bias exactly. NaN spoils its own group.
 #[derive(Clone, Debug)]
 pub struct GroupNorm {
     pub(super) x: Tensor,
@@ -74,19 +74,32 @@ impl GroupNorm {
         })
     }
 
-    /// The mean of `values` over each group.
-    fn mean(&self, launch: &mut Launch, values: Expr) -> Result<Expr> {
-        let mean = Reduce::new(Reduction::Mean, values, 2..=self.x.rank() as isize);
-        launch.run(&mean.keep_dims(true).dtype(DType::F32), &[]).map(Expr::from)
+    /// A statistic of `values` over each group.
+    fn reduce(&self, launch: &mut Launch, reduction: Reduction, values: Expr) -> Result<Expr> {
+        let reduce = Reduce::new(reduction, values, 2..=self.x.rank() as isize);
+        launch.run(&reduce.keep_dims(true).dtype(DType::F32), &[]).map(Expr::from)
     }
 
-    /// The normalized `x`, and what each group is multiplied by.
+    /// The normalized `x`, and its slope in each group.
+    ///
+    /// The mean is kept in two parts, since one `f32` may be off by more than the values' spread. The first need only
+    /// be within a few standard deviations, as that of any sixteenth of a group is. All is halved, so that no
+    /// distance overflows.
     fn normalized(&self, launch: &mut Launch) -> Result<[Expr; 2]> {
-        let x = Expr::from(self.grouped(&self.x)?);
-        let centered = &x - self.mean(launch, x.clone())?;
-        let variance = self.mean(launch, &centered * &centered)?;
-        let scale = Expr::from(launch.run(&Map::new((variance + self.eps).rsqrt()), &[])?);
-        Ok([centered * &scale, scale])
+        let x = self.grouped(&self.x)?;
+        let dim = (2..x.rank()).find(|&dim| x.shape()[dim] >= 16);
+        let dim = dim.or((2..x.rank()).max_by_key(|&dim| x.shape()[dim])).unwrap_or(2);
+        let sample = x.slice(dim as isize, 0..x.shape()[dim].div_ceil(16))?;
+        let roughly = Expr::from(x) * 0.5 - self.reduce(launch, Reduction::Mean, Expr::from(sample) * 0.5)?;
+        let centered = &roughly - self.reduce(launch, Reduction::Mean, roughly.clone())?;
+        let deviation =
+            self.reduce(launch, Reduction::Norm, &centered * (self.host().len as f64).sqrt().recip())?;
+        // `1 / hypot(deviation, floor)`.
+        let floor = Expr::from(f64::from(self.eps).sqrt() / 2.0);
+        let (larger, smaller) = (deviation.maximum(&floor), deviation.minimum(&floor));
+        let ratio = smaller / &larger;
+        let scale = Expr::from(launch.run(&Map::new((&ratio * &ratio + 1.0).rsqrt() / larger), &[])?);
+        Ok([centered * &scale, scale * 0.5])
     }
 
     fn host(&self) -> Host {
@@ -151,9 +164,11 @@ impl GroupNormBackward {
         let pixels = 3..norm.x.rank() as isize + 1;
         let products = sum(launch, &normalized * &grad, pixels.clone(), DType::F32, &[])?;
         let sums = sum(launch, grad.clone(), pixels, DType::F32, &[])?;
-        let share = (norm.host().len as f64).recip();
-        let [slope, mean] = [&products, &sums]
-            .map(|sums| sum(launch, norm.weighted(Expr::from(sums) * share)?, 2..3, DType::F32, &[]));
+        let len = norm.host().len as f64;
+        let [slope, mean] = [&products, &sums].map(|sums| {
+            sum(launch, norm.weighted(sums.into())?, 2..3, DType::F32, &[])
+                .map(|total| Expr::from(total) / len)
+        });
         launch
             .run(&Map::like((norm.weighted(grad)? - mean? - normalized * slope?) * scale, &out), &[&out])?;
         Ok([products, sums])
@@ -210,6 +225,17 @@ impl Listed for GroupNorm {
         vec![case(dtype, &[2, 12, 9, 7], 4), case(dtype, &[1, 6, 9, 7], 1), case(dtype, &[0, 4, 3], 2), tiny]
     }
 
+    fn long_cases() -> Vec<Case> {
+        let steps = |shape: [usize; 4]| {
+            let values =
+                (0..shape.iter().product()).map(|at: usize| if at.is_multiple_of(2) { 0.7 } else { 0.1 });
+            let mut case = case(DType::F32, &shape, 1);
+            case.inputs[0].fill = Fill::Values(values.collect());
+            case
+        };
+        vec![steps([1, 2, 700, 700]), steps([4, 3, 256, 256])]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         case(dtype, &[2, 6, 32 * draw.size(1..=2)], draw.pick(&[2, 3]))
     }
@@ -226,6 +252,10 @@ impl Listed for GroupNormBackward {
 
     fn cases(dtype: DType) -> Vec<Case> {
         GroupNorm::cases(dtype).into_iter().map(|case| case.another("grad")).collect()
+    }
+
+    fn long_cases() -> Vec<Case> {
+        GroupNorm::long_cases().into_iter().map(|case| case.another("grad")).collect()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

@@ -7,14 +7,13 @@ use kiln_launch::{AnyView, DeviceKind, Launch, Result, Tensor, View, launch};
 use kiln_tile::{
     math::{Fold, first_lanes, fold_lanes},
     spread::{Spread, share},
+    sum::Sum,
 };
 
 use super::{GroupNorm, kernels::Moments};
 
-/// The longest row. Longer ones fit no cache, and their sums would drift.
+/// The longest row, and the most rows in a group. Larger groups fit no cache.
 const LONGEST: usize = 1 << 16;
-
-/// The most rows in a group, for the same reasons.
 const MOST_ROWS: usize = 1 << 10;
 
 /// `tensors`, which are like `x`, as [batch, channel, pixel], if they suit these kernels.
@@ -112,32 +111,46 @@ impl Groups {
         self.of_channel(&self.weight, row, 1.0f32)
     }
 
-    /// The sums of the distances from `center` in the group that starts at row `first`, and of their squares.
-    fn sums<E: Numeric, N: Size>(&self, x: &View<E>, first: usize, center: f32) -> (f32, f32) {
-        let mut sum = 0.0f32;
-        let mut square = 0.0f32;
+    /// The means of the distances from `center` in the group that starts at row `first`, and of their squares.
+    fn means<E: Numeric, N: Size>(
+        &self,
+        x: &View<E>,
+        first: usize,
+        moments: &Moments,
+        center: f32,
+    ) -> (f32, f32) {
+        let mut sums = Sum::<N>::new(true);
+        let mut squares = Sum::<N>::new(true);
         for row in first..first + self.each {
             let from = x.start(row);
-            let mut sums = Vector::<f32, N>::new(0.0f32);
-            let mut squares = Vector::<f32, N>::new(0.0f32);
             for col in range_stepped(0, x.len, N::value()) {
-                let values =
-                    first_lanes::<f32, N>(x.load::<N>(from, col) - Vector::new(center), x.len - col, 0.0f32);
-                sums += values;
-                squares = fma(values, values, squares);
+                let distances = moments.distances::<N>(x.load::<N>(from, col), center);
+                let values = first_lanes::<f32, N>(distances, x.len - col, 0.0f32);
+                sums.add(values);
+                squares.add_product(values, values);
             }
-            sum += fold_lanes::<f32, N>(sums, Fold::Sum);
-            square += fold_lanes::<f32, N>(squares, Fold::Sum);
         }
-        (sum, square)
+        let len = f32::cast_from(self.each * x.len);
+        (total::<N>(&sums) / len, total::<N>(&squares) / len)
     }
 
     fn moments<E: Numeric, N: Size>(&self, x: &View<E>, first: usize) -> Moments {
-        let len = f32::cast_from(self.each * x.len);
-        let (sum, _squares) = self.sums::<E, N>(x, first, 0.0f32);
-        let (rests, squares) = self.sums::<E, N>(x, first, sum / len);
-        Moments::new(sum / len, rests / len, squares / len, self.eps)
+        let mut moments = Moments::new();
+        let mut again = true;
+        while again {
+            // Distances from the first value, so that the mean of equal values is exact.
+            let origin = moments.in_unit(x.load::<N>(x.start(first), 0usize).extract(0usize));
+            let (offset, _square) = self.means::<E, N>(x, first, &moments, origin);
+            let (rest, square) = self.means::<E, N>(x, first, &moments, origin + offset);
+            again = moments.update(origin + offset, rest, square, self.eps);
+        }
+        moments
     }
+}
+
+#[cube]
+fn total<N: Size>(sum: &Sum<N>) -> f32 {
+    fold_lanes::<f32, N>(sum.value(), Fold::Sum)
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
@@ -181,25 +194,25 @@ fn backward_kernel<E: Numeric, N: Size>(
     for group in own.start..own.end {
         let first = group * groups.each;
         let moments = groups.moments::<E, N>(x, first);
-        let mut slope = 0.0f32;
-        let mut mean = 0.0f32;
+        let mut all_products = Sum::<Const<1>>::new(true);
+        let mut all_sums = Sum::<Const<1>>::new(true);
         for row in first..first + groups.each {
             let (from, given) = (x.start(row), grad.start(row));
-            let mut products = Vector::<f32, N>::new(0.0f32);
-            let mut sums = Vector::<f32, N>::new(0.0f32);
+            let mut products = Sum::<N>::new(true);
+            let mut sums = Sum::<N>::new(true);
             for col in range_stepped(0, x.len, N::value()) {
                 let grads = grad.load::<N>(given, col);
-                products = fma(grads, moments.normalize::<N>(x.load::<N>(from, col)), products);
-                sums += grads;
+                products.add_product(grads, moments.normalize::<N>(x.load::<N>(from, col)));
+                sums.add(grads);
             }
-            let (product, sum) =
-                (fold_lanes::<f32, N>(products, Fold::Sum), fold_lanes::<f32, N>(sums, Fold::Sum));
+            let (product, sum) = (total::<N>(&products), total::<N>(&sums));
             totals.set::<f32>(products_at, row, product);
             totals.set::<f32>(sums_at, row, sum);
-            let part = groups.weight_of(row) / len;
-            slope += product * part;
-            mean += sum * part;
+            let weight = Vector::new(groups.weight_of(row));
+            all_products.add_product(Vector::new(product), weight);
+            all_sums.add_product(Vector::new(sum), weight);
         }
+        let (slope, mean) = (total::<Const<1>>(&all_products) / len, total::<Const<1>>(&all_sums) / len);
         for row in first..first + groups.each {
             let (from, given, to) = (x.start(row), grad.start(row), out.start(row));
             let weight = Vector::new(groups.weight_of(row));
@@ -207,7 +220,7 @@ fn backward_kernel<E: Numeric, N: Size>(
                 let normalized = moments.normalize::<N>(x.load::<N>(from, col));
                 let rest =
                     grad.load::<N>(given, col) * weight - Vector::new(mean) - normalized * Vector::new(slope);
-                out.store::<f32, N>(to, col, rest * Vector::new(moments.scale));
+                out.store::<f32, N>(to, col, rest * Vector::new(moments.slope()));
             }
         }
     }

@@ -1,10 +1,12 @@
-//! A team takes a row, and passes over it for its mean, for its spread and for the results.
+//! A team takes a row, and passes over it for its mean, for its spread and for the results. A row whose squares leave
+//! the range of `f32` is measured a second time, scaled by a power of two.
 
 use cubecl::prelude::*;
 use kiln_launch::{AnyView, View};
 use kiln_tile::{
-    math::Fold,
     row::{Passes, Row},
+    spread::in_bounds,
+    sum::rescaling,
     team,
 };
 
@@ -12,28 +14,57 @@ use kiln_tile::{
 #[derive(CubeType)]
 struct Summed<N: Size> {
     row: Row<N>,
+    start: usize,
     residual_start: usize,
     #[cube(comptime)]
     held: bool,
 }
 
-/// A value is normalized as `(value - mean - rest) * scale`. `rest` is what rounding took from the mean.
+/// A value is normalized as `(value * unit - mean - rest) * scale`. `unit` is a power of two, nearly always 1, and
+/// `rest` is what rounding took from the mean.
 #[derive(CubeType)]
 pub(super) struct Moments {
+    unit: f32,
     mean: f32,
     rest: f32,
-    pub scale: f32,
+    scale: f32,
 }
 
 #[cube]
 impl Moments {
-    /// `rest` and `square` are the means of the distances from `mean`, and of their squares.
-    pub fn new(mean: f32, rest: f32, square: f32, eps: f32) -> Moments {
-        Moments { mean, rest, scale: 1.0f32 / ((square - rest * rest).abs() + eps).sqrt() }
+    /// Those of a row that is yet to be measured.
+    pub fn new() -> Moments {
+        Moments { unit: 1.0f32, mean: 0.0f32, rest: 0.0f32, scale: 0.0f32 }
+    }
+
+    /// `values` in the unit, less `center`.
+    pub fn distances<N: Size>(&self, values: Vector<f32, N>, center: f32) -> Vector<f32, N> {
+        fma(values, Vector::new(self.unit), Vector::new(-center))
+    }
+
+    pub fn in_unit(&self, value: f32) -> f32 {
+        value * self.unit
+    }
+
+    /// Takes the means of the distances from `mean`, `rest`, and of their squares. It says whether the row must be
+    /// measured again, in another unit.
+    pub fn update(&mut self, mean: f32, rest: f32, square: f32, eps: f32) -> bool {
+        let better = rescaling(mean, square, eps);
+        let again = self.unit == 1.0f32 && better != 1.0f32;
+        self.mean = mean;
+        self.rest = rest;
+        self.scale = 1.0f32 / ((square - rest * rest).abs() + eps * self.unit * self.unit).sqrt();
+        self.unit = select(again, better, self.unit);
+        again
     }
 
     pub fn normalize<N: Size>(&self, values: Vector<f32, N>) -> Vector<f32, N> {
-        (values - Vector::new(self.mean) - Vector::new(self.rest)) * Vector::new(self.scale)
+        (self.distances::<N>(values, self.mean) - Vector::new(self.rest)) * Vector::new(self.scale)
+    }
+
+    /// The slope of [`normalize`](Self::normalize).
+    pub fn slope(&self) -> f32 {
+        self.scale * self.unit
     }
 }
 
@@ -58,7 +89,7 @@ impl<N: Size> Summed<N> {
                 }
             }
         }
-        Summed::<N> { row, residual_start, held: comptime!(passes.held.is_some()) }
+        Summed::<N> { row, start: x.start(number), residual_start, held: comptime!(passes.held.is_some()) }
     }
 
     fn get<E: Numeric>(
@@ -77,6 +108,15 @@ impl<N: Size> Summed<N> {
         values
     }
 
+    fn first<E: Numeric>(&self, x: &View<E>, residual: &ComptimeOption<View<E>>) -> f32 {
+        let mut values = x.load::<N>(self.start, 0usize);
+        #[comptime]
+        if let ComptimeOption::Some(residual) = residual {
+            values += residual.load::<N>(self.residual_start, 0usize);
+        }
+        values.extract(0usize)
+    }
+
     fn moments<E: Numeric>(
         &self,
         x: &View<E>,
@@ -85,30 +125,39 @@ impl<N: Size> Summed<N> {
         #[comptime] centered: bool,
     ) -> Moments {
         let held = comptime!(self.held);
-        let (len, zeros) = (f32::cast_from(x.len), Vector::<f32, N>::new(0.0f32));
-        let mut mean = 0.0f32;
-        if comptime!(centered) {
-            let mut sums = zeros;
+        let len = f32::cast_from(x.len);
+        let mut moments = Moments::new();
+        let mut again = true;
+        while again {
+            let mut mean = 0.0f32;
+            if comptime!(centered) {
+                // Distances from the first value, so that the mean of equal values is exact.
+                let first = moments.in_unit(self.first::<E>(x, residual));
+                let mut sum = self.row.sum();
+                #[unroll(held)]
+                for index in 0..self.row.count() {
+                    sum.add(
+                        self.row
+                            .inside(index, moments.distances::<N>(self.get::<E>(x, residual, index), first)),
+                    );
+                }
+                mean = first + self.row.total(&sum) / len;
+            }
+            let mut rests = self.row.sum();
+            let mut squares = self.row.sum();
             #[unroll(held)]
             for index in 0..self.row.count() {
-                sums += self.get::<E>(x, residual, index);
+                let mut values = moments.distances::<N>(self.get::<E>(x, residual, index), mean);
+                if comptime!(centered) {
+                    values = self.row.inside(index, values);
+                    rests.add(values);
+                }
+                squares.add_product(values, values);
             }
-            mean = self.row.reduce(sums, Fold::Sum) / len;
+            let rest = if comptime!(centered) { self.row.total(&rests) / len } else { 0.0f32.runtime() };
+            again = moments.update(mean, rest, self.row.total(&squares) / len, eps);
         }
-        let mut rests = zeros;
-        let mut squares = zeros;
-        #[unroll(held)]
-        for index in 0..self.row.count() {
-            let mut values = self.get::<E>(x, residual, index);
-            if comptime!(centered) {
-                values = self.row.inside(index, values - Vector::new(mean));
-                rests += values;
-            }
-            squares = fma(values, values, squares);
-        }
-        let rest =
-            if comptime!(centered) { self.row.reduce(rests, Fold::Sum) / len } else { 0.0f32.runtime() };
-        Moments::new(mean, rest, self.row.reduce(squares, Fold::Sum) / len, eps)
+        moments
     }
 }
 
@@ -139,7 +188,8 @@ pub(super) fn norm_kernel<E: Numeric, N: Size>(
     let held = comptime!(passes.held.is_some());
     let rows = team::rows(count, comptime!(passes.team));
     for number in range_stepped(rows.start, rows.end, rows.step) {
-        let (summed, to) = (Summed::<N>::new::<E>(x, residual, number, passes), out.start(number));
+        let (summed, to) =
+            (Summed::<N>::new::<E>(x, residual, in_bounds(number, count), passes), out.start(number));
         let moments = summed.moments::<E>(x, residual, eps, centered);
         #[unroll(held)]
         for index in 0..summed.row.count() {
@@ -201,27 +251,23 @@ pub(super) fn norm_backward_kernel<E: Numeric, N: Size>(
     for run in range_stepped(runs.start, runs.end, runs.step) {
         for number in run * each..min(run * each + each, count) {
             let (summed, grads) = (
-                Summed::<N>::new::<E>(x, residual, number, passes),
+                Summed::<N>::new::<E>(x, residual, in_bounds(number, count), passes),
                 Row::<N>::new::<E>(grad, number, 0.0f32, passes),
             );
             let (moments, to) = (summed.moments::<E>(x, residual, eps, centered), out.start(number));
-            let mut sums = Vector::<f32, N>::new(0.0f32);
-            let mut products = Vector::<f32, N>::new(0.0f32);
+            let mut sums = grads.sum();
+            let mut products = grads.sum();
             #[unroll(held)]
             for index in 0..grads.count() {
                 if grads.has(index) {
                     let scaled = weighted::<N>(grads.get::<E>(grad, index), weight, grads.col(index));
-                    sums += scaled;
-                    products =
-                        fma(scaled, moments.normalize::<N>(summed.get::<E>(x, residual, index)), products);
+                    sums.add(scaled);
+                    products.add_product(scaled, moments.normalize::<N>(summed.get::<E>(x, residual, index)));
                 }
             }
-            let mean = Vector::new(if comptime!(centered) {
-                grads.reduce(sums, Fold::Sum) / len
-            } else {
-                0.0f32.runtime()
-            });
-            let slope = Vector::new(grads.reduce(products, Fold::Sum) / len);
+            let mean =
+                Vector::new(if comptime!(centered) { grads.total(&sums) / len } else { 0.0f32.runtime() });
+            let slope = Vector::new(grads.total(&products) / len);
             #[unroll(held)]
             for index in 0..grads.count() {
                 if grads.has(index) {
@@ -231,7 +277,7 @@ pub(super) fn norm_backward_kernel<E: Numeric, N: Size>(
                         to,
                         col,
                         (weighted::<N>(given, weight, col) - mean - normalized * slope)
-                            * Vector::new(moments.scale),
+                            * Vector::new(moments.slope()),
                     );
                     accumulate::<N>(weight_sums, run, col, number == run * each, given * normalized);
                     accumulate::<N>(bias_sums, run, col, number == run * each, given);

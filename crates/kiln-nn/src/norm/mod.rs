@@ -25,7 +25,7 @@ pub type LayerNorm = Norm<true>;
 
 /// A [`LayerNorm`] if `CENTERED`, and else an [`RmsNorm`].
 ///
-/// It is computed in `f32` and rounded once, so the sum of squares must fit an `f32`. A large mean costs no
+/// It is computed in `f32` and rounded once. Neither a large mean nor values whose squares overflow cost any
 /// accuracy. `weight` and `bias` may have any float type. A row that holds NaN gives all NaN.
 #[derive(Clone, Debug)]
 pub struct Norm<const CENTERED: bool> {
@@ -192,6 +192,11 @@ impl<const CENTERED: bool> Listed for Norm<CENTERED> {
             unweighted([1, 15], Fill::Values((0..15).map(|at| 100.0 + f64::from(at * at) / 1e4).collect())),
             unweighted([2, 2], Fill::Values(vec![0.0, 0.0, f64::NAN, 1.0])),
         ]
+    }
+
+    fn long_cases() -> Vec<Case> {
+        let steps = Fill::Values((0..1 << 20).map(|at| if at % 2 == 0 { 0.7 } else { 0.1 }).collect());
+        vec![Case::new().filled("x", DType::F32, [1, 1 << 20], steps).attr("eps", 1e-5)]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

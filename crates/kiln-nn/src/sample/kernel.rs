@@ -8,6 +8,7 @@ use kiln_launch::View;
 use kiln_tile::{
     math::{Fold, counting, decay, minus_infinity},
     order::rank,
+    sum::Sum,
     team::{self, Team},
 };
 
@@ -33,7 +34,7 @@ impl Row {
         weighed: bool,
     ) -> f32 {
         let cols = team::columns::<N>(high, self.team);
-        let mut sums = Vector::<f32, N>::new(0.0f32);
+        let mut sum = Sum::<N>::new(true);
         for col in range_stepped(low / N::value() * N::value() + cols.start, high, cols.step) {
             let values = logits.load_or::<f32, N>(self.start, col, minus_infinity());
             let mut weights = Vector::<f32, N>::new(1.0f32);
@@ -44,9 +45,9 @@ impl Row {
             let inside =
                 (counting::<N>(col) - Vector::new(low as u32)).less_than(&Vector::new((high - low) as u32));
             let likely = rank::<f32, i32, N>(values).greater_equal(&Vector::new(least));
-            sums += select_many(inside.vec_and(likely), weights, Vector::new(0.0f32));
+            sum.add(select_many(inside.vec_and(likely), weights, Vector::new(0.0f32)));
         }
-        team::reduce::<f32, N>(sums, Fold::Sum, self.team)
+        team::reduce::<f32, N>(sum.value(), Fold::Sum, self.team)
     }
 
     /// The greatest rank from which on the [`total`](Self::total) of the row is still `wanted`.

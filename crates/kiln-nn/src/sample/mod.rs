@@ -152,7 +152,11 @@ impl Op for Sample {
             if settings.temperature == 0.0 {
                 return row.iter().take_while(|&&logit| logit < peak).count() as f64;
             }
-            let weight = |logit: f64| ((logit - peak) / f64::from(settings.temperature)).exp();
+            // A token whose weight `f32` cannot hold is never drawn.
+            let weight = |logit: f64| {
+                let weight = ((logit - peak) / f64::from(settings.temperature)).exp();
+                if weight < f32::MIN_POSITIVE.into() { 0.0 } else { weight }
+            };
             // The sums of the weights so far, where a logit below `least` has none.
             let sums = |logits: &[f64], least: f64| -> Vec<f64> {
                 let weights = logits.iter().map(|&logit| if logit < least { 0.0 } else { weight(logit) });
@@ -160,7 +164,8 @@ impl Op for Sample {
             };
             let shares = sums(&kept, kept[settings.top_k.min(len) - 1]);
             let last = shares.partition_point(|&sum| sum < f64::from(settings.top_p) * shares[len - 1]);
-            let shares = sums(row, kept[last]);
+            let shares =
+                sums(row, kept[if settings.top_p < 1.0 { last } else { settings.top_k.min(len) - 1 }]);
             shares.partition_point(|&sum| sum <= uniform * shares[len - 1]) as f64
         };
         Ok(self.logits.to_f64()?.chunks(len).zip(uniform).map(draw).collect())

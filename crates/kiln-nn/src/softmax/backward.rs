@@ -92,6 +92,10 @@ impl Listed for SoftmaxBackward {
             .into()
     }
 
+    fn long_cases() -> Vec<Case> {
+        Softmax::long_cases().into_iter().map(|case| case.another("grad")).collect()
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         Softmax::arbitrary(dtype, draw).another("grad")
     }
@@ -122,19 +126,33 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
             Row::<N>::new::<E>(grad, number, 0.0f32, passes),
         );
         let (peak, to) = (peak_of::<E, N>(&row, x, held), out.start(number));
-        let mut totals = Vector::<f32, N>::new(0.0f32);
-        let mut sums = Vector::<f32, N>::new(0.0f32);
+        // The peak's terms are kept apart, since beside them the others would round away.
+        let mut peak_totals = Vector::<f32, N>::new(0.0f32);
+        let mut peak_sums = Vector::<f32, N>::new(0.0f32);
+        let mut totals = row.sum();
+        let mut sums = row.sum();
         #[unroll(held)]
         for index in 0..row.count() {
             let (weights, given) = (row.weights::<E>(x, index, peak), grads.get::<E>(grad, index));
-            totals += weights;
+            let at_peak = weights.floor();
+            peak_totals += at_peak;
+            totals.add(weights - at_peak);
             if comptime!(park) {
                 out.store::<f32, N>(to, row.col(index), weights);
             }
-            sums += if comptime!(logs) { given } else { given * weights };
+            if comptime!(logs) {
+                sums.add(given);
+            } else {
+                // Where many tie for the peak, only a lane's first goes apart, so that this sum stays short.
+                let apart = select_many(peak_totals.equal(&at_peak), at_peak, Vector::new(0.0f32));
+                peak_sums = fma(given, apart, peak_sums);
+                sums.add_product(given, weights - apart);
+            }
         }
-        let (scale, sum) =
-            (Vector::new(1.0f32 / row.reduce(totals, Fold::Sum)), Vector::new(row.reduce(sums, Fold::Sum)));
+        let (scale, sum) = (
+            Vector::new(1.0f32 / row.reduce(peak_totals + totals.value(), Fold::Sum)),
+            Vector::new(row.reduce(peak_sums + sums.value(), Fold::Sum)),
+        );
         #[unroll(held)]
         for index in 0..row.count() {
             let raw = if comptime!(park) {

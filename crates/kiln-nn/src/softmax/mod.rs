@@ -10,7 +10,7 @@ use kiln_launch::{
 };
 use kiln_tile::{
     axis::Axis,
-    expr::log,
+    elementary::log_1p,
     math::{Fold, minus_infinity},
     row::{Passes, Row},
     team::{self, Team},
@@ -139,6 +139,11 @@ impl Listed for Softmax {
         ]
     }
 
+    fn long_cases() -> Vec<Case> {
+        let long = Case::new().values("x", DType::F32, [1 << 20], &one_dominant(1 << 20)).attr("dim", 0);
+        vec![long.clone(), logged(long)]
+    }
+
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         let shape = draw.shape(1..=4);
         case(dtype, &shape, shape.len() - draw.size(1..=shape.len()))
@@ -155,6 +160,11 @@ impl Listed for Softmax {
 
 fn case(dtype: DType, shape: &[usize], dim: usize) -> Case {
     Case::new().filled("x", dtype, shape, Fill::Uniform(8.0)).attr("dim", dim)
+}
+
+/// Logits whose first outweighs each of the others by less than `f32` resolves.
+pub(crate) fn one_dominant(len: usize) -> Vec<f64> {
+    (0..len).map(|at| if at == 0 { 17.0 } else { 0.0 }).collect()
 }
 
 fn logged(case: Case) -> Case {
@@ -195,29 +205,33 @@ fn softmax_kernel<E: Numeric, N: Size>(
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (mut row, to) = (Row::<N>::new::<E>(x, number, minus_infinity(), passes), out.start(number));
         let peak = peak_of::<E, N>(&row, x, held);
-        let mut sums = Vector::<f32, N>::new(0.0f32);
-        #[unroll(held)]
-        for index in 0..row.count() {
-            let weights = row.weights::<E>(x, index, peak);
-            sums += weights;
-            if comptime!(held && !logs) {
-                row.set(index, weights);
-            } else if comptime!(park) {
-                out.store::<f32, N>(to, row.col(index), weights);
+        // What the logits are lessened by for the logarithm, and else what the weights are multiplied by.
+        let normalizer = if comptime!(logs) {
+            log_1p::<N>(Vector::new(row.weight_beside_peak::<E>(x, peak)))
+        } else {
+            let mut sum = row.sum();
+            #[unroll(held)]
+            for index in 0..row.count() {
+                let weights = row.weights::<E>(x, index, peak);
+                sum.add(weights);
+                if comptime!(held) {
+                    row.set(index, weights);
+                } else if comptime!(park) {
+                    out.store::<f32, N>(to, row.col(index), weights);
+                }
             }
-        }
-        let total = row.reduce(sums, Fold::Sum);
-        let (scale, shift) = (Vector::new(1.0f32 / total), log::<N>(Vector::new(total)));
+            Vector::new(1.0f32 / row.total(&sum))
+        };
         #[unroll(held)]
         for index in 0..row.count() {
             let results = if comptime!(logs) {
-                row.get::<E>(x, index) - peak - shift
+                row.get::<E>(x, index) - peak - normalizer
             } else if comptime!(held) {
-                row.get::<E>(x, index) * scale
+                row.get::<E>(x, index) * normalizer
             } else if comptime!(park) {
-                out.load::<N>(to, row.col(index)) * scale
+                out.load::<N>(to, row.col(index)) * normalizer
             } else {
-                row.weights::<E>(x, index, peak) * scale
+                row.weights::<E>(x, index, peak) * normalizer
             };
             if row.has(index) {
                 out.store::<f32, N>(to, row.col(index), results);

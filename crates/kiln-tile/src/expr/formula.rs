@@ -69,6 +69,8 @@ pub struct Formula {
 #[derive(Default)]
 struct Lowering {
     steps: Vec<Step>,
+    /// For each step, a float type that holds all its values because they are a tensor's.
+    stored: Vec<Option<DType>>,
     nodes: Vec<(*const Node, usize)>,
     tensors: Vec<Tensor>,
     constants: Vec<(Constant, bool)>,
@@ -100,6 +102,10 @@ impl Lowering {
             Node::Product => Step::Product,
             Node::Position => Step::Position,
             Node::Unary(function, x) => Step::Unary(*function, self.lower(x)),
+            Node::Binary(function, [a, b]) if function.is_comparison() => {
+                let [a, b] = self.lower_compared(a, b);
+                Step::Binary(*function, a, b)
+            }
             Node::Binary(function, [a, b]) => Step::Binary(*function, self.lower(a), self.lower(b)),
             Node::Select([condition, a, b]) => {
                 Step::Select(self.lower(condition), self.lower(a), self.lower(b))
@@ -109,12 +115,51 @@ impl Lowering {
                 return 0;
             }
         };
-        let at = self.steps.iter().position(|other| *other == step).unwrap_or_else(|| {
-            self.steps.push(step);
-            self.steps.len() - 1
-        });
+        let at = self.steps.iter().position(|other| *other == step).unwrap_or_else(|| self.push(step));
         self.nodes.push((Arc::as_ptr(&expr.node), at));
         at
+    }
+
+    /// The steps of the two sides of a comparison. A constant is rounded to the type that the other side is stored in,
+    /// so that a tensor filled with 0.1 equals 0.1.
+    fn lower_compared(&mut self, a: &Expr, b: &Expr) -> [usize; 2] {
+        let (value, other) = match (&*a.node, &*b.node) {
+            (_, Node::Constant(value)) => (*value, self.lower(a)),
+            (Node::Constant(_), _) => {
+                let [b, a] = self.lower_compared(b, a);
+                return [a, b];
+            }
+            _ => return [self.lower(a), self.lower(b)],
+        };
+        let rounded =
+            self.stored(other).map(|dtype| dtype.round(value.value())).filter(|value| value.is_finite());
+        self.constants.push((rounded.map_or(value, Constant::Float), false));
+        [other, self.push(Step::Constant(self.constants.len() - 1))]
+    }
+
+    fn stored(&self, step: usize) -> Option<DType> {
+        self.stored.get(step).copied().flatten()
+    }
+
+    fn push(&mut self, step: Step) -> usize {
+        let holds = |dtype: DType, at: usize| match self.steps.get(at) {
+            Some(&Step::Constant(index)) => {
+                let value = self.constants[index].0.value();
+                dtype.round(value) == value
+            }
+            _ => self.stored(at) == Some(dtype),
+        };
+        let stored = match step {
+            Step::Tensor(at) => Some(self.tensors[at].dtype()).filter(|dtype| dtype.is_float()),
+            Step::Unary(Unary::Neg | Unary::Abs | Unary::Relu, x) => self.stored(x),
+            Step::Binary(Binary::Maximum | Binary::Minimum, a, b) | Step::Select(_, a, b) => {
+                self.stored(a).or(self.stored(b)).filter(|&dtype| holds(dtype, a) && holds(dtype, b))
+            }
+            _ => None,
+        };
+        self.stored.push(stored);
+        self.steps.push(step);
+        self.steps.len() - 1
     }
 }
 

@@ -85,14 +85,32 @@ impl Unary {
         }
     }
 
-    /// The slope at `x`, by a central difference, so that it shares nothing with [`Expr::backward`](super::Expr::backward).
+    /// The exact slope at `x`, on the host.
     #[doc(hidden)]
     pub fn reference_slope(self, x: f64) -> f64 {
-        let step = if self.reference(-1.0).is_nan() { 1e-6 * x } else { 1e-5 };
+        use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, SQRT_2, TAU};
+        let sigmoid = |x| Self::Sigmoid.reference(x);
+        // Of `x * sigmoid(inner)`.
+        let gated = |inner: f64, slope: f64| sigmoid(inner) * (1.0 + x * slope * sigmoid(-inner));
         match self {
-            Self::Relu => f64::from(x > 0.0),
+            Self::Neg => -1.0,
             Self::Abs => f64::from(x > 0.0) - f64::from(x < 0.0),
-            _ => (self.reference(x + step) - self.reference(x - step)) / (2.0 * step),
+            Self::Relu => f64::from(x > 0.0),
+            Self::Sqrt => 0.5 / x.sqrt(),
+            Self::Rsqrt => -0.5 / x.sqrt() / x,
+            Self::Exp => x.exp(),
+            Self::Log => x.recip(),
+            Self::Sin => x.cos(),
+            Self::Cos => -x.sin(),
+            Self::Erf => FRAC_2_SQRT_PI * (-x * x).exp(),
+            Self::Tanh => x.cosh().powi(-2),
+            Self::Sigmoid => sigmoid(x) * sigmoid(-x),
+            Self::Silu => gated(x, 1.0),
+            Self::Gelu => libm::erfc(-x / SQRT_2) / 2.0 + x * (-x * x / 2.0).exp() / TAU.sqrt(),
+            Self::GeluTanh => {
+                let (linear, square) = (2.0 * FRAC_2_PI.sqrt(), 0.044715 * x * x);
+                gated(linear * x * (1.0 + square), linear * (1.0 + 3.0 * square))
+            }
         }
     }
 }
@@ -140,6 +158,26 @@ impl Binary {
             Self::Le => f64::from(a <= b),
             Self::Gt => f64::from(a > b),
             Self::Ge => f64::from(a >= b),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Unary::*;
+
+    #[test]
+    fn slopes_match_central_differences() {
+        for function in
+            [Neg, Abs, Relu, Sqrt, Rsqrt, Exp, Log, Sin, Cos, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh]
+        {
+            for x in
+                [-4.5, -1.25, -0.1, 0.3, 1.0, 5.5].into_iter().filter(|&x| !function.reference(x).is_nan())
+            {
+                let difference = (function.reference(x + 1e-5) - function.reference(x - 1e-5)) / 2e-5;
+                let slope = function.reference_slope(x);
+                assert!((slope - difference).abs() < 1e-7 * (1.0 + slope.abs()), "{function:?} at {x}");
+            }
         }
     }
 }

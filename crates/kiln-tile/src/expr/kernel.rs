@@ -69,7 +69,7 @@ impl Fused {
     }
 
     /// All its results. `position` is that of the first lane.
-    fn results<T: Numeric, N: Size>(
+    pub fn results<T: Numeric, N: Size>(
         &self,
         starts: &Sequence<usize>,
         col: usize,

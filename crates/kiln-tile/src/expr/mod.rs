@@ -21,7 +21,8 @@ pub use kernel::{Fused, FusedLaunch, map};
 #[doc(hidden)]
 pub use kernel::{Sweep, SweepLaunch, map_all, map_kernel};
 use kiln_launch::Tensor;
-pub use math::{log, tanh};
+
+pub use crate::elementary::{log, tanh};
 
 /// A chain of elementwise steps over tensors whose shapes broadcast. Build one with `Expr::from(&tensor)`, the
 /// arithmetic operators and its methods; nothing runs until an operator is given it.
@@ -29,7 +30,8 @@ pub use math::{log, tanh};
 /// Floats of up to 32 bits may be mixed, and are computed in `f32` with no rounding between steps. With an
 /// `f64` among them all is in `f64`, which has arithmetic, comparisons and square roots only. Integers are
 /// computed in `i32`, or with an `i64` in that; they wrap, and take neither division nor floats. A bool is 0 or
-/// 1 anywhere. Constants are arguments, so another value compiles nothing.
+/// 1 anywhere. Constants are arguments, so another value compiles nothing. One that is compared with a tensor is
+/// first rounded to the tensor's type, as in PyTorch.
 #[derive(Clone)]
 pub struct Expr {
     node: Arc<Node>,
@@ -193,6 +195,8 @@ impl Expr {
                 ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5 + x * (x * x * -0.5).exp() * TAU.sqrt().recip()
             }
             Unary::GeluTanh => {
+                // The slope is 0 or 1 long before the cube overflows.
+                let x = &x.maximum(-100.0).minimum(100.0);
                 let (linear, square) = (2.0 * FRAC_2_PI.sqrt(), x * x * 0.044715);
                 let gate = (x * (&square + 1.0) * linear).sigmoid();
                 &gate * (x * (1.0 - &gate) * (square * 3.0 + 1.0) * linear + 1.0)

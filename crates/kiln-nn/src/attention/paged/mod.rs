@@ -130,6 +130,7 @@ impl Op for PagedAttention {
 }
 
 impl Listed for PagedAttention {
+    const MODERATE: &[&str] = &["q", "k_pages"];
     const VARIANTS: &[&str] = &["step_cores", "step_cubes", "step_split"];
 
     fn from_args(args: &mut Args) -> Result<Self> {
@@ -147,6 +148,12 @@ impl Listed for PagedAttention {
             case(dtype, DType::I32, [4, 2, 16, 64], &[(1, 70), (0, 9), (21, 21), (5, 33), (3, 2)], 2),
             case(dtype, DType::I64, [2, 1, 5, 7], &[(1, 300)], 0),
             case(dtype, DType::I32, [4, 2, 16, 64], &[(0, 0)], 1),
+        ]
+    }
+
+    fn long_cases() -> Vec<Case> {
+        vec![
+            case(DType::F32, DType::I32, [1, 1, 16, 2], &[(1, 200_003)], 0).constant(&["k_pages", "v_pages"]),
         ]
     }
 

@@ -1,18 +1,14 @@
 //! Adding elements or slices at indices.
-//!
-//! A unit owns whole lines of the result along the dimension, and adds to them in the order of the index. That
-//! needs no atomics, and gives the same bits on every run. But a single line is the work of a single unit.
 
-use cubecl::prelude::*;
+mod kernels;
+
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, IndexFault, Launch, Listed, Output, Result, Stepwise,
-    Summary, Tensor, View, launch,
+    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Output, Result, Stepwise, Summary,
+    Tensor, launch,
 };
-use kiln_tile::{
-    axis::Axis,
-    spread::{Spread, share},
-};
+use kiln_tile::{axis::Axis, spread::Spread, sum::RUN};
 
+use self::kernels::{CompensationLaunch, elements_kernel, slices_kernel, slots_kernel};
 use crate::{
     Cast,
     gather::{case, check_index, targets},
@@ -21,10 +17,13 @@ use crate::{
 /// The most elements of a slice that a core takes at once.
 const CORE_BLOCK: usize = 512;
 
+/// The most terms that are added to an `f32` with no compensation.
+const PLAIN_TERMS: usize = 4 * RUN;
+
 /// `x`, with the elements of `source` added where `index` says along `dim`. The output may be `x` itself.
 ///
 /// It takes numbers of one type, and i32 or i64 indices. Repeated indices add up in order, in `f32` for the half
-/// types, and the result is rounded once. An index that is negative or past the end is an error when the result
+/// types, with an error that does not grow with their number, and the result is rounded once. An index that is negative or past the end is an error when the result
 /// is read, and touches no memory outside it.
 #[derive(Clone, Debug)]
 pub struct ScatterAdd {
@@ -78,6 +77,117 @@ impl ScatterAdd {
         check.has_shape("source", source, &shape)?;
         Ok((dim, index.reshape(along)?.broadcast_to(shape)?, source.clone()))
     }
+
+    /// Queues the additions into `sums`, which has the lines that `index` reaches.
+    fn add_elements(launch: &mut Launch, dim: usize, [source, index, sums]: [&Tensor; 3]) -> Result<()> {
+        let (count, bound) = (index.shape()[dim], sums.shape()[dim]);
+        let (fault, lines) = (launch.index_fault("index", bound)?, index.numel() / count);
+        // What an element's number in `index` gains with each step along the dimension.
+        let inner = index.shape()[dim + 1..].iter().product();
+        let order: Vec<_> = (0..sums.rank()).filter(|&at| at != dim).chain([dim]).collect();
+        let spread = Spread::tasks(launch, lines, source.numel(), 1)?;
+        let lows = needs_compensation(sums, count)
+            .then(|| launch.temporary(&[workers(launch, lines), bound], DType::F32))
+            .transpose()?;
+        let elems = [launch.elem(source)?, launch.elem(index)?, launch.elem(sums)?];
+        let [source, index, sums] = [source, index, sums].map(|tensor| {
+            let view = tensor.permute(&order)?;
+            view.reshape([view.shape(), &[1]].concat()).map(|view| launch.matrices(&view))
+        });
+        let lows = lows.map(|lows| launch.rows(&lows).scalar());
+        // SAFETY: the three list the same lines, `lows` has one for each worker, and `fault` keeps every index inside.
+        unsafe {
+            launch!(
+                launch,
+                elements_kernel::launch_unchecked,
+                source?,
+                index?.scalar(),
+                sums?,
+                lows.into(),
+                fault,
+                lines,
+                count,
+                inner,
+                spread,
+                elems
+            );
+        }
+        Ok(())
+    }
+
+    /// Queues the additions of the slices of `source` into `sums`.
+    fn add_slices(&self, launch: &mut Launch, source: &Tensor, sums: &Tensor) -> Result<()> {
+        let [source, sums] = Axis::of(Self::NAME, sums, self.dim)?.upright([source, sums])?;
+        let [count, cols] = [2, 1].map(|back| source.shape()[source.rank() - back]);
+        let bound = sums.shape()[sums.rank() - 2];
+        let (fault, index) = (launch.index_fault("index", bound)?, &self.index);
+        let (matrices, lanes) =
+            (source.numel() / (count * cols), if cols > 1 { launch.device().lanes() } else { 1 });
+        let block = match launch.device().kind {
+            DeviceKind::Cpu(cpu) => (cols / cpu.cores).clamp(1, CORE_BLOCK).next_multiple_of(lanes),
+            DeviceKind::Gpu(_) => lanes,
+        };
+        let tasks = matrices * cols.div_ceil(block);
+        let mut kept = None;
+        if needs_compensation(&sums, count) {
+            let (tallies, slots) =
+                (launch.temporary(&[bound], DType::I32)?, launch.temporary(&[count], DType::I32)?);
+            Spread::tasks(launch, 1, 1, 1)?;
+            let [listed, tallies, numbers] =
+                [index, &tallies, &slots].map(|tensor| launch.rows(tensor).scalar());
+            // SAFETY: `slots` is as long as `index`, and `fault` keeps every index inside `tallies`.
+            unsafe {
+                launch!(
+                    launch,
+                    slots_kernel::launch_unchecked,
+                    listed,
+                    tallies,
+                    numbers,
+                    fault.clone(),
+                    launch.elem(index)?
+                );
+            }
+            kept = Some((
+                slots,
+                launch.temporary(&[workers(launch, tasks) * (count / RUN), block], DType::F32)?,
+            ));
+        }
+        let spread = Spread::tasks(launch, tasks, source.numel(), lanes)?;
+        let compensation = kept.map(|(slots, lows)| {
+            CompensationLaunch::new(launch.rows(&slots).scalar(), launch.rows(&lows), count / RUN)
+        });
+        // SAFETY: both list the same matrices and columns, `fault` keeps every index inside the rows, and a slot takes
+        // more than `RUN` slices.
+        unsafe {
+            launch!(
+                launch,
+                slices_kernel::launch_unchecked,
+                lanes,
+                launch.matrices(&source),
+                launch.rows(index).scalar(),
+                launch.matrices(&sums),
+                compensation.into(),
+                fault,
+                matrices,
+                block,
+                spread,
+                [launch.elem(&source)?, launch.elem(index)?, launch.elem(&sums)?]
+            );
+        }
+        Ok(())
+    }
+}
+
+fn needs_compensation(sums: &Tensor, terms: usize) -> bool {
+    sums.dtype() == DType::F32 && terms > PLAIN_TERMS
+}
+
+/// How many keep rounding errors of their own.
+fn workers(launch: &Launch, tasks: usize) -> usize {
+    match launch.device().kind {
+        DeviceKind::Cpu(cpu) => cpu.cores.min(tasks),
+        DeviceKind::Gpu(_) => tasks,
+    }
 }
 
 impl Stepwise for ScatterAdd {
@@ -113,53 +223,13 @@ impl Stepwise for ScatterAdd {
         if !sums.is(&self.x) {
             launch.run(&Cast::new(&self.x, arithmetic), &[&sums])?;
         }
-        if index.numel() > 0 {
-            let fault = launch.index_fault("index", sums.shape()[dim])?;
+        if index.numel() > 0 && self.by_slices {
+            self.add_slices(launch, &source, &sums)?;
+        } else if index.numel() > 0 {
             let reached = (0..sums.rank())
                 .filter(|&at| at != dim)
                 .try_fold(sums.clone(), |view, at| view.slice(at as isize, 0..index.shape()[at]))?;
-            // What an element's number in `index` gains with each step along the dimension.
-            let inner = if self.by_slices { 1 } else { index.shape()[dim + 1..].iter().product() };
-            let axis = Axis::of(Self::NAME, &sums, self.dim)?;
-            let [source, index, reached] = match self.by_slices {
-                true => axis.upright([&source, &index, &reached])?,
-                false => {
-                    let order: Vec<_> = (0..sums.rank()).filter(|&at| at != dim).chain([dim]).collect();
-                    let upright = |tensor: &Tensor| {
-                        tensor.permute(&order).and_then(|view| view.reshape([view.shape(), &[1]].concat()))
-                    };
-                    [upright(&source)?, upright(&index)?, upright(&reached)?]
-                }
-            };
-            let [count, cols] = [2, 1].map(|back| source.shape()[source.rank() - back]);
-            let (matrices, lanes) =
-                (source.numel() / (count * cols), if cols > 1 { launch.device().lanes() } else { 1 });
-            let block = match launch.device().kind {
-                DeviceKind::Cpu(cpu) => (cols / cpu.cores).clamp(1, CORE_BLOCK).next_multiple_of(lanes),
-                DeviceKind::Gpu(_) => lanes,
-            };
-            let spread = Spread::tasks(launch, matrices * cols.div_ceil(block), source.numel(), lanes)?;
-            let elems = [launch.elem(&source)?, launch.elem(&index)?, launch.elem(&sums)?];
-            let [source, index, reached] = [&source, &index, &reached].map(|tensor| launch.matrices(tensor));
-            // SAFETY: the three list the same matrices and columns, and `fault` keeps every index inside the rows.
-            unsafe {
-                launch!(
-                    launch,
-                    scatter_kernel::launch_unchecked,
-                    lanes,
-                    source,
-                    index.scalar(),
-                    reached,
-                    fault,
-                    matrices,
-                    count,
-                    block,
-                    inner,
-                    self.by_slices,
-                    spread,
-                    elems
-                );
-            }
+            Self::add_elements(launch, dim, [&source, &index, &reached])?;
         }
         if sums.is(out) { Ok(()) } else { launch.run(&Cast::new(&sums, out.dtype()), &[out]).map(drop) }
     }
@@ -171,50 +241,6 @@ impl Stepwise for ScatterAdd {
             .zip(source.to_f64()?)
             .for_each(|(at, value)| x[at] += value);
         Ok(x)
-    }
-}
-
-/// One index serves a whole row of a matrix.
-#[cube(launch_unchecked, address_type = "dynamic")]
-fn scatter_kernel<E: Numeric, I: Numeric, T: Numeric, N: Size>(
-    source: &View<E>,
-    index: &View<I>,
-    sums: &mut View<T>,
-    fault: &mut IndexFault,
-    matrices: usize,
-    count: usize,
-    block: usize,
-    inner: usize,
-    #[comptime] by_slices: bool,
-    #[comptime] spread: Spread,
-    #[define(E, I, T)] _elems: [ElemType; 3],
-) {
-    let (blocks, zero) = (source.len.div_ceil(block), T::from_int(0));
-    let tasks = share(matrices * blocks, spread);
-    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
-        let (matrix, first) = (task / blocks, task % blocks * block);
-        let (from, indices, to) = (source.start(matrix), index.start(matrix), sums.start(matrix));
-        let position = if comptime!(by_slices) {
-            0usize.runtime()
-        } else {
-            matrix / inner * inner * count + matrix % inner
-        };
-        for row in 0..count {
-            let chosen = fault
-                .checked::<I>(index.get::<I>(indices + row * index.pitch, 0usize), position + row * inner);
-            let target = to + chosen * sums.pitch;
-            let own = from + row * source.pitch;
-            if comptime!(by_slices) {
-                for col in range_stepped(first, min(first + block, source.len), N::value()) {
-                    let sum =
-                        sums.load_or::<T, N>(target, col, zero) + source.load_or::<T, N>(own, col, zero);
-                    sums.store::<T, N>(target, col, sum);
-                }
-            } else {
-                let sum = sums.get::<T>(target, 0usize) + source.get::<T>(own, 0usize);
-                sums.set::<T>(target, 0usize, sum);
-            }
-        }
     }
 }
 
@@ -236,6 +262,9 @@ impl Listed for ScatterAdd {
         let mut cases = vec![
             elements(dtype, &[7, 10], 1, &[7, 90]),
             elements(dtype, &[3], 0, &[0]),
+            elements(dtype, &[3, 5], 1, &[3, 700]),
+            elements(dtype, &[900, 3], 0, &[300, 2]),
+            slices(dtype, &[11, 70], 0, 700),
             slices(dtype, &[10, 1100], 0, 200),
         ];
         for dtype in crate::other_types(dtype) {
@@ -244,6 +273,11 @@ impl Listed for ScatterAdd {
             cases.push(whole);
         }
         cases
+    }
+
+    fn long_cases() -> Vec<Case> {
+        let long = [elements(DType::F32, &[2, 2], 1, &[2, 200_003]), slices(DType::F32, &[3, 5], 0, 200_003)];
+        long.map(|case| case.constant(&["source"])).into()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
