@@ -57,7 +57,13 @@ pub fn run(Options { target, op, variant, small }: &Options) -> Result<()> {
     })?;
     let full = Effort { variant: Some(variant), ..Effort::default() };
     let effort = match small {
-        true => Effort { dtypes: &[DType::F32, DType::BF16], random_cases: 0, most_work: SMALL, ..full },
+        true => Effort {
+            dtypes: &[DType::F32, DType::BF16],
+            random_cases: 0,
+            long_rows: false,
+            most_work: SMALL,
+            ..full
+        },
         false => full,
     };
     let (session, report) = (Session::named(&target.backend)?, Report::default());

@@ -27,7 +27,9 @@ Usage: cargo xtask TASK [OPTIONS]
   classify       Say what an IMAGE shows, with a ResNet on kiln's kernels
   solve          Solve a sparse system: a Matrix Market FILE, or a 3-D Poisson problem
   train          Train a small transformer in Burn, with its operators and with kiln's
-  test           Run the tests, with --burn first also the adapter's; other options go to `cargo test`
+  test           Run the tests; other options than these two go to `cargo test`
+                 --burn: also the Burn adapter's
+                 --thorough: more random cases, in every class of values, and finer sweeps
   bench          Time the operators and the models, with --peers beside other libraries
   devices        Show each device, its measured figures, and the one that is chosen
   tune           Fill the tuning cache ahead of time
@@ -140,10 +142,9 @@ fn mpi_if_possible() -> Result<Mpi> {
 
 fn test(options: &[OsString]) -> Result<ExitCode> {
     llvm::ensure()?;
-    let (burn, options) = match options {
-        [first, rest @ ..] if first == "--burn" => (Burn::With, rest),
-        _ => (Burn::Without, options),
-    };
+    let has = |flag: &str| options.iter().any(|option| option == flag);
+    let (burn, thorough) = (if has("--burn") { Burn::With } else { Burn::Without }, has("--thorough"));
+    let options = options.iter().filter(|option| *option != "--burn" && *option != "--thorough");
     if burn == Burn::Without {
         eprintln!("test: the Burn adapter is NOT RUN; `cargo xtask test --burn` takes it in");
     }
@@ -152,6 +153,10 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     let cache = std::env::current_exe()?.with_file_name("test-tuning");
     let _ = std::fs::remove_dir_all(&cache);
     command.env("KILN_CACHE_DIR", cache).env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
+    if thorough {
+        let longer = [("KILN_TEST_CASES", "48"), ("KILN_TEST_CLASSES", "5"), ("KILN_TEST_SWEEP", "26")];
+        command.envs(longer.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    }
     match lavapipe::ensure() {
         Ok(variables) => cargo::run_tests_with(&mut command, &variables),
         Err(error) if std::env::var_os("CI").is_some() => return Err(error),

@@ -10,9 +10,10 @@ mod place;
 mod report;
 mod suite;
 mod support;
+mod values;
 
 pub use kiln_launch::{Allowance, Operator, compare};
-use kiln_launch::{Call, Case, Context, DType, Draw, Output, Outputs, Steps, Variant};
+use kiln_launch::{Call, Case, Context, DType, Draw, Error, Output, Outputs, Steps, Variant};
 use proptest::{
     collection::vec,
     prelude::any,
@@ -24,14 +25,20 @@ use place::{Placed, Placement};
 pub use report::Report;
 pub use suite::{assert_conforms, present, say};
 pub use support::support_table;
+use values::{Class, Twist, Values};
 
 /// How hard to look. Build one with `..Effort::default()`.
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
     /// The float types to test.
     pub dtypes: &'static [DType],
-    /// The number of random cases for each operator. A [`Stepwise`](kiln_launch::Stepwise) one gets a third.
+    /// The number of random cases for each operator.
     pub random_cases: u32,
+    /// In how many of the five classes of values each random case runs again: constant, far from zero, huge, tiny and
+    /// whole.
+    pub classes: usize,
+    /// Whether to run the cases with very long rows.
+    pub long_rows: bool,
     /// The seed of their shapes, strides and values.
     pub seed: u64,
     /// The one variant to test. Otherwise all are, but for the unproven.
@@ -42,42 +49,73 @@ pub struct Effort {
 
 impl Default for Effort {
     fn default() -> Self {
-        Self { dtypes: DType::FLOATS, random_cases: 24, seed: 0, variant: None, most_work: usize::MAX }
+        Self {
+            dtypes: DType::FLOATS,
+            random_cases: 24,
+            classes: 2,
+            long_rows: true,
+            seed: 0,
+            variant: None,
+            most_work: usize::MAX,
+        }
     }
 }
 
 /// The bytes that decide one random case.
 const DRAWS: usize = 96;
 
+/// The length of the row that each operator's smallest random case is stretched to.
+const LONG_ROW: usize = 300_007;
+
 /// Runs the fixed and the random cases of `operator` on `context`, and records the outcome in
 /// `report` under the name `backend`.
 pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effort, report: &Report) {
-    let run = |case: &Case, place: &mut dyn FnMut() -> Placement| {
+    let plain = Values { seed: effort.seed, twist: None };
+    let run = |case: &Case, values: Values, place: &mut dyn FnMut() -> Placement| {
         let ran = |variant| report.ran(operator, variant, backend);
-        check_case(operator, context, case, effort, place, ran)
-            .map_err(|reason| format!("{} {case}: {reason}", case.inputs[0].dtype))
+        check_case(operator, context, case, values, effort, place, ran)
+            .map_err(|reason| format!("{} {case}{values}: {reason}", case.inputs[0].dtype))
     };
     // Any other type that it takes is tested along with the half ones.
     let others = support::TYPES
         .into_iter()
         .filter(|dtype| !DType::FLOATS.contains(dtype) && effort.dtypes == DType::FLOATS);
     let others = others.filter_map(|dtype| support::retyped(operator, context, dtype));
-    for case in effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)).chain(others) {
-        if let Err(reason) = run(&case, &mut || Placement::ALIGNED) {
+    let mut cases: Vec<_> =
+        effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)).chain(others).collect();
+    if effort.long_rows {
+        let stretched = (operator.arbitrary)(DType::F32, &mut Draw::long(LONG_ROW));
+        let is_past_limit = matches!(operator.blank(context, &stretched), Err(Error::TooLarge { .. }));
+        cases.extend((operator.long_cases)().into_iter().chain((!is_past_limit).then_some(stretched)));
+    }
+    for case in cases {
+        if let Err(reason) = run(&case, plain, &mut || Placement::ALIGNED) {
             report.failed(operator, backend, reason);
         }
     }
     let mut runner = TestRunner::new(Config {
-        cases: effort.random_cases.div_ceil(if operator.variants == Steps::NAMES { 3 } else { 1 }),
+        cases: effort.random_cases,
         rng_seed: RngSeed::Fixed(effort.seed),
         max_shrink_time: 30_000,
         failure_persistence: None,
         ..Config::default()
     });
     let outcome = runner.run(&vec(any::<u8>(), DRAWS), |bytes| {
+        let (class, input) = (usize::from(bytes[DRAWS - 1]), usize::from(bytes[DRAWS - 2]));
+        // Each new layout compiles every kernel of an operator that is made of steps.
+        let is_strided = operator.variants != Steps::NAMES || bytes[DRAWS - 3] % 3 == 2;
         let mut draw = Draw::new(bytes);
         let case = (operator.arbitrary)(draw.pick(effort.dtypes), &mut draw);
-        run(&case, &mut || Placement::arbitrary(&mut draw)).map_err(TestCaseError::fail)
+        let twists = Twist::all(operator, &case, input);
+        let chosen = twists.iter().cycle().skip(class).take(effort.classes.min(twists.len()));
+        // All have the same layouts, and so the same kernels.
+        std::iter::once(None).chain(chosen.copied().map(Some)).try_for_each(|twist| {
+            let mut draw = draw.clone();
+            run(&case, Values { twist, ..plain }, &mut || {
+                if is_strided { Placement::arbitrary(&mut draw) } else { Placement::ALIGNED }
+            })
+            .map_err(TestCaseError::fail)
+        })
     });
     if let Err(TestError::Fail(reason, _) | TestError::Abort(reason)) = outcome {
         report.failed(operator, backend, format!("{reason} (seed {})", effort.seed));
@@ -88,11 +126,12 @@ fn check_case(
     operator: &Operator,
     context: &Context,
     case: &Case,
+    values: Values,
     effort: Effort,
     place: &mut dyn FnMut() -> Placement,
     ran: impl Fn(&'static str),
 ) -> Result<(), Box<dyn std::error::Error>> {
-    let inputs = place::inputs(context, case, effort.seed, place)?;
+    let inputs = place::inputs(context, case, values, place)?;
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
     let mut variants = call.variants(context.device());
     if variants.iter().all(|variant| operator.unproven.contains(variant)) {
@@ -106,6 +145,7 @@ fn check_case(
         return Ok(());
     }
     let (outputs, want) = (call.outputs(), call.reference()?);
+    let floors = floors(operator, context, case, values, &outputs)?;
     let placements: Vec<_> = outputs.iter().map(|_| place()).collect();
     let poisoned = || {
         let pairs = outputs.iter().zip(&placements);
@@ -114,12 +154,11 @@ fn check_case(
             .collect::<Result<Vec<_>, _>>()
     };
     for variant in variants {
-        let allowance =
-            Allowance { floor: operator.error_floor, slack: call.slack(context.device(), variant)? };
+        let slack = call.slack(context.device(), variant)?;
         let judge = |call: &dyn Call, outs: &[Placed]| {
             let views: Vec<_> = outs.iter().map(|out| &out.view).collect();
             let verdict = call.run(context, &views, Some(variant)).map_err(Into::into).and_then(|results| {
-                compare_all(&results, &want, allowance)?;
+                compare_each(&results, &want, floors.iter().map(|&floor| Allowance { floor, slack }))?;
                 outs.iter().try_for_each(Placed::check_surroundings)
             });
             verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {views:?}"))
@@ -144,14 +183,52 @@ fn check_case(
     Ok(())
 }
 
+/// The error floor of each output. An operator states it for inputs of order 1, so with an input of another magnitude
+/// it grows or shrinks as the output does when that input is scaled.
+fn floors(
+    operator: &Operator,
+    context: &Context,
+    case: &Case,
+    values: Values,
+    outputs: &[(&str, Output)],
+) -> Result<Vec<f64>, Error> {
+    let Some(twist) = values.twist.filter(|_| operator.error_floor > 0.0) else {
+        return Ok(vec![operator.error_floor; outputs.len()]);
+    };
+    let sizes = |factor: f64| {
+        let values = Values { twist: Some(Twist { class: Class::Scaled(factor), ..twist }), ..values };
+        let inputs = place::inputs(context, case, values, &mut || Placement::ALIGNED)?;
+        let mut all = operator.call(inputs, case.attrs.clone())?.reference()?.into_iter().map(f64::abs);
+        let size = |(_, output): &(&str, Output)| {
+            all.by_ref().take(output.numel()).filter(|size| size.is_finite()).sum()
+        };
+        Ok::<Vec<f64>, Error>(outputs.iter().map(size).collect())
+    };
+    let magnitude = twist.class.magnitude(case.inputs[twist.input].dtype);
+    let growth = |(scaled, plain): (f64, f64)| if plain > 0.0 { scaled / plain } else { magnitude };
+    Ok(sizes(magnitude)?
+        .into_iter()
+        .zip(sizes(1.0)?)
+        .map(|sizes| operator.error_floor * growth(sizes))
+        .collect())
+}
+
 /// [`compare`]s each of `results` with its part of an operator's reference.
 #[doc(hidden)]
 pub fn compare_all(
     results: &Outputs,
-    mut want: &[f64],
+    want: &[f64],
     allowance: Allowance,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    for (name, result) in results.iter() {
+    compare_each(results, want, std::iter::repeat(allowance))
+}
+
+fn compare_each(
+    results: &Outputs,
+    mut want: &[f64],
+    allowances: impl Iterator<Item = Allowance>,
+) -> Result<(), Box<dyn std::error::Error>> {
+    for ((name, result), allowance) in results.iter().zip(allowances) {
         let own = want.split_off(..result.numel()).ok_or("the reference is too short")?;
         compare(&result.to_f64()?, own, result.dtype(), allowance)
             .map_err(|reason| format!("`{name}`: {reason}"))?;

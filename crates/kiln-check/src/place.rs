@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use kiln_launch::{Case, Context, DType, Draw, Fill, Input, Layout, Output, Result, Tensor};
-use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+use crate::values::Values;
 
 /// What surrounds an output, and fills it at first. Unlike NaN it is no operator's right answer.
 const POISON: f64 = -4096.0;
@@ -106,37 +107,22 @@ impl Placed {
     }
 }
 
-fn values(input: &Input, rng: &mut SmallRng) -> Vec<f64> {
-    let elements = 0..input.shape.iter().product();
-    match &input.fill {
-        Fill::Uniform(bound) => elements.map(|_| rng.random_range(-bound..*bound)).collect(),
-        Fill::Below(bound) => elements.map(|_| rng.random_range(0..*bound) as f64).collect(),
-        Fill::Diagonal(value) => {
-            let width = input.shape.last().unwrap_or(&1);
-            elements.map(|at| if at / width % width == at % width { *value } else { 0.0 }).collect()
-        }
-        Fill::Values(values) => values.clone(),
-    }
-}
-
 fn tensors(
     case: &Case,
-    seed: u64,
+    values: Values,
     mut upload: impl FnMut(&Input, &[f64]) -> Result<Tensor>,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let mut rng = SmallRng::seed_from_u64(seed);
-    let named = |input: &Input| Ok((input.name.to_string(), upload(input, &values(input, &mut rng))?));
-    case.inputs.iter().map(named).collect()
+    values.of(case).map(|(input, values)| Ok((input.name.to_string(), upload(input, &values)?))).collect()
 }
 
 /// The tensors of `case`, each placed by `place` among NaN, or among -1 if it holds integers.
 pub(crate) fn inputs(
     context: &Context,
     case: &Case,
-    seed: u64,
+    values: Values,
     place: &mut dyn FnMut() -> Placement,
 ) -> Result<BTreeMap<String, Tensor>> {
-    tensors(case, seed, |input, values| {
+    tensors(case, values, |input, values| {
         let around = if input.dtype.is_float() { f64::NAN } else { -1.0 };
         let placement = if matches!(input.fill, Fill::Values(_)) { place().injective() } else { place() };
         Ok(Placed::new(context, input.dtype, placement.layout(&input.shape)?, values, around)?.view)
@@ -146,5 +132,7 @@ pub(crate) fn inputs(
 /// The tensors of `case`, row-major, with values drawn from `seed`.
 #[doc(hidden)]
 pub fn dense_inputs(context: &Context, case: &Case, seed: u64) -> Result<BTreeMap<String, Tensor>> {
-    tensors(case, seed, |input, values| context.tensor_from_f64(values, &input.shape, input.dtype))
+    tensors(case, Values { seed, twist: None }, |input, values| {
+        context.tensor_from_f64(values, &input.shape, input.dtype)
+    })
 }

@@ -43,12 +43,32 @@ impl Report {
                         counts.collect::<Vec<_>>().join(", ")
                     }
                     None if operator.unproven.contains(&variant) => "NOT RUN: it is unproven".to_string(),
-                    None => "NOT RUN: it passed no case on any backend".to_string(),
+                    None => format!(
+                        "NOT RUN: {}",
+                        excuse(operator, variant).unwrap_or("it passed no case on any backend")
+                    ),
                 };
                 let _ = writeln!(table, "{:<22} {variant:<13} {cases}", operator.name);
             }
         }
         table
+    }
+
+    /// Counts it as a failure if a proven variant of `operators` passed no case and has no excuse.
+    pub(crate) fn require_coverage(&self, operators: &[Operator]) {
+        for operator in operators {
+            for &variant in operator.variants.iter().filter(|variant| !operator.unproven.contains(variant)) {
+                let ran = self.outcomes().passed.contains_key(&(operator.name, variant));
+                if !ran && excuse(operator, variant).is_none() {
+                    let advice = "add one, or give the reason in `Listed::UNREACHED`";
+                    self.failed(
+                        operator,
+                        "every backend",
+                        format!("variant {variant} passed no case; {advice}"),
+                    );
+                }
+            }
+        }
     }
 
     pub(crate) fn ran(&self, operator: &Operator, variant: &'static str, backend: &str) {
@@ -64,4 +84,8 @@ impl Report {
     fn outcomes(&self) -> MutexGuard<'_, Outcomes> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn excuse(operator: &Operator, variant: &str) -> Option<&'static str> {
+    operator.unreached.iter().find(|(name, _)| *name == variant).map(|(_, reason)| *reason)
 }

@@ -2,7 +2,7 @@
 
 use std::{io::Write, str::FromStr};
 
-use kiln_launch::{Addressing, ByteDot, Context, DType, DeviceKind, Operator, Result};
+use kiln_launch::{Addressing, ByteDot, Context, DType, Device, DeviceKind, Operator, Result};
 
 use crate::{Effort, Report, check};
 
@@ -50,15 +50,17 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 /// Runs [`check`] for each operator on each backend, and prints what ran where. A few cases also run
 /// with 64-bit addresses, and on a CPU with the plans for another core count and vector width.
 ///
-/// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES` and `KILN_TEST_SEED` choose one operator, one
-/// variant, the number of random cases and their seed.
+/// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES`, `KILN_TEST_CLASSES` and `KILN_TEST_SEED` choose one
+/// operator, one variant, the number of random cases, their [classes](Effort::classes) and their seed.
 ///
 /// # Panics
 ///
-/// With a list of all that failed.
+/// With a list of all that failed. With a CPU and lavapipe among the backends, that includes any proven variant
+/// that passed no case. Other GPUs differ in the variants that they offer.
 pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Context)]) {
     let mut effort = Effort::default();
     effort.random_cases = setting("KILN_TEST_CASES", effort.random_cases);
+    effort.classes = setting("KILN_TEST_CLASSES", effort.classes);
     effort.seed = setting("KILN_TEST_SEED", effort.seed);
     let name = setting("KILN_TEST_VARIANT", String::new());
     effort.variant = operators.iter().flat_map(|op| op.variants).copied().find(|variant| *variant == name);
@@ -67,7 +69,8 @@ pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Contex
     let chosen: Vec<_> = operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
     assert!(!chosen.is_empty(), "there is no operator `{only}`");
 
-    let light = Effort { dtypes: &[DType::F32], random_cases: effort.random_cases / 6, ..effort };
+    let light =
+        Effort { dtypes: &[DType::F32], random_cases: effort.random_cases / 6, long_rows: false, ..effort };
     let mut targets = Vec::new();
     for (name, context) in backends {
         say(&format!("\n{name} is {}", context.device().name));
@@ -81,6 +84,13 @@ pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Contex
         }
     });
     say(&report.coverage(&chosen));
+    let has = |wanted: fn(&Device) -> bool| backends.iter().any(|(_, context)| wanted(context.device()));
+    if effort.variant.is_none()
+        && has(|device| matches!(device.kind, DeviceKind::Cpu(_)))
+        && has(|device| device.name.contains("llvmpipe"))
+    {
+        report.require_coverage(&chosen);
+    }
     let failures = report.failures();
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
 }

@@ -2,11 +2,13 @@
 
 mod addresses;
 mod arguments;
+mod arithmetic;
 mod counters;
 mod doubling;
 mod events;
 mod expressions;
 mod failures;
+mod functions;
 mod grids;
 mod handles;
 mod lending;

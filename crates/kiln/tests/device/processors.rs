@@ -25,8 +25,10 @@ fn cpu() -> Option<&'static Session> {
 fn block_plans_hold_for_one_core_of_128_bits_and_sixteen_of_512() {
     let (Some(s), _turn) = (cpu(), CORES.lock()) else { return };
     let blocked = ["matmul", "linear", "conv", "attention", "paged_attention"];
-    let (effort, report) =
-        (Effort { dtypes: &[DType::F32], random_cases: 2, ..Effort::default() }, Report::default());
+    let (effort, report) = (
+        Effort { dtypes: &[DType::F32], random_cases: 2, long_rows: false, ..Effort::default() },
+        Report::default(),
+    );
     for (cores, registers, width, l1_kib, l2_kib) in [(1, 16, 4, 16, 128), (16, 32, 16, 64, 2048)] {
         let mut device = s.device().clone();
         let DeviceKind::Cpu(cpu) = &mut device.kind else { unreachable!() };
