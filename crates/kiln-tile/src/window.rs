@@ -161,9 +161,9 @@ impl Window {
         Ok(())
     }
 
-    /// Queues the reverse, for a window with no dilation: each pixel of `out` gets the sum of `grad` over the windows that
-    /// hold it, divided by the number of taps. With `choices` from [`Gather::Choice`], it gets the plain sum over those
-    /// that chose it.
+    /// Queues the reverse, for a window with no dilation: each pixel of `out` gets the sum of `grad` over the
+    /// windows that hold it, divided by the number of taps. With `choices` from [`Gather::Choice`], it gets the plain
+    /// sum over those that chose it.
     pub fn scatter(
         &self,
         launch: &mut Launch,

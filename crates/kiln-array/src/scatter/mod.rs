@@ -23,8 +23,8 @@ const PLAIN_TERMS: usize = 4 * RUN;
 /// `x`, with the elements of `source` added where `index` says along `dim`. The output may be `x` itself.
 ///
 /// It takes numbers of one type, and i32 or i64 indices. Repeated indices add up in order, in `f32` for the half
-/// types, with an error that does not grow with their number, and the result is rounded once. An index that is negative or past the end is an error when the result
-/// is read, and touches no memory outside it.
+/// types, with an error that does not grow with their number, and the result is rounded once. An index that is
+/// negative or past the end is an error when the result is read, and touches no memory outside it.
 #[derive(Clone, Debug)]
 pub struct ScatterAdd {
     x: Tensor,
