@@ -92,7 +92,7 @@ fn powers(s: &Session, pairs: &[(f32, f32)]) -> Vec<f32> {
 fn a_power_is_within_its_stated_ulps_for_every_base() {
     // The exponents spread each base's powers over the whole range, and some are whole.
     let pair = |(at, base): (usize, f32)| {
-        let exponent = ((at as f32 * 0.618_034).fract() * 270.0 - 135.0) / base.abs().log2();
+        let exponent = (((at % (1 << 21)) as f32 * 0.618_034).fract() * 270.0 - 135.0) / base.abs().log2();
         (base, if at % 3 == 0 { exponent.round() } else { exponent })
     };
     let all: Vec<_> = sweep().into_iter().enumerate().map(pair).collect();
