@@ -84,9 +84,20 @@ impl Case {
     }
 
     /// Makes all values of the inputs with these `names` equal. Their value, 0.7, rounds in every sum.
-    pub fn constant(mut self, names: &[&str]) -> Self {
+    pub fn constant(self, names: &[&str]) -> Self {
+        self.cycled(names, &[0.7])
+    }
+
+    /// Makes the values of the inputs with these `names` 0.7 and 0.1 in turn: sums round as for a constant, but there
+    /// is a variance.
+    pub fn alternating(self, names: &[&str]) -> Self {
+        self.cycled(names, &[0.7, 0.1])
+    }
+
+    fn cycled(mut self, names: &[&str], values: &[f64]) -> Self {
         for input in self.inputs.iter_mut().filter(|input| names.contains(&input.name)) {
-            input.fill = Fill::Values(vec![0.7; input.shape.iter().product()]);
+            input.fill =
+                Fill::Values(values.iter().copied().cycle().take(input.shape.iter().product()).collect());
         }
         self
     }

@@ -4,12 +4,15 @@ use cubecl::prelude::*;
 use kiln_launch::{
     Args, Case, Check, DType, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor, View, launch,
 };
-use kiln_tile::spread::{Spread, share};
+use kiln_tile::{
+    spread::{Spread, share},
+    sum::Sum,
+};
 
 use crate::{
     Csr,
-    blocked::{BlockedSum, RUN},
     cases::{Rows, matrix},
+    pattern::RUN,
     places::Places,
 };
 
@@ -76,15 +79,15 @@ fn diagonal_kernel<E: Numeric, T: Numeric>(
     let (rows, from, to) = (share(places.rows(), spread), values.start(0usize), out.start(0usize));
     for row in range_stepped(rows.start, rows.end, rows.step) {
         let (zero, last) = (T::from_int(0), places.start(row + 1));
-        let mut runs = BlockedSum::<T, Const<1>>::of(Vector::new(zero));
+        let mut runs = Sum::<T, Const<1>>::new(true);
         for start in range_stepped(places.start(row), last, RUN) {
             let mut sum = T::from_int(0);
             for entry in start..min(start + RUN, last) {
                 sum += select(places.column(entry) == row, values.get::<T>(from, entry), zero);
             }
-            runs.push(Vector::new(sum));
+            runs.add(Vector::new(sum));
         }
-        out.set::<T>(to, row, runs.total().extract(0usize));
+        out.set::<T>(to, row, runs.value().extract(0usize));
     }
 }
 

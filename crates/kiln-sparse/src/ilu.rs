@@ -1,7 +1,7 @@
 //! Incomplete LU factors. A unit eliminates a row, in the order of the lower triangle's [levels](crate::levels).
 //!
-//! An entry gets one update for each entry before it. In a long row those are [blocked sums](crate::blocked), which
-//! lie in a workspace, since all of the row's are in progress at once.
+//! An entry gets one update for each entry before it. In a long row the updates are compensated. Their low parts lie
+//! in a workspace, since all of the row's entries are in progress at once.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,14 @@ use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, IndexFault, Launch, Listed, Op, Output, Plan,
     Result, Tensor, View, launch,
 };
+use kiln_tile::sum::carry;
 
 use crate::{
     Csr, Pattern, Triangle,
-    blocked::{RUN, defer, deferred, deferred_columns},
     cases::{Rows, matrix, tame_sample},
     dense::{clear, through_workspace},
     levels::{Levels, Schedule, Sweep},
+    pattern::RUN,
     places::Places,
 };
 
@@ -91,17 +92,16 @@ impl Op for Ilu0 {
         let fault = launch.pivot_fault()?;
         through_workspace(launch, out, |launch, factors| {
             Cast::store(launch, self.a.values(), factors)?;
-            let (has_long_rows, columns) =
-                (pattern.has_long_rows(), deferred_columns(pattern.lengths().longest));
-            let shape = if has_long_rows { [pattern.entries(), columns] } else { [1, 1] };
-            let updates = &launch.temporary(&shape, factors.dtype())?;
+            let has_long_rows = pattern.has_long_rows();
+            let lows =
+                &launch.temporary(if has_long_rows { factors.shape() } else { &[1] }, factors.dtype())?;
             if has_long_rows {
-                clear(launch, updates)?;
+                clear(launch, lows)?;
             }
             self.levels.sweep(launch, *sweep, |launch, schedule| {
                 let (places, elem) = (pattern.places(launch), launch.elem(factors)?);
                 // SAFETY: the pattern and its levels are checked and frozen. It is square, and each row has a diagonal.
-                // `updates` has a row for each entry wherever it is used.
+                // `lows` has a value for each entry wherever it is used.
                 unsafe {
                     launch!(
                         launch,
@@ -109,7 +109,7 @@ impl Op for Ilu0 {
                         places,
                         schedule,
                         launch.rows(factors),
-                        launch.rows(updates),
+                        launch.rows(lows),
                         fault.clone(),
                         has_long_rows,
                         elem
@@ -156,20 +156,12 @@ impl Op for Ilu0 {
     }
 }
 
-/// Finishes an entry of a long row, after its last update.
-#[cube]
-fn apply_deferred<T: Numeric>(factors: &mut View<T>, updates: &View<T>, entry: usize) {
-    let all = factors.start(0usize);
-    let rest = factors.get::<T>(all, entry) - deferred::<T>(updates, entry);
-    factors.set::<T>(all, entry, rest);
-}
-
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn factor_kernel<T: Numeric>(
     places: &Places,
     schedule: &Schedule,
     factors: &mut View<T>,
-    updates: &mut View<T>,
+    lows: &mut View<T>,
     fault: &mut IndexFault,
     #[comptime] has_long_rows: bool,
     #[define(T)] _elem: ElemType,
@@ -183,9 +175,6 @@ fn factor_kernel<T: Numeric>(
             let diagonal = places.find(first, last, row);
             let is_long = if comptime!(has_long_rows) { diagonal - first > RUN } else { false.runtime() };
             for entry in first..diagonal {
-                if is_long {
-                    apply_deferred::<T>(factors, &*updates, entry);
-                }
                 let above = places.column(entry);
                 let end = places.start(above + 1);
                 let pivot = places.find(places.start(above), end, above);
@@ -199,18 +188,17 @@ fn factor_kernel<T: Numeric>(
                     if places.column(found) == places.column(sought) {
                         let (own, theirs) =
                             (select(is_shorter, sought, found), select(is_shorter, found, sought));
-                        let mut update = multiple * factors.get::<T>(all, theirs);
+                        let (value, update) =
+                            (factors.get::<T>(all, own), multiple * factors.get::<T>(all, theirs));
                         if is_long {
-                            update = defer::<T>(updates, own, update);
+                            let low = lows.get::<T>(lows.start(0usize), own) - update;
+                            let (rest, lost) = carry::<T, Const<1>>(Vector::new(value), Vector::new(low));
+                            factors.set::<T>(all, own, rest.extract(0usize));
+                            lows.set::<T>(lows.start(0usize), own, lost.extract(0usize));
+                        } else {
+                            factors.set::<T>(all, own, value - update);
                         }
-                        let rest = factors.get::<T>(all, own) - update;
-                        factors.set::<T>(all, own, rest);
                     }
-                }
-            }
-            if is_long {
-                for entry in diagonal..last {
-                    apply_deferred::<T>(factors, &*updates, entry);
                 }
             }
             if factors.get::<T>(all, diagonal) == T::from_int(0) {

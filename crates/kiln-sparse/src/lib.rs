@@ -4,7 +4,6 @@
 //! freely. [`Coo`] and [`Csc`] convert to and from it on the device.
 
 mod arrange;
-mod blocked;
 mod cases;
 mod dense;
 mod diagonal;

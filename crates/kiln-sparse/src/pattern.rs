@@ -14,11 +14,13 @@ use serde::Deserialize;
 
 use crate::{
     arrange::{self, Arranged},
-    blocked::RUN,
     levels::Levels,
     places::TILE,
     structure::Side,
 };
+
+/// The most entries of a row that kernels add in a plain sum. A longer row is summed in runs of this length.
+pub(crate) const RUN: usize = 128;
 
 /// One half of a square matrix, with the diagonal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -159,7 +161,7 @@ impl Pattern {
         self.0.lengths
     }
 
-    /// Whether a row needs a [blocked sum](crate::blocked). Kernels for other patterns are compiled without one.
+    /// Whether a row is longer than a [`RUN`]. Kernels for other patterns are compiled without the loop over runs.
     pub(crate) fn has_long_rows(&self) -> bool {
         self.0.lengths.longest > RUN
     }

@@ -11,15 +11,16 @@ use kiln_tile::{
     cpu::{Cache, prefetch},
     math::Fold,
     spread::{CUBE_UNITS, Span, Spread, core_grid, cube_grid, share},
+    sum::Sum,
     team::{self, Team},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     NUMBERS, Pattern,
-    blocked::{BlockedSum, RUN},
     cases::Rows,
     dense::{self, batched, with_whole_rows},
+    pattern::RUN,
     places::listed,
 };
 
@@ -237,12 +238,12 @@ fn sample_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
         let (own, later) = (listed(col_idx, entry), listed(col_idx, min(entry + AHEAD, out.len - 1)));
         let starts = Starts { a: left, b: right + own * b.pitch, later: right + later * b.pitch };
         let sum = if comptime!(is_deep) {
-            let mut runs = BlockedSum::<T, N>::of(Vector::new(T::from_int(0)));
+            let mut runs = Sum::<T, N>::new(true);
             for start in range_stepped(cols.start, cols.end, RUN * cols.step) {
                 let run = Span { start, end: min(start + RUN * cols.step, cols.end), step: cols.step };
-                runs.push(dot_run::<E, T, N>(a, b, &starts, &run));
+                runs.add(dot_run::<E, T, N>(a, b, &starts, &run));
             }
-            runs.total()
+            runs.value()
         } else {
             dot_run::<E, T, N>(a, b, &starts, &cols)
         };

@@ -18,6 +18,7 @@ pub mod expr;
 #[doc(hidden)]
 pub mod hopper;
 pub mod math;
+mod mean;
 pub mod mma;
 #[doc(hidden)]
 pub mod order;

@@ -132,12 +132,12 @@ impl<N: Size> Row<N> {
     }
 
     /// A sum with a term for each of this unit's vectors.
-    pub fn sum(&self) -> Sum<N> {
-        Sum::<N>::new(comptime!(self.passes.held.is_none()))
+    pub fn sum(&self) -> Sum<f32, N> {
+        Sum::<f32, N>::new(comptime!(self.passes.held.is_none()))
     }
 
     /// The total of every lane of every member's `sum`.
-    pub fn total(&self, sum: &Sum<N>) -> f32 {
+    pub fn total(&self, sum: &Sum<f32, N>) -> f32 {
         self.reduce(sum.value(), Fold::Sum)
     }
 

@@ -18,14 +18,28 @@ pub const PLAIN_TERMS: usize = 512;
 /// The same where each term is itself the sum of a slice.
 pub const PLAIN_SLICES: usize = 128;
 
-/// `high + low` rounded, and what the rounding lost (Dekker's Fast2Sum). An infinity or NaN loses nothing.
+/// `high + low` rounded, and what the rounding lost (Dekker's Fast2Sum). An infinity, a NaN or an integer loses
+/// nothing. A float `T` is `f32` or `f64`.
 #[cube]
-pub fn carry<N: Size>(high: Vector<f32, N>, low: Vector<f32, N>) -> (Vector<f32, N>, Vector<f32, N>) {
-    let sum = high + low;
-    // An optimization barrier that changes no finite value: shader compilers rewrite `(a + b) - a` as `b`.
-    let rounded =
-        Vector::<f32, N>::reinterpret(min(Vector::<u32, N>::reinterpret(sum), Vector::new(0xff7f_ffffu32)));
-    (sum, select_many(is_finite::<f32, N>(sum), low - (rounded - high), Vector::new(0.0f32)))
+pub fn carry<T: Numeric, N: Size>(high: Vector<T, N>, low: Vector<T, N>) -> (Vector<T, N>, Vector<T, N>) {
+    let (sum, elem) = (high + low, elem_type_of::<T>());
+    let mut lost = Vector::new(T::from_int(0));
+    if comptime!(matches!(elem, ElemType::Float(_))) {
+        lost = select_many(is_finite::<T, N>(sum), low - (rounded::<T, N>(sum) - high), lost);
+    }
+    (sum, lost)
+}
+
+/// An optimization barrier that changes no finite value: shader compilers rewrite `(a + b) - a` as `b`.
+#[cube]
+fn rounded<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<T, N> {
+    let size = T::size();
+    if comptime!(size == 4) {
+        Vector::<T, N>::reinterpret(min(Vector::<u32, N>::reinterpret(value), Vector::new(0xff7f_ffffu32)))
+    } else {
+        let most = Vector::new(0x7fef_ffff_ffff_ffffi64);
+        Vector::<T, N>::reinterpret(min(Vector::<i64, N>::reinterpret(value), most))
+    }
 }
 
 /// The high parts for an array of accumulators in registers, which are the low parts. Unless the sums are `long`, it
@@ -54,7 +68,7 @@ impl<N: Size> Carries<N> {
                 self.terms = 0usize;
                 #[unroll]
                 for at in 0..comptime!(self.len) {
-                    let (high, low) = carry::<N>(self.highs[at], Vector::cast_from(lows[at]));
+                    let (high, low) = carry::<f32, N>(self.highs[at], Vector::cast_from(lows[at]));
                     self.highs[at] = high;
                     lows[at] = P::cast_from(low);
                 }
@@ -94,7 +108,7 @@ pub fn carry_slices<N: Size>(
     if slice >= PLAIN_SLICES && (slice.is_multiple_of(PLAIN_SLICES) || is_last) {
         for at in 0..count {
             let before = select(slice == PLAIN_SLICES, Vector::new(0.0f32), scratch.read::<N>(highs + at));
-            let (high, low) = carry::<N>(before, scratch.read::<N>(lows + at));
+            let (high, low) = carry::<f32, N>(before, scratch.read::<N>(lows + at));
             scratch.write::<N>(highs + at, high);
             scratch.write::<N>(lows + at, select(is_last, high, low));
         }
@@ -111,42 +125,43 @@ pub fn rescale_add<N: Size>(
     factor: Vector<f32, N>,
     term: Vector<f32, N>,
 ) {
-    let (sum, rest) = carry::<N>(scratch.read::<N>(high) * factor, fma(scratch.read::<N>(low), factor, term));
+    let (sum, rest) =
+        carry::<f32, N>(scratch.read::<N>(high) * factor, fma(scratch.read::<N>(low), factor, term));
     scratch.write::<N>(high, sum);
     scratch.write::<N>(low, rest);
 }
 
 /// A running sum in each lane.
 #[derive(CubeType)]
-pub struct Sum<N: Size> {
-    high: Vector<f32, N>,
-    low: Vector<f32, N>,
+pub struct Sum<T: Numeric, N: Size> {
+    high: Vector<T, N>,
+    low: Vector<T, N>,
     terms: u32,
     #[cube(comptime)]
     long: bool,
 }
 
 #[cube]
-impl<N: Size> Sum<N> {
+impl<T: Numeric, N: Size> Sum<T, N> {
     /// Zero. Unless it is `long`, it is a plain sum, for no more than a few times [`RUN`] terms.
-    pub fn new(#[comptime] long: bool) -> Sum<N> {
-        Sum::<N> { high: Vector::new(0.0f32), low: Vector::new(0.0f32), terms: 0u32, long }
+    pub fn new(#[comptime] long: bool) -> Sum<T, N> {
+        Sum::<T, N> { high: Vector::new(T::from_int(0)), low: Vector::new(T::from_int(0)), terms: 0u32, long }
     }
 
     /// Adds `term`.
-    pub fn add(&mut self, term: Vector<f32, N>) {
+    pub fn add(&mut self, term: Vector<T, N>) {
         self.low += term;
         self.count();
     }
 
     /// Adds `a * b`.
-    pub fn add_product(&mut self, a: Vector<f32, N>, b: Vector<f32, N>) {
+    pub fn add_product(&mut self, a: Vector<T, N>, b: Vector<T, N>) {
         self.low = fma(a, b, self.low);
         self.count();
     }
 
     /// Multiplies the sum so far by `factor`.
-    pub fn rescale(&mut self, factor: Vector<f32, N>) {
+    pub fn rescale(&mut self, factor: Vector<T, N>) {
         self.low *= factor;
         if comptime!(self.long) {
             self.high *= factor;
@@ -154,7 +169,7 @@ impl<N: Size> Sum<N> {
     }
 
     /// The sum.
-    pub fn value(&self) -> Vector<f32, N> {
+    pub fn value(&self) -> Vector<T, N> {
         if comptime!(self.long) { self.high + self.low } else { self.low }
     }
 
@@ -163,7 +178,7 @@ impl<N: Size> Sum<N> {
         if comptime!(self.long) {
             self.terms += 1;
             if self.terms & comptime!(RUN as u32 - 1) == 0 {
-                let (high, low) = carry::<N>(self.high, self.low);
+                let (high, low) = carry::<T, N>(self.high, self.low);
                 self.high = high;
                 self.low = low;
             }

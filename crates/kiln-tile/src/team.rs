@@ -157,7 +157,7 @@ pub fn inverse_rms<E: Numeric, N: Size>(x: &View<E>, start: usize, eps: f32, #[c
     let mut sum = 0.0f32;
     let mut again = true;
     while again {
-        let mut squares = Sum::<N>::new(true);
+        let mut squares = Sum::<f32, N>::new(true);
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let values = x.load::<N>(start, col) * Vector::new(unit);
             squares.add_product(values, values);

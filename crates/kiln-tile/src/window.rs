@@ -12,7 +12,8 @@ use crate::{
     elementwise::{piece, pieces, row_count},
     expr::{Expr, Formula, Fused, FusedLaunch, map},
     math::minus_infinity,
-    order::{is_finite, rank, winner},
+    mean::Mean,
+    order::{rank, winner},
     spread::Spread,
     sum::{RUN, Sum},
 };
@@ -33,9 +34,6 @@ pub enum Gather {
     /// Their sum over the number of taps, with no overflow.
     Mean,
 }
-
-/// What a mean's second sum is scaled by, in case the first overflows. A window has at most 2^24 taps.
-const HEADROOM: f32 = 1.0 / (1u32 << 25) as f32;
 
 impl Window {
     /// Checks it against an image of `size`, and gives the size of the result.
@@ -258,8 +256,8 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
                 0.0f32.runtime()
             });
             let mut best = Vector::<i32, N>::min_value();
-            let mut sum = Sum::<N>::new(comptime!(taps > RUN));
-            let mut scaled = Sum::<N>::new(comptime!(taps > RUN));
+            let mut sum = Sum::<f32, N>::new(comptime!(taps > RUN));
+            let mut mean = Mean::<N>::new(taps, spread);
             for i in 0..down.taps() {
                 // In the padding before the image, these wrap around.
                 let y = top + i * down.dilation() - down.padding;
@@ -281,11 +279,10 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
                             best = max(best, ranks);
                         } else if comptime!(gather == Gather::Max) {
                             all = winner::<f32, N>(all, values, true);
+                        } else if comptime!(gather == Gather::Mean) {
+                            mean.add(values);
                         } else {
                             sum.add(values);
-                            if comptime!(gather == Gather::Mean) {
-                                scaled.add_product(values, Vector::new(HEADROOM));
-                            }
                         }
                     }
                 }
@@ -293,22 +290,11 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
             if comptime!(gather == Gather::Sum) {
                 all = sum.value();
             } else if comptime!(gather == Gather::Mean) {
-                all = mean::<N>(&sum, &scaled, comptime!(taps as f32));
+                all = mean.value();
             }
             out.store::<f32, N>(to, col, then.value::<f32, N>(&starts, col, all));
         }
     }
-}
-
-/// `sum / count`. `scaled` has the same terms times [`HEADROOM`].
-#[cube]
-fn mean<N: Size>(sum: &Sum<N>, scaled: &Sum<N>, count: f32) -> Vector<f32, N> {
-    let fits = is_finite::<f32, N>(sum.value());
-    let quotient = select_many(fits, sum.value(), scaled.value()) / Vector::new(count);
-    // Rounding must not take the mean of finite values past the largest float.
-    let most = Vector::new(comptime!(f32::MAX * HEADROOM));
-    let unscaled = min(max(quotient, -most), most) * Vector::new(comptime!(1.0 / HEADROOM));
-    select_many(fits, quotient, select_many(is_finite::<f32, N>(quotient), unscaled, quotient))
 }
 
 #[cube]
@@ -359,8 +345,8 @@ fn scatter_kernel<E: Numeric, N: Size>(
         let (left, right) = across.holders(x);
         let (first, to) = (grad.start(image), out.start(piece.row));
         for col in range_stepped(piece.start, piece.end, N::value()) {
-            let mut sum = Sum::<N>::new(comptime!(taps > RUN));
-            let mut scaled = Sum::<N>::new(comptime!(taps > RUN));
+            let mut sum = Sum::<f32, N>::new(comptime!(taps > RUN));
+            let mut mean = Mean::<N>::new(taps, spread);
             for i in top..bottom {
                 for j in left..right {
                     let mut values = grad.load::<N>(first + i * down.pitch + j * across.pitch, col);
@@ -373,15 +359,13 @@ fn scatter_kernel<E: Numeric, N: Size>(
                         values = select_many(chosen.equal(&Vector::new(tap)), values, Vector::new(0.0f32));
                     }
                     sum.add(values);
-                    scaled.add_product(values, Vector::new(HEADROOM));
+                    mean.add(values);
                 }
             }
             #[comptime]
             match choices {
                 ComptimeOption::Some(_choices) => out.store::<f32, N>(to, col, sum.value()),
-                ComptimeOption::None => {
-                    out.store::<f32, N>(to, col, mean::<N>(&sum, &scaled, comptime!(taps as f32)))
-                }
+                ComptimeOption::None => out.store::<f32, N>(to, col, mean.value()),
             }
         }
     }

@@ -321,10 +321,11 @@ impl Listed for Reduce {
     }
 
     fn long_cases() -> Vec<Case> {
-        let steps = || Fill::Values((0..3 << 18).map(|at| if at % 2 == 0 { 0.7 } else { 0.1 }).collect());
         let both = |function| {
-            [[1, 3 << 18], [3 << 13, 32]]
-                .map(|shape| case(function, DType::F32, &shape, steps(), &[isize::from(shape[0] == 1)]))
+            [[1, 3 << 18], [3 << 13, 32]].map(|shape| {
+                case(function, DType::F32, &shape, Fill::Uniform(1.0), &[isize::from(shape[0] == 1)])
+                    .alternating(&["x"])
+            })
         };
         ["sum", "mean", "var", "norm", "logsumexp"].into_iter().flat_map(both).collect()
     }

@@ -64,7 +64,7 @@ pub(super) fn elements_kernel<E: Numeric, I: Numeric, T: Numeric>(
             #[comptime]
             match lows {
                 ComptimeOption::Some(lows) => {
-                    let (high, low) = carry::<Const<1>>(
+                    let (high, low) = carry::<f32, Const<1>>(
                         Vector::new(sums.get::<f32>(target, 0usize)),
                         Vector::new(f32::cast_from(term) + lows.get::<f32>(own, chosen)),
                     );
@@ -166,7 +166,7 @@ pub(super) fn slices_kernel<E: Numeric, I: Numeric, T: Numeric, N: Size>(
                             Vector::new(0.0f32),
                         );
                         let (high, low) =
-                            carry::<N>(sums.load::<N>(target, col), source.load::<N>(own, col) + before);
+                            carry::<f32, N>(sums.load::<N>(target, col), source.load::<N>(own, col) + before);
                         sums.store::<f32, N>(target, col, high);
                         kept.lows.store::<f32, N>(start, col - first, low);
                     }

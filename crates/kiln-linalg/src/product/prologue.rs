@@ -20,20 +20,6 @@ pub(crate) struct Norm {
     pub eps: f32,
 }
 
-/// The sum of a row's squares, for a kernel that sees each element once. Its lanes are in each unit that
-/// [`rescaling`] may ask for.
-#[derive(CubeType)]
-pub struct Squares {
-    sums: Sum<Const<4>>,
-}
-
-#[cube]
-impl Squares {
-    pub fn new(#[comptime] long: bool) -> Squares {
-        Squares { sums: Sum::<Const<4>>::new(long) }
-    }
-}
-
 /// The norm of the left operand, if there is one.
 #[derive(CubeType, CubeLaunch)]
 pub struct Prologue<G: Numeric> {
@@ -63,23 +49,24 @@ impl<G: Numeric> Prologue<G> {
         scale
     }
 
-    /// Takes one more element of a row into `squares`.
-    pub fn measure(&self, squares: &mut Squares, value: f32) {
+    /// Adds the square of one more element of a row to `squares`, whose lanes are in each unit that [`rescaling`] may
+    /// ask for.
+    pub fn measure(&self, squares: &mut Sum<f32, Const<4>>, value: f32) {
         #[comptime]
         if let ComptimeOption::Some(_weight) = &self.weight {
             let mut scaled = Vector::<f32, Const<4>>::new(value);
             scaled.insert(1usize, value * RESCALE);
             scaled.insert(2usize, value * comptime!(RESCALE.recip()));
-            squares.sums.add_product(scaled, scaled);
+            squares.add_product(scaled, scaled);
         }
     }
 
     /// The scale of a row of `len` elements that have been measured.
-    pub fn scale_of(&self, squares: &Squares, len: usize) -> f32 {
+    pub fn scale_of(&self, squares: &Sum<f32, Const<4>>, len: usize) -> f32 {
         let mut scale = 1.0f32;
         #[comptime]
         if let ComptimeOption::Some(_weight) = &self.weight {
-            let sums = squares.sums.value();
+            let sums = squares.value();
             let unit = rescaling(0.0f32, sums.extract(0usize) / f32::cast_from(max(len, 1usize)), self.eps);
             let rescaled = select(unit > 1.0f32, sums.extract(1usize), sums.extract(2usize));
             let sum = select(unit == 1.0f32, sums.extract(0usize), rescaled);

@@ -11,14 +11,14 @@ use kiln_launch::{
 use kiln_tile::{
     shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
     spread::cube_grid,
-    sum::Carries,
+    sum::{Carries, Sum},
 };
 
 use super::{
     Kernel, Operands, Problem,
     epilogue::Epilogue,
     pipeline::{Pipeline, Work},
-    prologue::{Prologue, Squares},
+    prologue::Prologue,
     split::Split,
 };
 
@@ -88,7 +88,7 @@ fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric>(
         let task = work.task::<E, W>(inputs, number);
         let mut sums = zeros(OWN);
         let mut carries = Carries::<Const<1>>::new(OWN, long);
-        let mut squares = Squares::new(long);
+        let mut squares = Sum::<f32, Const<4>>::new(long);
         tiles.fetch(inputs, &task, task.first_k);
         for first_k in range_stepped(task.first_k, task.end_k, DEPTH) {
             tiles.land();

@@ -32,7 +32,8 @@ const ALIGNMENT: usize = 32;
 /// The gradients `grad_q`, `grad_k` and `grad_v` of an [`Attention`] with no `lengths` and no `lse`.
 ///
 /// The weights are computed again, and all is in `f32` until each result is rounded once. Beside copies of the tensors, it
-/// takes 8 bytes for each key and each of up to 256 queries of every head. A query that sees no key adds nothing. All four tensors must be finite.
+/// takes 8 bytes for each score of one band of queries, in every head. A band has up to 256 queries; it is taller only for
+/// many more queries than keys, so memory stays linear. A query that sees no key adds nothing. All four tensors must be finite.
 #[derive(Clone, Debug)]
 pub struct AttentionBackward {
     forward: Attention,
@@ -196,8 +197,8 @@ fn weights_kernel<N: Size>(
             peaks = max(peaks, scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col));
         }
         let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
-        let mut totals = Sum::<N>::new(true);
-        let mut sums = Sum::<N>::new(true);
+        let mut totals = Sum::<f32, N>::new(true);
+        let mut sums = Sum::<f32, N>::new(true);
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let weights = decay::<N>(
                 scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col) - peak,

@@ -105,7 +105,7 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
         let seen = min(all, share * each + each);
         let (q_row, k_top, v_top) = (q.start(query), sizes.top::<E>(k, head), sizes.top::<E>(v, head));
         let mut peak = f32::min_value();
-        let mut own_total = Sum::<Const<1>>::new(true);
+        let mut own_total = Sum::<f32, Const<1>>::new(true);
         let mut sums = zeros(OWN);
         let mut carries = Carries::<Const<1>>::new(OWN, true);
         for first in range_stepped(max(share * each, sight.first), seen, CUBE_UNITS) {

@@ -88,7 +88,7 @@ fn tiles_kernel<E: Numeric>(
         let position = top + min(unit, rows - 1);
         let sight = sizes.sight(key_head, position, head * sizes.queries + position);
         let mut peak = f32::min_value();
-        let mut total = Sum::<Const<1>>::new(long);
+        let mut total = Sum::<f32, Const<1>>::new(long);
         let mut sums = zeros(comptime!(value_tiles * OWN));
         let mut carries = Carries::<Const<1>>::new(comptime!(value_tiles * OWN), long);
         for first in range_stepped(sizes.first_by(key_head, top, KEYS), seen, KEYS) {

@@ -226,14 +226,9 @@ impl Listed for GroupNorm {
     }
 
     fn long_cases() -> Vec<Case> {
-        let steps = |shape: [usize; 4]| {
-            let values =
-                (0..shape.iter().product()).map(|at: usize| if at.is_multiple_of(2) { 0.7 } else { 0.1 });
-            let mut case = case(DType::F32, &shape, 1);
-            case.inputs[0].fill = Fill::Values(values.collect());
-            case
-        };
-        vec![steps([1, 2, 700, 700]), steps([4, 3, 256, 256])]
+        [[1, 2, 700, 700], [4, 3, 256, 256]]
+            .map(|shape| case(DType::F32, &shape, 1).alternating(&["x"]))
+            .into()
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

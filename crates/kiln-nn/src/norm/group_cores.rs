@@ -119,8 +119,8 @@ impl Groups {
         moments: &Moments,
         center: f32,
     ) -> (f32, f32) {
-        let mut sums = Sum::<N>::new(true);
-        let mut squares = Sum::<N>::new(true);
+        let mut sums = Sum::<f32, N>::new(true);
+        let mut squares = Sum::<f32, N>::new(true);
         for row in first..first + self.each {
             let from = x.start(row);
             for col in range_stepped(0, x.len, N::value()) {
@@ -149,7 +149,7 @@ impl Groups {
 }
 
 #[cube]
-fn total<N: Size>(sum: &Sum<N>) -> f32 {
+fn total<N: Size>(sum: &Sum<f32, N>) -> f32 {
     fold_lanes::<f32, N>(sum.value(), Fold::Sum)
 }
 
@@ -194,12 +194,12 @@ fn backward_kernel<E: Numeric, N: Size>(
     for group in own.start..own.end {
         let first = group * groups.each;
         let moments = groups.moments::<E, N>(x, first);
-        let mut all_products = Sum::<Const<1>>::new(true);
-        let mut all_sums = Sum::<Const<1>>::new(true);
+        let mut all_products = Sum::<f32, Const<1>>::new(true);
+        let mut all_sums = Sum::<f32, Const<1>>::new(true);
         for row in first..first + groups.each {
             let (from, given) = (x.start(row), grad.start(row));
-            let mut products = Sum::<N>::new(true);
-            let mut sums = Sum::<N>::new(true);
+            let mut products = Sum::<f32, N>::new(true);
+            let mut sums = Sum::<f32, N>::new(true);
             for col in range_stepped(0, x.len, N::value()) {
                 let grads = grad.load::<N>(given, col);
                 products.add_product(grads, moments.normalize::<N>(x.load::<N>(from, col)));

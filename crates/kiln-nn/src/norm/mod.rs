@@ -195,8 +195,7 @@ impl<const CENTERED: bool> Listed for Norm<CENTERED> {
     }
 
     fn long_cases() -> Vec<Case> {
-        let steps = Fill::Values((0..1 << 20).map(|at| if at % 2 == 0 { 0.7 } else { 0.1 }).collect());
-        vec![Case::new().filled("x", DType::F32, [1, 1 << 20], steps).attr("eps", 1e-5)]
+        vec![Case::new().random("x", DType::F32, [1, 1 << 20]).alternating(&["x"]).attr("eps", 1e-5)]
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {

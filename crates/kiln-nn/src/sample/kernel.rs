@@ -34,7 +34,7 @@ impl Row {
         weighed: bool,
     ) -> f32 {
         let cols = team::columns::<N>(high, self.team);
-        let mut sum = Sum::<N>::new(true);
+        let mut sum = Sum::<f32, N>::new(true);
         for col in range_stepped(low / N::value() * N::value() + cols.start, high, cols.step) {
             let values = logits.load_or::<f32, N>(self.start, col, minus_infinity());
             let mut weights = Vector::<f32, N>::new(1.0f32);

@@ -5,13 +5,13 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{View, settled};
-use kiln_tile::spread::{CUBE_UNITS, Spread, share};
+use kiln_tile::{
+    spread::{CUBE_UNITS, Spread, share},
+    sum::Sum,
+};
 
 use super::operands::Factors;
-use crate::{
-    blocked::BlockedSum,
-    places::{Places, TILE, Tile},
-};
+use crate::places::{Places, TILE, Tile};
 
 /// The terms that each unit of a cube adds up ahead, so that a long row takes few steps.
 const CHUNK: usize = TILE / CUBE_UNITS;
@@ -182,12 +182,13 @@ pub(super) fn mend_kernel<T: Numeric, O: Numeric, N: Size>(
         let row = places.top(tile);
         if row < places.top(tile + 1) {
             let head = edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile)), col, zero);
-            let mut sum = BlockedSum::<T, N>::of(head);
+            let mut sum = Sum::<T, N>::new(true);
+            sum.add(head);
             while tile > 0 && places.top(tile) == row {
                 tile -= 1;
-                sum.push(edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile) + 1), col, zero));
+                sum.add(edges.load_or::<T, N>(edges.start(2 * (matrix * tiles + tile) + 1), col, zero));
             }
-            out.store::<T, N>(out.start(matrix) + row * out.pitch, col, sum.total());
+            out.store::<T, N>(out.start(matrix) + row * out.pitch, col, sum.value());
         }
     }
 }

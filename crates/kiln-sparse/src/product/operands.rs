@@ -6,8 +6,8 @@ use kiln_tile::cpu::{Cache, prefetch};
 
 use super::{Problem, Spmm};
 use crate::{
-    blocked::RUN,
     dense::batched,
+    pattern::RUN,
     places::{Places, listed},
 };
 

@@ -1,15 +1,11 @@
 //! The kernel of a triangular solve. A unit substitutes a row's first run in registers. Only a longer row goes on to
-//! a [blocked sum](crate::blocked).
+//! a compensated [`Sum`] of its runs.
 
 use cubecl::prelude::*;
 use kiln_launch::{IndexFault, View};
-use kiln_tile::spread::Span;
+use kiln_tile::{spread::Span, sum::Sum};
 
-use crate::{
-    blocked::{BlockedSum, RUN},
-    levels::Schedule,
-    places::Places,
-};
+use crate::{levels::Schedule, pattern::RUN, places::Places};
 
 /// One unknown, and where the values and `x` start.
 #[derive(CubeType)]
@@ -78,16 +74,18 @@ pub(super) fn solve_kernel<E: Numeric, T: Numeric>(
                 let mut rest = head.rest;
                 let mut pivot = head.pivot;
                 if run_end < last {
-                    let mut rests = BlockedSum::<T, Const<1>>::of(Vector::new(rest));
-                    let mut pivots = BlockedSum::<T, Const<1>>::of(Vector::new(pivot));
+                    let mut rests = Sum::<T, Const<1>>::new(true);
+                    let mut pivots = Sum::<T, Const<1>>::new(true);
+                    rests.add(Vector::new(rest));
+                    pivots.add(Vector::new(pivot));
                     for start in range_stepped(run_end, last, RUN) {
                         let run = Span { start, end: min(start + RUN, last), step: 1usize };
                         let part = substitute::<E, T>(places, schedule, values, &*x, &unknown, run, zero);
-                        rests.push(Vector::new(part.rest));
-                        pivots.push(Vector::new(part.pivot));
+                        rests.add(Vector::new(part.rest));
+                        pivots.add(Vector::new(part.pivot));
                     }
-                    rest = rests.total().extract(0usize);
-                    pivot = pivots.total().extract(0usize);
+                    rest = rests.value().extract(0usize);
+                    pivot = pivots.value().extract(0usize);
                 }
                 if comptime!(!unit_diagonal) {
                     if pivot == zero {

@@ -135,7 +135,7 @@ fn long_rows_keep_the_stated_accuracy() {
 }
 
 #[test]
-fn an_average_pool_of_equal_whole_numbers_is_exact_and_never_overflows() {
+fn an_average_pool_of_equal_whole_numbers_is_exact_and_neither_overflows_nor_underflows() {
     for s in SESSIONS.iter() {
         let pooled = |value, side| {
             read(s.run(&Pool::new(Pooling::Mean, &filled(s, value, &[1, 2, side, side]), [side; 2])))
@@ -143,6 +143,7 @@ fn an_average_pool_of_equal_whole_numbers_is_exact_and_never_overflows() {
         for side in [3, 7, 10] {
             assert_eq!([pooled(1.0, side), pooled(255.0, side)], [[1.0; 2], [255.0; 2]], "{}", s.backend());
             assert_near(s, &pooled(f32::MAX, side), f32::MAX.into());
+            assert_near(s, &pooled(2e-38, side), 2e-38f32.into());
         }
     }
 }
