@@ -8,8 +8,8 @@ use std::f32::consts::LN_2;
 use cubecl::prelude::*;
 
 use super::{
-    INFINITY, LN_2_HEAD, LN_2_TAIL, NAN, SIGN, flip_sign, from_bits, head, ldexp, logarithm::frexp, nearest,
-    polynomial, reciprocals, saturate,
+    INFINITY, LN_2_HEAD, LN_2_TAIL, NAN, SIGN, coefficients, flip_sign, from_bits, head, ldexp,
+    logarithm::frexp, nearest, polynomial, reciprocals, saturate,
 };
 use crate::order::is_nan;
 
@@ -18,6 +18,10 @@ const SCALE: f64 = 2.0 * std::f64::consts::LOG2_E;
 const SCALE_HEAD: f32 = 2955.0 / 1024.0;
 const SCALE_TAIL: f32 = (SCALE - SCALE_HEAD as f64) as f32;
 
+/// A third, and what its rounding leaves.
+const THIRD: f32 = 1.0 / 3.0;
+const THIRD_TAIL: f32 = (1.0 / 3.0 - THIRD as f64) as f32;
+
 /// `log2(x)` of a positive finite `x`, as a head and a tail.
 #[cube]
 fn log2<N: Size>(x: Vector<f32, N>) -> (Vector<f32, N>, Vector<f32, N>) {
@@ -25,14 +29,16 @@ fn log2<N: Size>(x: Vector<f32, N>) -> (Vector<f32, N>, Vector<f32, N>) {
     let (excess, sum) = (mantissa - Vector::new(1.0f32), mantissa + Vector::new(1.0f32));
     // `excess / (2 + excess)`, with the remainder of the division from exact products.
     let (ratio, top) = (head::<N>(excess / sum), head::<N>(excess));
-    let ratio_tail = (excess - (ratio + ratio) - ratio * top - ratio * (excess - top)) / sum;
-    let whole = ratio + ratio_tail;
-    let square = fma(ratio_tail, ratio + whole, ratio * ratio);
-    let terms = comptime!(reciprocals(&[3.0, 5.0, 7.0, 9.0, 11.0, 13.0]));
-    let tail = fma(whole * square, polynomial::<N>(square, terms), ratio_tail);
-    let atanh = head::<N>(ratio + tail);
-    let low =
-        fma(atanh, Vector::new(SCALE_TAIL), (ratio - atanh + tail) * Vector::new(comptime!(SCALE as f32)));
+    let remainder = excess - (ratio + ratio) - ratio * top - ratio * (excess - top);
+    // The series is of `ratio` alone, whose square is exact: `atanh(a) - atanh(b) = atanh((a - b) / (1 - a b))`.
+    let (square, correction) = (ratio * ratio, remainder / (sum - ratio * excess));
+    let cube = square * ratio;
+    let terms =
+        comptime!(coefficients([THIRD_TAIL, 1.0 / 5.0, 1.0 / 7.0, 1.0 / 9.0, 1.0 / 11.0, 1.0 / 13.0]));
+    let (second, rest) = (cube * Vector::new(THIRD), fma(cube, polynomial::<N>(square, terms), correction));
+    let atanh = head::<N>(ratio + second + rest);
+    let tail = ratio - atanh + second + rest;
+    let low = fma(atanh, Vector::new(SCALE_TAIL), tail * Vector::new(comptime!(SCALE as f32)));
     let high = atanh * Vector::new(SCALE_HEAD);
     let result = head::<N>(exponent + high);
     (result, exponent - result + high + low)
