@@ -40,9 +40,17 @@ impl Class {
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";
         match self {
-            Self::Llama | Self::CodeLlama => {
-                &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")]
-            }
+            Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            Self::CodeLlama => &[
+                ("bos_token", "<s>"),
+                ("eos_token", "</s>"),
+                ("unk_token", "<unk>"),
+                ("prefix_token", "▁<PRE>"),
+                ("middle_token", "▁<MID>"),
+                ("suffix_token", "▁<SUF>"),
+                ("eot_token", "▁<EOT>"),
+                ("fill_token", "<FILL_ME>"),
+            ],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
             Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Generic => &[],

@@ -13,9 +13,21 @@ use crate::config::Fields;
 
 pub(super) const FILE: &str = "tokenizer_config.json";
 
-/// The special tokens that every tokenizer may have, in the order in which new ones get their ids.
-const STANDARD: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+/// The special tokens that every tokenizer may have, and Code Llama's, in the order in which new ones get their ids.
+const STANDARD: [&str; 12] = [
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "sep_token",
+    "pad_token",
+    "cls_token",
+    "mask_token",
+    "prefix_token",
+    "middle_token",
+    "suffix_token",
+    "eot_token",
+    "fill_token",
+];
 
 /// A tokenizer's settings, under transformers' names.
 pub(super) struct Settings {

@@ -101,6 +101,12 @@ fn tokens_that_tokenizer_json_lacks_are_matched_whole() {
 }
 
 #[test]
+fn code_llamas_class_brings_its_infilling_tokens() {
+    let tiny = model(json!({ "tokenizer_config.json": { "tokenizer_class": "CodeLlamaTokenizer" } }));
+    assert_eq!(read(&tiny).encode("a▁<PRE>▁<EOT>").unwrap(), [5, 6, 9]);
+}
+
+#[test]
 fn the_settings_overrule_how_a_special_token_is_matched() {
     let encode =
         |settings| read(&model(json!({ "tokenizer_config.json": settings }))).encode("<s>  a").unwrap();
