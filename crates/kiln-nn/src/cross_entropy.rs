@@ -290,6 +290,8 @@ impl Listed for CrossEntropy {
             case(dtype, &[2, 3], 5003, DType::I64).attr("label_smoothing", 0.1),
             case(dtype, &[40], 5, DType::I32).attr("ignore_index", 2),
             case(dtype, &[], 64, DType::I32),
+            // No random case has it: for nearly equal logits the gradient is then all cancellation.
+            case(dtype, &[], 64, DType::I32).attr("label_smoothing", 1.0),
             Case::new()
                 .values("logits", DType::F32, [3], &[0.0, -3e38, -3e38])
                 .values("target", DType::I32, [], &[0.0])
@@ -311,7 +313,7 @@ impl Listed for CrossEntropy {
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         case(dtype, &[draw.size(1..=9)], draw.width(), DType::I32)
-            .attr("label_smoothing", draw.pick(&[0.0, 0.3, 1.0]))
+            .attr("label_smoothing", draw.pick(&[0.0, 0.3, 0.9]))
     }
 
     fn benchmarks(_: &Device) -> Vec<Case> {

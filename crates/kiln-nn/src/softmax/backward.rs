@@ -7,6 +7,7 @@ use kiln_launch::{
 };
 use kiln_tile::{
     math::{Fold, minus_infinity},
+    order::is_finite,
     row::{Passes, Row},
     team,
 };
@@ -87,9 +88,13 @@ impl Listed for SoftmaxBackward {
 
     fn cases(dtype: DType) -> Vec<Case> {
         let hidden = Case::new().values("x", dtype, [3], &[1.0, f64::NEG_INFINITY, 2.0]).attr("dim", 0);
+        let far: Vec<_> = (0..3500).map(|at| 4096.0 + f64::from(at % 11) / 8.0).collect();
+        let offset = |shape: [usize; 2]| case(DType::F32, &shape, 1).values("grad", DType::F32, shape, &far);
         [case(dtype, &[7, 5003], 1), logged(case(dtype, &[7, 301], 1)), hidden]
             .map(|case| case.another("grad"))
-            .into()
+            .into_iter()
+            .chain([[700, 5], [1, 3500]].map(offset).into_iter().filter(|_| dtype == DType::F32))
+            .collect()
     }
 
     fn long_cases() -> Vec<Case> {
@@ -106,7 +111,10 @@ impl Listed for SoftmaxBackward {
 }
 
 /// A team takes a row, and passes over it for the peak, for the two sums, and for the result. As in the forward
-/// pass, a core parks the exponentials in an `f32` result.
+/// pass, the exponentials replace a row that is held, and a core parks them in an `f32` result.
+///
+/// A softmax's gradient is centred on the weighted mean of `grad`. In `f32` one more pass corrects that mean's rounding,
+/// which shows where `grad` is far from zero or one weight dominates.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn softmax_backward_kernel<E: Numeric, N: Size>(
     x: &View<E>,
@@ -118,54 +126,78 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
     #[define(E)] elem: ElemType,
 ) {
     let held = comptime!(passes.held.is_some());
-    let park = comptime!(passes.team == team::Team::Core && elem == ElemType::Float(FloatKind::F32));
+    let is_f32 = comptime!(elem == ElemType::Float(FloatKind::F32));
+    let park = comptime!(passes.team == team::Team::Core && is_f32);
     let rows = team::rows(count, comptime!(passes.team));
     for number in range_stepped(rows.start, rows.end, rows.step) {
-        let (row, grads) = (
-            Row::<N>::new::<E>(x, number, minus_infinity(), passes),
-            Row::<N>::new::<E>(grad, number, 0.0f32, passes),
-        );
+        let mut row = Row::<N>::new::<E>(x, number, minus_infinity(), passes);
+        let grads = Row::<N>::new::<E>(grad, number, 0.0f32, passes);
         let (peak, to) = (peak_of::<E, N>(&row, x, held), out.start(number));
-        // The peak's terms are kept apart, since beside them the others would round away.
-        let mut peak_totals = Vector::<f32, N>::new(0.0f32);
-        let mut peak_sums = Vector::<f32, N>::new(0.0f32);
+        let mut peaks = Vector::<f32, N>::new(0.0f32);
         let mut totals = row.sum();
         let mut sums = row.sum();
         #[unroll(held)]
         for index in 0..row.count() {
             let (weights, given) = (row.weights::<E>(x, index, peak), grads.get::<E>(grad, index));
-            let at_peak = weights.floor();
-            peak_totals += at_peak;
-            totals.add(weights - at_peak);
-            if comptime!(park) {
+            if comptime!(held) {
+                row.set(index, weights);
+            } else if comptime!(park) {
                 out.store::<f32, N>(to, row.col(index), weights);
             }
             if comptime!(logs) {
+                // The peak's weight is kept apart, since beside it the others would round away.
+                peaks += weights.floor();
+                totals.add(weights - weights.floor());
                 sums.add(given);
             } else {
-                // Where many tie for the peak, only a lane's first goes apart, so that this sum stays short.
-                let apart = select_many(peak_totals.equal(&at_peak), at_peak, Vector::new(0.0f32));
-                peak_sums = fma(given, apart, peak_sums);
-                sums.add_product(given, weights - apart);
+                totals.add(weights);
+                sums.add_product(given, weights);
             }
         }
-        let (scale, sum) = (
-            Vector::new(1.0f32 / row.reduce(peak_totals + totals.value(), Fold::Sum)),
-            Vector::new(row.reduce(peak_sums + sums.value(), Fold::Sum)),
-        );
+        let scale = Vector::new(1.0f32 / row.reduce(peaks + totals.value(), Fold::Sum));
+        let sum = Vector::new(row.total(&sums));
+        let mean = sum * scale;
+        let mut correction = Vector::<f32, N>::new(0.0f32);
+        if comptime!(is_f32 && !logs) {
+            let mut distances = row.sum();
+            #[unroll(held)]
+            for index in 0..row.count() {
+                let weights = kept_weights::<E, N>(&row, x, &*out, to, index, peak, held, park);
+                distances.add_product(weights, grads.get::<E>(grad, index) - mean);
+            }
+            let offset = Vector::new(row.total(&distances)) * scale;
+            correction = select_many(is_finite::<f32, N>(offset), offset, correction);
+        }
         #[unroll(held)]
         for index in 0..row.count() {
-            let raw = if comptime!(park) {
-                out.load::<N>(to, row.col(index))
-            } else {
-                row.weights::<E>(x, index, peak)
-            };
-            let (weights, given) = (raw * scale, grads.get::<E>(grad, index));
+            let weights = kept_weights::<E, N>(&row, x, &*out, to, index, peak, held, park) * scale;
+            let given = grads.get::<E>(grad, index);
             let results =
-                if comptime!(logs) { given - weights * sum } else { weights * (given - sum * scale) };
+                if comptime!(logs) { given - weights * sum } else { weights * (given - mean - correction) };
             if row.has(index) {
                 out.store::<f32, N>(to, row.col(index), results);
             }
         }
+    }
+}
+
+/// The exponentials of vector number `index`, from where the first pass has left them, or else computed again.
+#[cube]
+fn kept_weights<E: Numeric, N: Size>(
+    row: &Row<N>,
+    x: &View<E>,
+    out: &View<E>,
+    to: usize,
+    index: usize,
+    peak: Vector<f32, N>,
+    #[comptime] held: bool,
+    #[comptime] park: bool,
+) -> Vector<f32, N> {
+    if comptime!(held) {
+        row.get::<E>(x, index)
+    } else if comptime!(park) {
+        out.load_or::<f32, N>(to, row.col(index), 0.0f32)
+    } else {
+        row.weights::<E>(x, index, peak)
     }
 }
