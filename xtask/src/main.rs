@@ -153,6 +153,8 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     let cache = std::env::current_exe()?.with_file_name("test-tuning");
     let _ = std::fs::remove_dir_all(&cache);
     command.env("KILN_CACHE_DIR", cache).env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
+    // CubeCL's compiler captures a backtrace for errors that it handles. Panics keep theirs.
+    command.env("RUST_LIB_BACKTRACE", "0");
     if thorough {
         let longer = [("KILN_TEST_CASES", "48"), ("KILN_TEST_CLASSES", "5"), ("KILN_TEST_SWEEP", "26")];
         command.envs(longer.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
