@@ -3,6 +3,7 @@
 pub mod case_file;
 pub mod charts;
 pub mod devices;
+mod encoder;
 pub mod lint_cuda;
 pub mod model;
 pub mod multi;
@@ -16,6 +17,7 @@ mod resnet;
 pub mod run;
 pub mod self_test;
 mod sparse;
+pub mod startup;
 mod timing;
 pub mod tune;
 pub mod tuning;

@@ -20,16 +20,19 @@ use tempfile::TempDir;
 use crate::{case_file, timing::Contestant};
 
 /// The peers' names, and their scripts.
-const PEERS: [(&str, &str); 6] = [
+const PEERS: [(&str, &str); 8] = [
     ("faer", include_str!("../peers/peer_faer.py")),
+    ("onnxruntime", include_str!("../peers/peer_onnxruntime.py")),
     ("openblas", include_str!("../peers/peer_openblas.py")),
+    ("openvino", include_str!("../peers/peer_openvino.py")),
     ("pytorch", include_str!("../peers/peer_pytorch.py")),
     ("scipy", include_str!("../peers/peer_scipy.py")),
     ("transformers", include_str!("../peers/peer_transformers.py")),
     ("llama.cpp", include_str!("../peers/peer_llama_cpp.py")),
 ];
 /// The modules that they import.
-const MODULES: [(&str, &str); 4] = [
+const MODULES: [(&str, &str); 5] = [
+    ("graph_runtime.py", include_str!("../peers/graph_runtime.py")),
     ("serve.py", include_str!("../peers/serve.py")),
     ("torch_matrices.py", include_str!("../peers/torch_matrices.py")),
     ("torch_operators.py", include_str!("../peers/torch_operators.py")),
@@ -96,6 +99,24 @@ impl Peers {
         { answers }.find_map(Result::transpose).transpose()
     }
 
+    /// The answer of each peer that has one.
+    pub fn ask_all<T: DeserializeOwned>(
+        &self,
+        question: &str,
+        attrs: Value,
+    ) -> Result<Vec<(&'static str, T)>> {
+        let ask = |peer: &Peer| peer.ask::<Option<T>>(json!({ "question": question, "attrs": attrs }));
+        self.peers
+            .iter()
+            .filter_map(|peer| Some(ask(peer).transpose()?.map(|answer| (peer.name, answer))))
+            .collect()
+    }
+
+    /// Whether none runs.
+    pub fn is_empty(&self) -> bool {
+        self.peers.is_empty()
+    }
+
     /// Hands `task` to every peer, and gives those that can do it.
     pub fn enter(&self, task: &Task) -> Result<Vec<Entrant<'_>>> {
         let Some(folder) = &self.folder else { return Ok(Vec::new()) };
@@ -137,6 +158,7 @@ impl Peer {
         // Like kiln, the peers reuse their memory, and have it in huge pages.
         command.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 40).to_string());
         command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+        command.env("ORT_DISABLE_TELEMETRY", "1");
         // It may point at lavapipe's libraries, but on a GPU machine it may be how the driver is found.
         if device == "cpu" {
             command.env_remove("LD_LIBRARY_PATH");

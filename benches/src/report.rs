@@ -57,6 +57,9 @@ pub struct Row {
     /// The iterations of kiln and of its peer, in a solver's rows.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub iterations: BTreeMap<&'static str, usize>,
+    /// What else was counted, in the rows on starting up.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub counts: BTreeMap<&'static str, u64>,
     /// Each peer's median time.
     pub peers: BTreeMap<&'static str, f64>,
 }
@@ -71,8 +74,20 @@ impl Row {
         timing: Timing,
     ) -> Self {
         let (backend, Timing { median: seconds, spread }) = (session.backend(), timing);
-        let (iterations, peers) = Default::default();
-        Self { label, backend, variant, seconds, spread, flops, bytes, tokens: None, iterations, peers }
+        let (iterations, counts, peers) = Default::default();
+        Self {
+            label,
+            backend,
+            variant,
+            seconds,
+            spread,
+            flops,
+            bytes,
+            tokens: None,
+            iterations,
+            counts,
+            peers,
+        }
     }
 
     /// Times `ours` in turns with `peers`.
@@ -110,7 +125,9 @@ impl Row {
             self.peers.iter().map(|(name, seconds)| format!("{:.2}x {name}", seconds / self.seconds));
         let iterations =
             self.iterations.iter().map(|(name, count)| format!("{name} takes {count} iterations"));
-        let rest = tokens.into_iter().chain(ratios).chain(iterations).collect::<Vec<_>>().join(", ");
+        let counts = self.counts.iter().map(|(name, count)| format!("{count} {name}"));
+        let rest =
+            tokens.into_iter().chain(ratios).chain(iterations).chain(counts).collect::<Vec<_>>().join(", ");
         let cells =
             [self.variant.to_string(), time, format!("{:.1}%", self.spread * 100.0), rate, share, rest];
         columns(&self.label.to_string(), cells.each_ref().map(String::as_str))

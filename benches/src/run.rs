@@ -11,6 +11,7 @@ use kiln::{
 
 use crate::{
     charts,
+    encoder::Load,
     model::{Subject, Trial},
     multi::Job,
     operators,
@@ -20,7 +21,7 @@ use crate::{
     report::{self, Label, Row},
     resnet,
     sparse::{self, Kind, Work},
-    tuning,
+    startup, tuning,
 };
 
 /// The time that each limit of the roofline is measured for.
@@ -36,7 +37,7 @@ pub struct Options {
     /// Only the rows whose operator, problem and type hold every word of this; commas part alternatives
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
-    /// Also time OpenBLAS, faer, PyTorch, SciPy and llama.cpp, in turns with kiln
+    /// Also time OpenBLAS, faer, PyTorch, SciPy, llama.cpp, ONNX Runtime and OpenVINO, in turns with kiln
     #[arg(long)]
     peers: bool,
     /// Also time this one peer; `pytorch` runs on the GPU if the backend is cuda
@@ -84,8 +85,13 @@ pub fn run(options: &Options) -> Result<()> {
     let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
     let jobs: Vec<_> = Job::all().filter(|job| wanted(job.label())).collect();
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
+    let loads: Vec<_> = Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
+    let starts: Vec<_> =
+        startup::Work::ALL.into_iter().filter(|work| wanted(work.label(&options.model))).collect();
     ensure!(
         cases.len()
+            + loads.len()
+            + starts.len()
             + works.len()
             + batches.len()
             + overheads.len()
@@ -144,6 +150,14 @@ pub fn run(options: &Options) -> Result<()> {
     }
     for batch in batches {
         record(resnet::measure(&session, batch, &peers).with_context(|| resnet::label(batch))?)?;
+    }
+    for load in loads {
+        record(load.measure(&session, &peers).with_context(|| load.label())?)?;
+    }
+    for work in starts {
+        let measured =
+            work.measure(&session, &options.model, &peers).with_context(|| work.label(&options.model))?;
+        measured.into_iter().try_for_each(&mut record)?;
     }
     for trials in trials.chunk_by(|a, b| a.quantize == b.quantize) {
         let subject = Subject::load(&session, &options.model, trials[0].quantize)?;

@@ -9,6 +9,7 @@ mod llvm;
 mod mpi;
 mod pack;
 mod peers;
+mod python;
 mod scaffold;
 mod system;
 
@@ -25,6 +26,7 @@ Usage: cargo xtask TASK [OPTIONS]
 
   generate       Run a language model on kiln's kernels
   classify       Say what an IMAGE shows, with a ResNet on kiln's kernels
+  embed          Turn each TEXT into a vector, with a BERT encoder on kiln's kernels
   solve          Solve a sparse system: a Matrix Market FILE, or a 3-D Poisson problem
   train          Train a small transformer in Burn, with its operators and with kiln's
   test           Run the tests; other options than these two go to `cargo test`
@@ -35,7 +37,7 @@ Usage: cargo xtask TASK [OPTIONS]
   tune           Fill the tuning cache ahead of time
   replay         Run case files through kiln
   new-op         Start a crate for an operator NAME, in examples/ or with --in FOLDER
-  lint           Check formatting, clippy, the documentation, and each backend feature alone
+  lint           Check formatting, clippy, the documentation, each backend feature alone, and the Python
   lint-cuda      Compile every CUDA plan with no GPU, and check the machine code
   check-install  Build and run new projects that take kiln from git and from its archives
   pack           Make an archive that tests and times kiln on a GPU machine; --out FILE
@@ -52,15 +54,17 @@ fn main() -> ExitCode {
     let outcome = match task.to_str() {
         Some("generate") => program("kiln-llama", &options),
         Some("classify") => program("kiln-resnet", &options),
+        Some("embed") => program("kiln-encoder", &options),
         Some("solve") => program("kiln-solve", &options),
         Some("train") => program("kiln-train", &options),
         Some("check-install") => install::check(&options).map(|()| ExitCode::SUCCESS),
         Some("bench") => program("kiln-bench", &options),
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
-        Some("lint") => {
-            llvm::ensure().and_then(|()| cargo::lint(mpi_if_possible()?)).map(|()| ExitCode::SUCCESS)
-        }
+        Some("lint") => llvm::ensure()
+            .and_then(|()| cargo::lint(mpi_if_possible()?))
+            .and_then(|()| python::lint())
+            .map(|()| ExitCode::SUCCESS),
         Some("lint-cuda" | "devices" | "tune") => {
             program("kiln-probe", &[std::slice::from_ref(&task), &options].concat())
         }

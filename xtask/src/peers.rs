@@ -15,7 +15,8 @@ use crate::{
 /// The variable that tells the benchmark which Python has the peers.
 pub const PYTHON_VARIABLE: &str = "KILN_PEERS_PYTHON";
 
-const PACKAGES: [&str; 5] = ["gguf", "safetensors", "scipy", "threadpoolctl", "transformers"];
+const PACKAGES: [&str; 7] =
+    ["gguf", "onnx", "onnxruntime", "safetensors", "scipy", "threadpoolctl", "transformers"];
 
 /// Installs the peers if they are missing, and gives their Python.
 pub fn ensure() -> Result<PathBuf> {
@@ -53,6 +54,8 @@ fn ensure_python(prefix: &Path) -> Result<PathBuf> {
     // PyPI's numpy carries OpenBLAS; the one that came with PyTorch uses MKL.
     pip(&["--force-reinstall", "--no-deps", "numpy"])?;
     pip(&PACKAGES)?;
+    // Its one further dependency only sends reports of its use.
+    pip(&["--no-deps", "openvino"])?;
     // The benchmark calls its C interface, which changes often.
     pip(&["--no-cache-dir", "--no-binary", "llama-cpp-python", "llama-cpp-python==0.3.38"])?;
     at(&done, fs::write(&done, PACKAGES.join(" ")))?;

@@ -13,6 +13,7 @@ fn main() -> ExitCode {
     kiln_bench::exit_code(
         kiln_bench::tuning::serve()
             .or_else(kiln_bench::multi::serve)
+            .or_else(kiln_bench::startup::serve)
             .unwrap_or_else(|| run(&Options::parse())),
     )
 }

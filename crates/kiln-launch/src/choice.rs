@@ -86,6 +86,16 @@ impl Contest<'_> {
         self.entrants.slack(variant, largest)
     }
 
+    /// Starts to compile the kernels of `variants` in the background, if they are for the CPU. A failure shows when
+    /// one is rehearsed.
+    pub fn preload(&self, variants: &[&str]) {
+        let jobs = variants
+            .iter()
+            .filter_map(|variant| catch_panic(|| self.entrants.job(variant)).ok()?.ok())
+            .collect();
+        let _ = self.context.queue().load(self.op, jobs);
+    }
+
     /// Runs `variant` a number of times on `stand_ins`, which replace the buffer of each input and
     /// result, and gives the time that took. Lent values and frozen tensors are read where they are. Events and
     /// observers do not see it, and a panic is an error.
@@ -107,10 +117,10 @@ impl Contest<'_> {
             check.argument(job.effect.outputs.len() == self.outs.0.len(), || {
                 "running it would change a lent value".into()
             })?;
-            Ok(job.on(&swaps))
+            Ok(job)
         };
         let jobs = (0..launches).map(job).collect::<Result<_>>()?;
-        self.context.queue().rehearse(self.op, jobs)
+        self.context.queue().rehearse(self.op, jobs, &swaps)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The launch context: a device, its queue, and the checks that every operator shares.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use cubecl::client::Client;
 
@@ -161,7 +161,7 @@ impl Context {
         self.queue().push(job)
     }
 
-    pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {
+    pub(crate) fn queue(&self) -> Queue<'_> {
         self.0.queue()
     }
 

@@ -1,9 +1,6 @@
 //! A tensor's own memory, for a library that works on the host.
 
-use std::{
-    ops::{Deref, DerefMut},
-    sync::MutexGuard,
-};
+use std::ops::{Deref, DerefMut};
 
 use crate::{Check, Result, Tensor, queue::Queue};
 
@@ -12,7 +9,7 @@ use crate::{Check, Result, Tensor, queue::Queue};
 #[doc(hidden)]
 pub struct HostBytes<'a> {
     bytes: &'a mut [u8],
-    _queue: MutexGuard<'a, Queue>,
+    _queue: Queue<'a>,
 }
 
 impl<'a> HostBytes<'a> {

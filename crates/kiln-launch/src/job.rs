@@ -6,6 +6,7 @@ use cubecl::client::Client;
 
 use crate::{
     Tensor,
+    cores::Program,
     faults::Watch,
     meter::Note,
     packed::{Launches, pack, with_stand_ins},
@@ -67,6 +68,24 @@ pub(crate) struct Job {
 pub(crate) enum Kernels {
     Fresh(Vec<Kernel>),
     Packed(Arc<Launches>),
+    /// Packed for the CPU, with their code loaded or on its way.
+    Loading(Loading),
+    /// They cannot be packed, for this reason.
+    Broken(String),
+}
+
+pub(crate) struct Loading {
+    pub launches: Arc<Launches>,
+    /// That of each launch.
+    pub programs: Vec<Arc<Program>>,
+}
+
+impl Kernels {
+    /// The first of their programs that is still on its way.
+    pub fn unloaded(&self) -> Option<&Arc<Program>> {
+        let Self::Loading(loading) = self else { return None };
+        loading.programs.iter().find(|program| !program.is_ready())
+    }
 }
 
 /// Buffers, each with the one that replaces it.
@@ -97,15 +116,15 @@ impl Job {
 
     /// The job that runs `launches` on the buffers of `effect`.
     pub fn packed(effect: Effect, launches: &Arc<Launches>) -> Self {
-        let watches = launches.meanings.iter().map(|&meaning| Watch::of_packed(meaning)).collect();
-        Self { effect, watches, kernels: Kernels::Packed(launches.clone()) }
+        Self { effect, watches: launches.watches(), kernels: Kernels::Packed(launches.clone()) }
     }
 
     /// Its launches, packed.
     pub fn pack(self, client: &Client) -> Option<(Effect, Arc<Launches>)> {
         let packed = match self.kernels {
-            Kernels::Fresh(kernels) => pack(client, &self.effect, self.watches, kernels)?,
-            Kernels::Packed(packed) => packed,
+            Kernels::Fresh(kernels) => pack(client, &self.effect, self.watches, kernels).ok()?,
+            Kernels::Packed(launches) | Kernels::Loading(Loading { launches, .. }) => launches,
+            Kernels::Broken(_) => return None,
         };
         Some((self.effect, packed))
     }

@@ -5,6 +5,8 @@
 //! reach tensors through [`View`]s.
 
 mod args;
+#[doc(hidden)]
+pub mod cache_folder;
 mod call;
 mod case;
 mod check;
@@ -18,10 +20,13 @@ mod dtype;
 mod error;
 mod event;
 mod faults;
+#[doc(hidden)]
+pub mod fingerprint;
 mod gpu;
 mod handle;
 mod host;
 mod job;
+pub mod kernel_cache;
 mod lanes;
 mod launch;
 mod layout;
@@ -38,6 +43,7 @@ mod runner;
 mod scratch;
 mod shared;
 mod sizes;
+mod step;
 mod steps;
 mod storage;
 mod stream;

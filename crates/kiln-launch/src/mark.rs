@@ -41,7 +41,7 @@ impl Mark {
     /// the last mark.
     pub fn wait(&self, context: &Context) -> Result<Instant> {
         if self.passed().is_none() {
-            context.queue().flush("event")?;
+            context.queue().reach(self)?;
         }
         let passed = self.passed().take();
         let Passed { summary, time, fence } = passed.ok_or_else(|| failed("event", "its batch was lost"))?;

@@ -57,7 +57,7 @@ pub struct Ran {
     /// How many of them had to be compiled.
     pub compiles: usize,
     /// When it began and how long it took, on the device if it was timed. If it compiled, this is always
-    /// there, and is the time that the host took.
+    /// there, and is the time of that.
     pub span: Option<(Instant, Duration)>,
 }
 
@@ -75,13 +75,15 @@ pub(crate) struct Note {
 pub(crate) struct Launched {
     pub kernels: usize,
     pub compiles: usize,
+    /// When the first compile began and how long all took, if they ran on other threads.
+    pub compiling: Option<(Instant, Duration)>,
 }
 
 thread_local! {
     static BUILT: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Notes that a kernel's arguments are being declared, which CubeCL does only to compile it.
+/// Notes that a kernel's arguments are being declared, which a GPU's thread does only to compile it.
 pub(crate) fn note_compile() {
     BUILT.set(true);
 }
@@ -94,6 +96,16 @@ impl Launched {
         self.kernels += 1;
         self.compiles += usize::from(BUILT.get());
         outcome
+    }
+
+    /// Counts a kernel that ran on the CPU, with its compile if it had one.
+    #[cfg(feature = "cpu")]
+    pub fn add(&mut self, compile: Option<(Instant, Duration)>) {
+        self.kernels += 1;
+        if let Some((start, time)) = compile {
+            self.compiles += 1;
+            self.compiling.get_or_insert((start, Duration::ZERO)).1 += time;
+        }
     }
 }
 
@@ -121,12 +133,13 @@ impl Meter {
         let window = self.is_due().then(|| catch_panic(|| client.profile_start()).ok()?.ok()).flatten();
         let start = Instant::now();
         let outcome = launch();
-        let compiling = outcome.as_ref().is_ok_and(|launched| launched.compiles > 0).then(|| start.elapsed());
+        let compiled = outcome.as_ref().ok().filter(|launched| launched.compiles > 0);
+        let compiling = compiled.map(|launched| launched.compiling.unwrap_or((start, start.elapsed())));
         let time = window.and_then(|window| catch_panic(|| client.profile_end(window)).ok()?.ok());
         let ran = ran(effect, lane, outcome?);
         match (compiling, time) {
             (None, Some(time)) => self.pending.push_back((ran, start, time)),
-            _ => self.observer.ran(&Ran { span: compiling.map(|length| (start, length)), ..ran }),
+            _ => self.observer.ran(&Ran { span: compiling, ..ran }),
         }
         self.settle(MOST_PENDING);
         Ok(())
@@ -162,7 +175,7 @@ impl Meter {
     }
 }
 
-fn ran(effect: &Effect, lane: usize, Launched { kernels, compiles }: Launched) -> Ran {
+fn ran(effect: &Effect, lane: usize, Launched { kernels, compiles, .. }: Launched) -> Ran {
     let Note { variant, cost, exact, problem } = effect.note;
     Ran { op: effect.op, variant, cost, exact, problem, lane, kernels, compiles, span: None }
 }

@@ -1,9 +1,10 @@
 //! A job's launches with their arguments packed, to be run again on any buffers of the same layouts.
 //!
-//! Packing arguments is about a third of what a launch costs. Handles and recordings do it once.
+//! Packing arguments is about a third of what a launch costs. Handles and recordings do it once. On the CPU every
+//! job is packed, which names its kernels before it has any memory.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -16,40 +17,19 @@ use cubecl::{
 };
 
 use cubecl_common::device::ServiceId;
+use cubecl_environment::stream::StreamId;
 
 use crate::{
     Tap, Tapped,
     faults::{Meaning, SLOT_BYTES, Watch},
     job::{Effect, Kernel},
     runner::catch_launch,
-    storage::Storage,
+    storage::{FOREIGN, Storage},
 };
 
 thread_local! {
     /// While this thread packs or rehearses a job: the handle that poses as each of its buffers.
     static STAND_INS: RefCell<Vec<(*const Storage, Handle)>> = const { RefCell::new(Vec::new()) };
-    /// While this thread hands real buffers to a tap: that tap.
-    static POSE: Cell<Option<ServiceId>> = const { Cell::new(None) };
-}
-
-/// `handle`, as the client of the launch in progress will take it.
-pub(crate) fn posed(mut handle: Handle) -> Handle {
-    handle.service = POSE.get().unwrap_or(handle.service);
-    handle
-}
-
-/// Calls `launch`, whose buffers all pose as those of `service`.
-#[cfg(feature = "cpu")]
-pub(crate) fn posing_as(service: ServiceId, launch: impl FnOnce()) {
-    struct Reset;
-    impl Drop for Reset {
-        fn drop(&mut self) {
-            POSE.set(None);
-        }
-    }
-    let _reset = Reset;
-    POSE.set(Some(service));
-    launch();
 }
 
 /// The handle that a launch must use in place of `storage`'s own, if it has a stand-in.
@@ -81,17 +61,17 @@ pub(crate) struct Buffers<'a> {
     pub slots: &'a [usize],
 }
 
-#[cfg(feature = "cpu")]
-impl<'a> Buffers<'a> {
-    pub fn all(self) -> impl Iterator<Item = &'a Arc<Storage>> {
-        self.effect.buffers().chain([self.flags])
-    }
-}
-
 /// A job's launches, and what the flags that they can raise mean.
 pub(crate) struct Launches {
     pub all: Vec<Packed>,
-    pub meanings: Vec<Meaning>,
+    meanings: Vec<Meaning>,
+}
+
+impl Launches {
+    /// The watches of a job that runs them.
+    pub fn watches(&self) -> Vec<Watch> {
+        self.meanings.iter().map(|&meaning| Watch::of_packed(meaning)).collect()
+    }
 }
 
 /// One launch.
@@ -101,8 +81,9 @@ pub(crate) struct Packed {
     pub arguments: KernelArguments,
     /// For each resource, its place among the job's buffers, and then its watches.
     places: Vec<usize>,
+    /// What ran it last, for as long as that stays loaded.
     #[cfg(feature = "cpu")]
-    pub program: std::sync::OnceLock<Arc<crate::cores::Program>>,
+    pub program: parking_lot::Mutex<std::sync::Weak<crate::cores::Program>>,
 }
 
 /// Packs `kernels` for the device of `client`. They may use only the buffers of `effect`, and the flags of
@@ -112,7 +93,7 @@ pub(crate) fn pack(
     effect: &Effect,
     watches: Vec<Watch>,
     kernels: Vec<Kernel>,
-) -> Option<Arc<Launches>> {
+) -> Result<Arc<Launches>, String> {
     static TAPS: Mutex<Vec<(ServiceId, Tap)>> = Mutex::new(Vec::new());
     let mut taps = TAPS.lock().unwrap_or_else(PoisonError::into_inner);
     let index = taps.iter().position(|(device, _)| *device == client.service_id()).unwrap_or_else(|| {
@@ -122,18 +103,30 @@ pub(crate) fn pack(
         ));
         taps.len() - 1
     });
-    let tap = &taps[index].1;
+    pack_on(&taps[index].1, Tap::take, effect, watches, kernels)
+}
 
-    let pose = |storage: &Arc<Storage>| (Arc::as_ptr(storage), tap.client().empty(storage.padded_bytes()));
+/// [`pack`] on `tap`, whose launches `take` gives.
+pub(crate) fn pack_on(
+    tap: &Tap,
+    take: fn(&Tap) -> Vec<Tapped>,
+    effect: &Effect,
+    watches: Vec<Watch>,
+    kernels: Vec<Kernel>,
+) -> Result<Arc<Launches>, String> {
+    let (service, stream) = (tap.client().service_id(), StreamId::current());
+    let pose = |storage: &Arc<Storage>| {
+        (Arc::as_ptr(storage), Handle::new(service, stream, storage.padded_bytes() as u64))
+    };
     let flags: Vec<_> = watches.iter().map(|_| Storage::new(SLOT_BYTES)).collect();
     let meanings = watches.into_iter().zip(&flags).map(|(watch, flag)| watch.assign(flag, 0)).collect();
     let stand_ins: Vec<_> = effect.buffers().chain(&flags).map(pose).collect();
+    let ids: Vec<_> = stand_ins.iter().map(|(_, handle)| handle.memory.descriptor().id).collect();
     let launch = || kernels.into_iter().for_each(|kernel| kernel(tap.client()));
-    let outcome = catch_launch(|| with_stand_ins(stand_ins.clone(), launch));
-    let launches = tap.take();
-    outcome.ok()?;
+    let outcome = catch_launch(|| with_stand_ins(stand_ins, launch));
+    let launches = take(tap);
+    outcome?;
 
-    let ids: Vec<_> = stand_ins.into_iter().map(|(_, handle)| handle.binding().memory.id()).collect();
     let packed = launches.into_iter().map(|Tapped { kernel, count, arguments }| {
         let place = |resource| {
             let id = binding(resource).memory.id();
@@ -148,7 +141,7 @@ pub(crate) fn pack(
             program: Default::default(),
         })
     });
-    Some(Arc::new(Launches { all: packed.collect::<Option<_>>()?, meanings }))
+    Ok(Arc::new(Launches { all: packed.collect::<Option<_>>().ok_or(FOREIGN)?, meanings }))
 }
 
 impl Packed {
@@ -192,6 +185,13 @@ pub(crate) fn binding(resource: &KernelResource) -> &BufferBinding {
 /// A kernel that is launched many times. It keeps the id of the original, and so shares its compiled code.
 #[derive(Clone)]
 pub(crate) struct Shared(Arc<(KernelId, Box<dyn CubeKernel>)>);
+
+impl Shared {
+    #[cfg(feature = "cpu")]
+    pub fn key(&self) -> &KernelId {
+        &self.0.0
+    }
+}
 
 impl KernelMetadata for Shared {
     fn name(&self) -> &'static str {

@@ -123,8 +123,7 @@ impl Recording {
                 let jobs = jobs()?;
                 let scratch: usize =
                     jobs.iter().flat_map(|job| &job.effect.scratch).map(|buffer| buffer.bytes).sum();
-                let mut queue = context.queue();
-                jobs.into_iter().try_for_each(|job| queue.push(job))?;
+                context.queue().push_all(jobs)?;
                 if let (Stage::New, DeviceKind::Gpu(_)) = (&self.stage, context.device().kind) {
                     self.stage = if scratch <= MAX_GRAPH_SCRATCH { Stage::ReplayedOnce } else { Stage::List };
                 }

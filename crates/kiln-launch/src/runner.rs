@@ -55,18 +55,32 @@ impl Runner {
         self.lanes.client()
     }
 
-    /// Makes the jobs that follow belong to another stream.
-    pub fn switch_to(&mut self, track: Arc<Track>) {
+    /// Makes the jobs that follow belong to the stream of `track`.
+    pub fn switch_to(&mut self, track: &Arc<Track>) {
+        if Arc::ptr_eq(&self.track, track) {
+            return;
+        }
+        // A stream's work must not wait for that stream's next batch.
+        let _ = self.client().flush();
         let summary = std::mem::replace(&mut self.summary, track.summary().clone());
         *self.track.summary() = summary;
         // Every lane may raise flags, so they are cleared before there is a second.
         self.faults.prepare(self.lanes.client());
         self.lanes.switch_to(track.lane);
-        self.track = track;
+        self.track = track.clone();
+    }
+
+    /// Starts to load or compile the kernels of `job`, if they are for the CPU.
+    pub fn load(&self, job: &mut Job) {
+        if let Some(cores) = self.cores {
+            cores.load(job);
+        }
     }
 
     /// Launches a job's kernels, unless an input has failed, and says whether all went well.
-    pub fn run(&mut self, Job { effect, watches, kernels }: Job) -> bool {
+    pub fn run(&mut self, mut job: Job) -> bool {
+        self.load(&mut job);
+        let Job { effect, watches, kernels } = job;
         self.make_room();
         self.lanes.order(&effect.inputs, &effect.outputs);
         let slots: Vec<_> = watches.into_iter().map(|watch| self.faults.watch(watch)).collect();
@@ -224,8 +238,8 @@ impl Runner {
             for storage in effect.inputs.iter().chain(&effect.outputs) {
                 storage.allocate(client);
             }
-            if let Some(cores) = self.cores {
-                return cores.launch(client, kernels, buffers, &mut launched);
+            if let (Some(cores), Kernels::Loading(loading)) = (self.cores, &kernels) {
+                return cores.launch(client, loading, buffers, &mut launched);
             }
             effect.scratch.iter().for_each(|storage| _ = storage.allocate(client));
             // A later launch would wipe CubeCL's record of a failure, so each is checked.
@@ -247,6 +261,8 @@ impl Runner {
                         check()
                     })
                 }),
+                Kernels::Loading(_) => unreachable!("only the CPU loads kernels ahead"),
+                Kernels::Broken(reason) => Err(reason),
             }
         };
         catch_launch(launch).flatten().map(|()| launched)

@@ -8,12 +8,10 @@ use std::sync::{
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
 
-use crate::{
-    Error,
-    faults::Slots,
-    lanes::Uses,
-    packed::{posed, stand_in},
-};
+use crate::{Error, faults::Slots, lanes::Uses, packed::stand_in};
+
+/// Why a kernel cannot be launched on a buffer that its job does not know.
+pub(crate) const FOREIGN: &str = "a kernel takes only its operator's inputs, output and scratch";
 
 /// Buffers are padded to this many bytes, and reads start at a multiple of it: wgpu copies whole
 /// words only.
@@ -140,14 +138,7 @@ impl Storage {
 
     /// The buffer of an argument of the launch in progress.
     pub fn bound(&self) -> Handle {
-        let handle = stand_in(self).or_else(|| self.handle.get().cloned());
-        posed(handle.expect("a kernel takes only its operator's inputs, output and scratch"))
-    }
-
-    /// CubeCL's name for the buffer, if it has been allocated.
-    #[cfg(feature = "cpu")]
-    pub fn id(&self) -> Option<cubecl_runtime::memory_management::ManagedMemoryId> {
-        self.handle.get().map(|handle| handle.memory.descriptor().id)
+        stand_in(self).or_else(|| self.handle.get().cloned()).expect(FOREIGN)
     }
 
     /// The stream that allocated it, if one has.

@@ -9,7 +9,7 @@ use crate::{
     Check, Chooser, Context, Device, DeviceKind, Event, Result,
     event::Events,
     lanes::{LANES, Lanes},
-    queue::Queue,
+    queue::{Backlog, Queue},
     storage::Storage,
 };
 
@@ -19,10 +19,10 @@ pub(crate) struct Stream {
     events: Mutex<Events>,
 }
 
-/// What sibling streams share. One queue holds the work of all, in the order of the calls.
+/// What sibling streams share.
 struct Family {
     device: Device,
-    queue: Mutex<Queue>,
+    backlog: parking_lot::Mutex<Backlog>,
     chooser: OnceLock<Arc<dyn Chooser>>,
     further_streams: AtomicUsize,
 }
@@ -47,10 +47,10 @@ impl Track {
 impl Stream {
     pub fn first(lanes: Lanes, device: Device) -> Self {
         let track = Track::new(0);
-        let queue = Mutex::new(Queue::new(lanes, matches!(device.kind, DeviceKind::Cpu(_)), track.clone()));
+        let backlog = Backlog::new(lanes, matches!(device.kind, DeviceKind::Cpu(_)), track.clone()).into();
         let family = Arc::new(Family {
             device,
-            queue,
+            backlog,
             chooser: OnceLock::new(),
             further_streams: AtomicUsize::new(0),
         });
@@ -70,10 +70,8 @@ impl Stream {
     }
 
     /// The queue, ready for this stream's work.
-    pub fn queue(&self) -> MutexGuard<'_, Queue> {
-        let mut queue = lock(&self.family.queue);
-        queue.switch_to(&self.track);
-        queue
+    pub fn queue(&self) -> Queue<'_> {
+        Queue::lock(&self.family.backlog, &self.track)
     }
 }
 

@@ -24,7 +24,7 @@ use cubecl::{
 use cubecl_common::device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId};
 use cubecl_environment::stream::StreamId;
 use cubecl_runtime::{
-    dry_run::LaunchMode,
+    execution::LaunchMode,
     logging::ServerLogger,
     memory_management::{ManagedMemoryHandle, ManagedMemoryId, MemoryAllocationMode, StreamMemoryReport},
     storage::{ComputeStorage, ManagedResource, StorageHandle, StorageId},

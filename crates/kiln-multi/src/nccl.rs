@@ -10,7 +10,7 @@ use std::sync::{
 use cubecl_runtime::server::ReduceOperation;
 use kiln::{
     Context, Error, Result, Session, Tensor,
-    cubecl::{client::Client, future::block_on, ir::ElemType, prelude::Scalar, server::Handle},
+    cubecl::{client::Client, future::block_on, ir::ElemType, server::Handle},
 };
 use kiln_launch::catch_panic;
 
@@ -84,8 +84,7 @@ pub(crate) fn copy(tensor: &Tensor, to: &Session) -> Result<Tensor> {
     check_unbroken()?;
     // A receive does not wait for the kernels that last used its memory.
     to.sync()?;
-    let received =
-        finished(&client, || sent.context().client().to_client(handle, &client, u8::elem_type_native()))?;
+    let received = finished(&client, || sent.context().client().to_client(handle, &client))?;
     to.import(&received, sent.dtype(), sent.layout())
 }
 

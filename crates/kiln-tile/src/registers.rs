@@ -14,10 +14,16 @@ pub fn tile_rows(registers: usize) -> usize {
     (registers.saturating_sub(4) / 2).clamp(1, MAX_TILE_ROWS)
 }
 
+/// The most rows that get a lower tile where that fits them better. Past them it would gain a tenth at most.
+const MAX_FITTED_ROWS: usize = 32;
+
 /// The rows of the tile that gets through `rows` rows soonest, if a step costs as much as `overhead` rows more. It is
 /// one of few sizes, since each is compiled anew.
 #[doc(hidden)]
 pub fn fitting_tile_rows(rows: usize, most: usize, overhead: usize) -> usize {
+    if rows > MAX_FITTED_ROWS {
+        return most;
+    }
     let sizes = [most, (4 * most).div_ceil(7), 4, 2, 1].map(|size| size.min(most));
     sizes.into_iter().min_by_key(|size| rows.div_ceil(*size) * (size + overhead)).unwrap_or(most)
 }

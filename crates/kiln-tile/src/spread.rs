@@ -14,7 +14,7 @@ const MAX_CUBES: usize = 1 << 15;
 const PARALLEL_WORK: usize = 1 << 14;
 
 /// The grid of a CPU-shaped kernel with `work` element operations: one cube of one unit, or of one
-/// for each core. Sizes between would each be compiled anew.
+/// for each core. kiln's own kernels have the same code for both; any other is compiled for each.
 pub fn core_grid(cores: usize, work: usize) -> Grid {
     Grid { cubes: 1, units: if work < PARALLEL_WORK { 1 } else { cores } }
 }

@@ -20,6 +20,7 @@ pub(crate) struct Slot {
     calls: usize,
     heat: f64,
     races: usize,
+    is_preloaded: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +45,16 @@ pub(crate) enum Budget {
 
 impl Slot {
     pub fn new(key: Key, variant: &'static str, state: State) -> Self {
-        Self { key, variant, state, drift: Drift::default(), calls: 0, heat: 0.0, races: 0 }
+        Self {
+            key,
+            variant,
+            state,
+            drift: Drift::default(),
+            calls: 0,
+            heat: 0.0,
+            races: 0,
+            is_preloaded: false,
+        }
     }
 
     /// Notes `calls` calls of about `seconds` each. If that makes it due, it is racing from now on.
@@ -65,6 +75,13 @@ impl Slot {
         };
         (self.state, self.calls, self.heat, self.races) = (State::Racing, 0, 0.0, self.races + 1);
         Some(budget)
+    }
+
+    /// Whether it has just come half way to being hot, which leaves time to compile its variants before the race.
+    pub fn turns_warm(&mut self, policy: Policy) -> bool {
+        let is_warm = matches!(policy, Policy::Hot { after, .. }
+            if !after.is_zero() && self.calls >= HOT_CALLS / 2 && self.heat >= after.as_secs_f64() / 2.0);
+        is_warm && !std::mem::replace(&mut self.is_preloaded, true)
     }
 
     /// Makes a settled problem due again.

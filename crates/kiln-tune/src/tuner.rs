@@ -214,7 +214,12 @@ impl Chooser for Tuner {
         }
         let figures = inner.figures.unwrap_or_else(|| Figures::typical(contest.context.device()));
         let Some(budget) = slot.call(inner.policy, contest.calls, figures.seconds(contest.cost)) else {
-            return Some(Choice { variant: slot.variant, problem });
+            let (variant, turns_warm) = (slot.variant, slot.turns_warm(inner.policy));
+            drop(guard);
+            if turns_warm {
+                contest.preload(&variants);
+            }
+            return Some(Choice { variant, problem });
         };
 
         let (key, favourite) = (slot.key.clone(), slot.variant);

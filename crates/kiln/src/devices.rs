@@ -1,6 +1,7 @@
 //! Finding the devices of a backend, and opening one.
 
 use std::{
+    env::consts::ARCH,
     fs::File,
     io::{BufRead, BufReader},
     sync::Mutex,
@@ -10,10 +11,10 @@ use cubecl::{
     client::Client,
     device::{DeviceUnavailable, WgpuDeviceKind},
 };
-use kiln_launch::{Context, Device, Error, Result, catch_panic};
+use kiln_launch::{Context, Device, Error, Result, catch_panic, fingerprint};
 use kiln_tune::{Candidate, Identity};
 
-use crate::{Backend, adapters, cuda, lavapipe};
+use crate::{Backend, adapters, cuda, lavapipe, persistence};
 
 /// The devices of `backend`, the likeliest first. There is at least one.
 pub(crate) fn list(backend: Backend) -> Result<Vec<Candidate<'static>>> {
@@ -88,7 +89,12 @@ fn identify(client: &Client) -> Identity {
     let (runtime, properties) = (runtime(client), client.properties());
     let (name, target) = (&properties.identity.name, &properties.identity.fingerprint);
     let driver = match (runtime.parse(), properties.hardware.num_cpu_cores) {
-        (_, Some(cores)) => Some(format!("{target}, {cores} cores{}", processor_model())),
+        (_, Some(cores)) => {
+            // Stored tuning caches are keyed by this text, so it must not follow CubeCL's fingerprint.
+            let (width, f16) = (properties.hardware.load_width, fingerprint::f16_evaluation(properties));
+            let target = f16.map_or(target.clone(), |f16| format!("cpu_{ARCH}_load-{width}_f16-{f16}"));
+            Some(format!("{target}, {cores} cores{}", processor_model()))
+        }
         (Ok(Backend::Cuda), _) => cuda::gpus().ok().map(|(_, driver)| driver),
         (Ok(Backend::Wgpu), _) => {
             adapters::all().iter().find(|adapter| adapter.name == *name).map(|adapter| adapter.driver.clone())
@@ -120,5 +126,6 @@ fn context(client: Client, identity: &Identity, make: Make) -> Result<Context> {
 fn in_turn<T>(label: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
     static OPENING: Mutex<()> = Mutex::new(());
     let _turn = OPENING.lock();
+    persistence::configure()?;
     catch_panic(call).map_err(|reason| Error::Backend { backend: label.into(), reason })?
 }

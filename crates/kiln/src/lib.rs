@@ -24,6 +24,7 @@ mod cuda;
 mod devices;
 mod lavapipe;
 pub mod ops;
+mod persistence;
 mod session;
 
 pub use backend::Backend;
@@ -31,7 +32,7 @@ pub use cubecl;
 pub use half::{bf16, f16};
 pub use kiln_launch::{
     Case, Context, DType, Device, DeviceKind, Element, Error, Event, Fill, KernelHandle, Layout, Op, Output,
-    Outputs, Plan, Recording, Result, Tensor,
+    Outputs, Plan, Recording, Result, Tensor, kernel_cache,
 };
 pub use kiln_sparse as sparse;
 pub use kiln_tune as tune;

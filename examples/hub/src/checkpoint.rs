@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kiln::{DType, Session, Tensor, ops::Quantization};
+use kiln::{DType, Session, Tensor, bf16, f16, ops::Quantization};
 
 use crate::{Source, safetensors};
 
@@ -102,6 +102,19 @@ fn lacks(name: &str) -> String {
 }
 
 impl Stored {
+    /// Its values in f32. `name` is for the error.
+    pub fn floats(self, name: &str) -> Result<Vec<f32>> {
+        let pairs = self.bytes.as_chunks::<2>().0.iter().copied();
+        Ok(match self.encoding {
+            Encoding::Floats(DType::F32) => {
+                self.bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+            }
+            Encoding::Floats(DType::F16) => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
+            Encoding::Floats(DType::BF16) => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
+            other => bail!("the tensor `{name}` is {other}, but must be f32, f16 or bf16"),
+        })
+    }
+
     /// Its floats, as a tensor of `shape`.
     pub fn upload(self, session: &Session, shape: &[usize]) -> Result<Tensor> {
         match self.encoding {

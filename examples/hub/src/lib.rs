@@ -5,6 +5,7 @@ mod checkpoint;
 mod client;
 mod gguf;
 mod http;
+pub mod panics;
 mod progress;
 mod repository;
 mod safetensors;

@@ -2,8 +2,8 @@
 //! into 0, and a tensor that nothing reads belongs to another architecture.
 
 use anyhow::{Context, Result, bail};
-use kiln::{DType, Session, Tensor, bf16, f16};
-use kiln_hub::{Checkpoint, Encoding, Source, Stored};
+use kiln::{Session, Tensor};
+use kiln_hub::{Checkpoint, Source};
 
 pub(crate) struct Weights<'a> {
     pub session: &'a Session,
@@ -24,7 +24,7 @@ impl<'a> Weights<'a> {
 
     /// Uploads the tensor `name` in f32. It must have `shape`, and finite values.
     pub fn take(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let values = floats(name, self.checkpoint.read(name, shape)?)?;
+        let values = self.checkpoint.read(name, shape)?.floats(name)?;
         let is_variance = name.ends_with(".running_var");
         if let Some(at) = values.iter().position(|&value| !value.is_finite() || is_variance && value < 0.0) {
             bail!("the weights are damaged: element {at} of `{name}` is {}", values[at]);
@@ -42,14 +42,4 @@ impl<'a> Weights<'a> {
             surplus.len()
         )
     }
-}
-
-fn floats(name: &str, Stored { encoding, bytes }: Stored) -> Result<Vec<f32>> {
-    let pairs = bytes.as_chunks::<2>().0.iter().copied();
-    Ok(match encoding {
-        Encoding::Floats(DType::F32) => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-        Encoding::Floats(DType::F16) => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
-        Encoding::Floats(DType::BF16) => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
-        other => bail!("the tensor `{name}` is {other}, but must be f32, f16 or bf16"),
-    })
 }

@@ -3,13 +3,17 @@
 use cubecl::client::Client;
 
 use crate::{
-    job::Kernels,
+    job::{Job, Loading},
     meter::Launched,
-    packed::{Buffers, Packed},
+    packed::Buffers,
     storage::Storage,
 };
 
 pub(crate) enum Cores {}
+
+pub(crate) enum Program {}
+
+pub(crate) fn watch_this_thread() {}
 
 impl Cores {
     pub fn of(_: &Client) -> Option<&'static Self> {
@@ -20,11 +24,21 @@ impl Cores {
         match *self {}
     }
 
-    pub fn launch(&self, _: &Client, _: Kernels, _: Buffers, _: &mut Launched) -> Result<(), String> {
+    pub fn load(&self, _: &mut Job) {
         match *self {}
     }
 
-    pub fn compile<'a>(&self, _: impl Iterator<Item = &'a Packed>) {
+    pub fn launch(&self, _: &Client, _: &Loading, _: Buffers, _: &mut Launched) -> Result<(), String> {
+        match *self {}
+    }
+}
+
+impl Program {
+    pub fn is_ready(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn wait(&self) {
         match *self {}
     }
 }

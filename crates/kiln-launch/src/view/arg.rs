@@ -67,6 +67,14 @@ impl ViewArg {
         Self { listed: vec![(1, 0)], ..self }
     }
 
+    /// The same view, listed over at least `dims` dimensions. Each costs a division in [`View::start`], but the kernel
+    /// is then the same whichever of them have length 1 or merge.
+    #[doc(hidden)]
+    pub fn listed_over(mut self, dims: usize) -> Self {
+        self.listed.resize(self.listed.len().max(dims), (1, 0));
+        self
+    }
+
     /// The same view, for a kernel that also adds `distance` to the start of a row.
     #[doc(hidden)]
     pub fn also_shifted_by(self, distance: usize) -> Self {

@@ -108,7 +108,7 @@ pub(super) fn launch(
     let right = if problem.order == Order::AlongDepth { right.transpose(-1, -2)? } else { right.clone() };
     let columns = unfolded.is_none().then(|| columns(operands, problem)).flatten();
     let left = match (unfolded, &columns) {
-        (Some((windows, _)), _) => launch.rows(windows),
+        (Some((windows, _)), _) => launch.rows(windows).listed_over(4),
         (None, Some(columns)) => launch.matrices(columns),
         (None, None) => launch.rows(&operands.left),
     };

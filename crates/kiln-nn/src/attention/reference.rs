@@ -71,7 +71,7 @@ impl<'a> Host<'a> {
             let capped = |cap: f64| (cap * (score / cap).tanh(), (score / cap).cosh().powi(-2));
             let (score, slope) = options.softcap.map_or((score, 1.0), |cap| capped(cap.into()));
             let dropped = options.dropout.is_some_and(|(rate, seed)| {
-                host_uniform(seed, (query as u64) << 32 | key as u64) < rate.into()
+                host_uniform(seed, (query as u64) << 32 | key as u64) < f64::from(rate)
             });
             Some(Term {
                 key: head * keys + key,

@@ -30,7 +30,6 @@ const ROWS: usize = 8;
 const STATE: usize = 3;
 
 pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
-    // The threshold ignores the keys, so that a growing cache does not change the kernel.
     let grid = core_grid(cpu.cores, if problem.key_heads * problem.rows() > 1 { usize::MAX } else { 0 });
     let values = KEY_BLOCK + ROWS * (STATE * lanes + 2 * problem.value_dim.next_multiple_of(lanes));
     Plan { variant: Kernel::StepCores, grid, lanes, scratch: grid.units * values }

@@ -155,7 +155,7 @@ impl Op for Sample {
             // A token whose weight `f32` cannot hold is never drawn.
             let weight = |logit: f64| {
                 let weight = ((logit - peak) / f64::from(settings.temperature)).exp();
-                if weight < f32::MIN_POSITIVE.into() { 0.0 } else { weight }
+                if weight < f64::from(f32::MIN_POSITIVE) { 0.0 } else { weight }
             };
             // The sums of the weights so far, where a logit below `least` has none.
             let sums = |logits: &[f64], least: f64| -> Vec<f64> {

@@ -4,6 +4,11 @@
 #[cfg(feature = "cpu")]
 mod lowering;
 
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::LazyLock,
+};
+
 use cubecl::{
     frontend::comptime::hardware_properties,
     intrinsic,
@@ -19,8 +24,21 @@ use pliron::{builtin::attributes::StringAttr, opts::dce::SideEffects, r#type::Ty
 /// The size of a cache line, in bytes.
 pub const LINE: usize = 64;
 
+/// A hash of the code that lowers a [`CpuOp`]. Each carries it, so that a change there is a change to the kernel, and
+/// the cache cannot give it old code.
+static LOWERING: LazyLock<String> = LazyLock::new(|| {
+    let mut hasher = DefaultHasher::new();
+    [include_str!("mod.rs"), include_str!("lowering.rs")].hash(&mut hasher);
+    format!("{:x}", hasher.finish())
+});
+
 /// One of LLVM's intrinsics, with its signature. See [`Intrinsic`].
-#[pliron_op(name = "kiln.cpu", format, attributes = (kiln_cpu_intrinsic: StringAttr), verifier = "succ")]
+#[pliron_op(
+    name = "kiln.cpu",
+    format,
+    attributes = (kiln_cpu_intrinsic: StringAttr, kiln_cpu_lowering: StringAttr),
+    verifier = "succ"
+)]
 struct CpuOp;
 
 #[op_interface_impl]
@@ -58,6 +76,7 @@ impl Intrinsic {
         let results = has_result.then(|| operands[0].get_type(scope.ctx())).into_iter().collect();
         let op = Operation::new(scope.ctx_mut(), CpuOp::get_concrete_op_info(), results, operands, vec![], 0);
         CpuOp { op }.set_attr_kiln_cpu_intrinsic(scope.ctx_mut(), format!("{self:?}").into());
+        CpuOp { op }.set_attr_kiln_cpu_lowering(scope.ctx_mut(), LOWERING.clone().into());
         scope.register(&CpuOp { op });
         op.deref(scope.ctx()).results().next()
     }

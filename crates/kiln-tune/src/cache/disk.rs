@@ -8,13 +8,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use kiln_launch::cache_folder;
+
 use super::format::{Contents, Unusable};
 
 /// The largest file that is read, or written.
 const MAX_BYTES: u64 = 64 << 20;
 
-/// The longest wait for another process to finish its write.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The right to replace the file. The system takes it back when this closes, or its process dies.
+pub(super) struct Turn(#[expect(dead_code, reason = "it holds the lock")] File);
 
 /// A missing file is an empty cache. No lock is needed, since a file is never changed, only replaced.
 pub(super) fn read(path: &Path) -> Result<Contents, Unusable> {
@@ -33,9 +35,7 @@ pub(super) fn read(path: &Path) -> Result<Contents, Unusable> {
 }
 
 /// Adds `news` to what the file holds now, and gives the sum. A damaged file is set aside first.
-pub(super) fn merge(path: &Path, news: &Contents) -> io::Result<Contents> {
-    fs::create_dir_all(path.parent().unwrap_or(path))?;
-    let _turn = take_turn(&path.with_extension("lock"))?;
+pub(super) fn merge(path: &Path, news: &Contents, _: Turn) -> io::Result<Contents> {
     let mut contents = match read(path) {
         Ok(contents) => contents,
         Err(Unusable::Damaged(_)) => {
@@ -57,18 +57,22 @@ pub(super) fn merge(path: &Path, news: &Contents) -> io::Result<Contents> {
     fs::rename(draft, path).map(|()| contents)
 }
 
-/// The system releases the lock when the file closes, or its process dies.
-fn take_turn(path: &Path) -> io::Result<File> {
+/// Waits up to `patience` for a turn at the file `path`, and then fails with [`ErrorKind::WouldBlock`].
+pub(super) fn take_turn(path: &Path, patience: Duration) -> io::Result<Turn> {
+    cache_folder::make(path.parent().unwrap_or(path))?;
+    let path = &path.with_extension("lock");
     // Another user's lock file can still be locked.
     let file = File::options().create(true).truncate(false).read(true).write(true).open(path);
     let (file, start) = (file.or_else(|error| File::open(path).map_err(|_| error))?, Instant::now());
     loop {
         match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if start.elapsed() < PATIENCE => {
+            Ok(()) => return Ok(Turn(file)),
+            Err(TryLockError::WouldBlock) if start.elapsed() < patience => {
                 thread::sleep(Duration::from_millis(1))
             }
-            Err(TryLockError::WouldBlock) => return Err(io::Error::other("another process keeps it locked")),
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::new(ErrorKind::WouldBlock, "another process keeps it locked"));
+            }
             Err(TryLockError::Error(error)) => return Err(error),
         }
     }

@@ -6,23 +6,34 @@ mod format;
 mod tests;
 
 use std::{
-    io::Write,
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
+    thread,
+    time::Duration,
 };
 
+use disk::Turn;
 pub use format::Identity;
 use format::{Contents, Record};
-use kiln_launch::{Error, Result};
+use kiln_launch::{
+    Error, Result,
+    cache_folder::{self, warn_once},
+};
 
 use crate::lock;
 
 const FILE: &str = "tuning.json";
 
+/// How long a call that has measured something waits for another process to finish its write...
+const BRIEF_WAIT: Duration = Duration::from_millis(20);
+/// ...and how long [`Cache::save`] does, or the thread that takes over from that call.
+const FULL_WAIT: Duration = Duration::from_secs(2);
+
 /// The measurements of any number of devices. Clones share them.
 ///
-/// Each new one is written at once. If it cannot be, as in a read-only folder, it is still used in this
-/// process.
+/// Each new one is written at once, or in the background if another process holds the file. If it cannot be, as in a
+/// read-only folder, it is still used in this process.
 #[derive(Clone, Debug, Default)]
 pub struct Cache(Arc<Shared>);
 
@@ -38,14 +49,14 @@ struct Known {
     shipped: Contents,
     stored: Contents,
     unsaved: Option<Contents>,
+    /// Whether a thread waits for a turn to write that.
+    has_writer: bool,
 }
 
 impl Cache {
     /// The one in `KILN_CACHE_DIR`, or else in `kiln` under the user's cache folder.
     pub fn from_env() -> Self {
-        let chosen =
-            std::env::var_os("KILN_CACHE_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        chosen.or_else(|| Some(dirs::cache_dir()?.join("kiln"))).map_or_else(Self::in_memory, Self::at)
+        cache_folder::from_env().map_or_else(Self::in_memory, Self::at)
     }
 
     /// The one in `folder`, as `tuning.json`. A file that is of no use counts as empty, with a warning.
@@ -95,9 +106,13 @@ impl Cache {
     /// Writes the file, with all that could not be written so far, or says why it cannot.
     pub fn save(&self) -> Result<()> {
         let Some(path) = self.path() else { return Ok(()) };
+        let written = disk::take_turn(path, FULL_WAIT).and_then(|turn| self.write(path, turn));
+        written.map_err(|cause| error(&format!("cannot write {}: {cause}", path.display())))
+    }
+
+    fn write(&self, path: &Path, turn: Turn) -> io::Result<()> {
         let known = &mut *lock(&self.0.known);
-        let merged = disk::merge(path, known.unsaved.as_ref().unwrap_or(&Contents::default()));
-        known.stored = merged.map_err(|cause| error(&format!("cannot write {}: {cause}", path.display())))?;
+        known.stored = disk::merge(path, known.unsaved.as_ref().unwrap_or(&Contents::default()), turn)?;
         known.unsaved = None;
         Ok(())
     }
@@ -114,26 +129,34 @@ impl Cache {
     pub(crate) fn update(&self, identity: &Identity, fill: impl FnOnce(&mut Record)) {
         let mut news = Record::default();
         fill(&mut news);
-        lock(&self.0.known).unsaved.get_or_insert_default().absorb(identity, &news);
-        if let Err(error) = self.save() {
-            tracing::info!(%error, "a measurement is kept in memory only");
+        let mut known = lock(&self.0.known);
+        known.unsaved.get_or_insert_default().absorb(identity, &news);
+        let Some(path) = self.path().filter(|_| !known.has_writer) else { return };
+        drop(known);
+        match disk::take_turn(path, BRIEF_WAIT) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.write_in_background(path.into()),
+            turn => note_failure(turn.and_then(|turn| self.write(path, turn))),
         }
+    }
+
+    fn write_in_background(&self, path: PathBuf) {
+        let cache = self.clone();
+        let write = move || {
+            let turn = disk::take_turn(&path, FULL_WAIT);
+            lock(&cache.0.known).has_writer = false;
+            note_failure(turn.and_then(|turn| cache.write(&path, turn)));
+        };
+        let mut known = lock(&self.0.known);
+        known.has_writer = thread::Builder::new().name("kiln-tuning".into()).spawn(write).is_ok();
+    }
+}
+
+fn note_failure(written: io::Result<()>) {
+    if let Err(error) = written {
+        tracing::info!(%error, "a measurement is kept in memory only");
     }
 }
 
 fn error(reason: &str) -> Error {
     Error::Argument { op: "tuning cache", reason: reason.into() }
-}
-
-/// Warns through `tracing` if the program uses it, and else on the terminal.
-fn warn_once(warning: &str) {
-    static GIVEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    let mut given = lock(&GIVEN);
-    if !given.iter().any(|other| other == warning) {
-        given.push(warning.into());
-        match tracing::dispatcher::has_been_set() {
-            true => tracing::warn!("{warning}"),
-            false => drop(writeln!(std::io::stderr(), "warning: {warning}")),
-        }
-    }
 }

@@ -118,6 +118,22 @@ fn a_folder_that_cannot_be_written_is_read_and_news_wait_in_memory() {
 }
 
 #[test]
+fn a_lock_that_another_process_holds_delays_the_write_and_not_the_caller() {
+    let folder = TempDir::new().unwrap();
+    let (cache, other) = (Cache::at(&folder), fs::File::create(folder.path().join("tuning.lock")).unwrap());
+    other.lock().unwrap();
+    // A call that sat out its wait would leave no writer behind.
+    ["x=1", "x=2"].into_iter().for_each(|sizes| add(&cache, sizes));
+    assert_eq!((sizes(&cache).len(), sizes(&Cache::at(&folder)).len()), (2, 0));
+    drop(other);
+    let is_written = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        sizes(&Cache::at(&folder)) == ["x=1", "x=2"]
+    };
+    assert!((0..2000).any(is_written));
+}
+
+#[test]
 fn a_shipped_file_is_used_but_not_copied() {
     let folder = TempDir::new().unwrap();
     let cache = Cache::at(&folder).with_shipped(VERSION_1).unwrap();

@@ -3,6 +3,7 @@
 mod addresses;
 mod arguments;
 mod arithmetic;
+mod compiles;
 mod counters;
 mod doubling;
 mod events;
@@ -27,6 +28,7 @@ mod surveys;
 mod tensor_maps;
 mod training;
 mod tuning;
+mod upstream;
 
 use std::sync::{LazyLock, Mutex};
 

@@ -115,6 +115,15 @@ fn by_default_a_problem_runs_its_guess_until_it_is_hot() {
 }
 
 #[test]
+fn a_problem_half_way_to_hot_has_its_variants_compiled_once_and_runs_none_of_them() {
+    for s in sessions(Policy::Hot { after: Duration::from_nanos(1), budget: Duration::from_secs(600) }) {
+        let op = Doubling::new(&s, 9, &[Plain, Panicky, Fast]);
+        let built: Vec<_> = (0..7).map(|_| op.run().len()).collect();
+        assert_eq!((built, s.tuner().tally().races), (vec![1, 1, 1, 4, 1, 1, 1], 0));
+    }
+}
+
+#[test]
 fn replays_make_a_recorded_problem_hot() {
     let _turn = CORES.lock();
     for s in sessions(EAGER) {

@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use kiln_hub::Source;
+use kiln_hub::{Source, panics};
 use serde_json::{Map, Value, from_value, json, to_value};
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::{
-    panics,
     settings::{self, Settings},
     steps,
 };

@@ -5,7 +5,6 @@ mod class;
 mod folder;
 mod gguf;
 mod jinja;
-mod panics;
 mod python;
 mod settings;
 mod steps;
@@ -13,6 +12,7 @@ mod template;
 
 use anyhow::{Context, Error, Result};
 pub use budget::Budgeted;
+use kiln_hub::panics;
 use serde_json::json;
 use settings::Settings;
 use tokenizers::Tokenizer;

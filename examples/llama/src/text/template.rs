@@ -9,11 +9,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use kiln_hub::panics;
 use minijinja::{Environment, ErrorKind, context};
 
 use super::{
     budget::{self, Budget},
-    jinja, panics,
+    jinja,
 };
 
 /// The size of the largest template.

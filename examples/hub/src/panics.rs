@@ -14,7 +14,7 @@ thread_local! {
 }
 
 /// Runs `call`. A panic in it prints nothing, and gives an error with its message.
-pub(super) fn catch<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let report = panic::take_hook();

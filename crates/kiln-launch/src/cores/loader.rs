@@ -1,0 +1,108 @@
+//! From a kernel to its code, by way of the disk cache or the compiler.
+
+use std::time::{Duration, Instant};
+
+use cubecl::{
+    CubeKernel,
+    ir::{DeviceProperties, settings::DebugInfo},
+    prelude::KernelDefinition,
+};
+use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig};
+
+use super::{
+    code::{Code, Object, Options},
+    disk::Disk,
+    exit::LlvmUse,
+    key::{self, Key},
+    single_cube,
+};
+use crate::kernel_cache::{STATISTICS, Settings};
+
+/// When a compile began, and how long it took.
+pub(super) type Span = (Instant, Duration);
+
+pub(super) struct Loader {
+    disk: Option<Disk>,
+    /// Whether the user has asked CubeCL for dumps, symbols or debug data, which only a compile gives.
+    is_debugging: bool,
+    /// What an expansion can learn of the device, beside what follows from the processor's features.
+    device: String,
+}
+
+impl Loader {
+    pub fn new(device: &DeviceProperties) -> Self {
+        // Opening a session reports bad settings.
+        let disk = Settings::current()
+            .ok()
+            .and_then(|settings| Some(Disk::new(settings.subfolder("kernels")?, settings.max_bytes)));
+        let asked = &CubeClRuntimeConfig::get().compilation;
+        let is_debugging = asked.dump_dir.is_some()
+            || asked.debug_info.is_some_and(|level| level != DebugInfo::None)
+            || std::env::var_os("CUBECL_JIT_SYMBOLS").is_some();
+        Self { disk, is_debugging, device: format!("{:?}", device.hardware) }
+    }
+
+    /// The code of `kernel`, and the span of its compile if it took one.
+    pub fn load(&self, kernel: &dyn CubeKernel, options: Options) -> Result<(Code, Option<Span>), String> {
+        let (llvm, start) = (LlvmUse::begin().ok_or("the process is ending")?, Instant::now());
+        let disk = self.disk.as_ref().filter(|_| !self.is_debugging);
+        let stored = |(disk, key): (&Disk, Key)| {
+            let code = disk.load(&key)?.load(&llvm).ok()?;
+            STATISTICS.lock().disk_hits += 1;
+            if std::env::var_os("KT").is_some() {
+                eprintln!("HIT {:.1?} {}", start.elapsed(), kernel.name());
+            }
+            Some((code, None))
+        };
+        let shortcut =
+            disk.and_then(|disk| Some((disk, key::shortcut(&kernel.id(), options, &self.device, &llvm)?)));
+        if let Some(found) = shortcut.and_then(|(disk, shortcut)| stored((disk, disk.follow(&shortcut)?))) {
+            return Ok(found);
+        }
+
+        let definition = define(kernel, options)?;
+        let place = disk.and_then(|disk| Some((disk, key::of(&definition, options, &llvm)?)));
+        shortcut.zip(place).inspect(|((disk, shortcut), (_, key))| disk.link(shortcut, key));
+        if let Some(found) = place.and_then(stored) {
+            return Ok(found);
+        }
+
+        let _span = tracing::info_span!("compile", kernel = kernel.id().short_name()).entered();
+        let code = if self.is_debugging {
+            Code::for_debugging(definition, options, &llvm)?
+        } else {
+            let object = Object::compile(definition, options, &llvm)?;
+            // Loaded anew, it holds a fraction of what its compiler did.
+            let code = object.load(&llvm)?;
+            place.inspect(|(disk, key)| disk.store(key, &object));
+            code
+        };
+        llvm.note_compile();
+        if std::env::var_os("KT").is_some() {
+            eprintln!(
+                "MISS {:.1?} {} {} {}",
+                start.elapsed(),
+                code.bytes,
+                kernel.id().short_name(),
+                kernel.id().stable_format()
+            );
+        }
+        let (mut statistics, time) = (STATISTICS.lock(), start.elapsed());
+        statistics.compiles += 1;
+        statistics.compile_time += time;
+        Ok((code, Some((start, time))))
+    }
+}
+
+fn define(kernel: &dyn CubeKernel, options: Options) -> Result<KernelDefinition, String> {
+    let mut definition = kernel.define();
+    // The errors of an expansion leave no trace in its IR.
+    let errors = definition.body.pop_errors();
+    if !errors.is_empty() {
+        return Err(format!("the kernel is not valid: {}", errors.join("; ")));
+    }
+    if options.single_cube {
+        single_cube::rewrite(&mut definition)?;
+    }
+    Ok(definition)
+}
