@@ -153,10 +153,15 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
         eprintln!("test: the Burn adapter is NOT RUN; `cargo xtask test --burn` takes it in");
     }
     let mut command = cargo::workspace("test", burn, mpi_if_possible()?);
-    // Tests neither read the user's tuning cache nor change it.
-    let cache = std::env::current_exe()?.with_file_name("test-tuning");
-    let _ = std::fs::remove_dir_all(&cache);
-    command.env("KILN_CACHE_DIR", cache).env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
+    if burn == Burn::With {
+        command.args(["--config", "xtask/test-burn.toml"]);
+    }
+    // Tests neither read the user's caches nor change them. They keep compiled kernels from run to run, and so does
+    // lavapipe, but no measurement.
+    let cache = std::env::current_exe()?.with_file_name("test-cache");
+    let _ = std::fs::remove_file(cache.join("tuning.json"));
+    command.env("MESA_SHADER_CACHE_DIR", cache.join("mesa")).env("KILN_CACHE_DIR", cache);
+    command.env_remove("KILN_KERNEL_CACHE_MB").env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
     // CubeCL's compiler captures a backtrace for errors that it handles. Panics keep theirs.
     command.env("RUST_LIB_BACKTRACE", "0");
     if thorough {

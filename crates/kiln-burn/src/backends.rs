@@ -12,14 +12,18 @@ use crate::{
 
 /// A backend whose tensors are, or become, buffers of CubeCL's.
 pub trait Buffers: Backend {
-    fn resolve(operand: Operand<Self>) -> Option<CubeTensor>;
+    fn resolve(operand: Operand<Self>) -> Result<Option<CubeTensor>>;
 
     fn adopt(tensor: CubeTensor) -> FloatTensor<Self>;
 
     /// [`Layer::run`].
     fn run(layer: Layer, inputs: [Operand<Self>; 4], grad: Operand<Self>) -> Result<Vec<FloatTensor<Self>>> {
-        let inputs: Vec<_> = inputs.into_iter().filter_map(Self::resolve).collect();
-        Ok(tensors::run(layer, &inputs, Self::resolve(grad).as_ref())?.into_iter().map(Self::adopt).collect())
+        let inputs: Vec<_> =
+            inputs.into_iter().filter_map(|input| Self::resolve(input).transpose()).collect::<Result<_>>()?;
+        Ok(tensors::run(layer, &inputs, Self::resolve(grad)?.as_ref())?
+            .into_iter()
+            .map(Self::adopt)
+            .collect())
     }
 
     fn forward(layer: Layer, inputs: [Operand<Self>; 4]) -> Result<FloatTensor<Self>> {
@@ -40,11 +44,11 @@ impl Kiln for Cube {
 }
 
 impl Buffers for CubeBackend {
-    fn resolve(operand: Operand<Self>) -> Option<CubeTensor> {
-        match operand {
+    fn resolve(operand: Operand<Self>) -> Result<Option<CubeTensor>> {
+        Ok(match operand {
             Operand::Absent => None,
             Operand::Float(tensor) | Operand::Int(tensor) | Operand::Bool(tensor) => Some(tensor),
-        }
+        })
     }
 
     fn adopt(tensor: CubeTensor) -> CubeTensor {
@@ -61,16 +65,19 @@ mod fused {
         ir::{BackendIr, InitOperationIr, OperationIr, OperationOutput},
     };
 
+    use kiln::{Error, Result};
+
     use super::{Buffers, CubeBackend, CubeTensor, FloatTensor, Operand};
 
     impl Buffers for Fusion<CubeBackend> {
-        fn resolve(operand: Operand<Self>) -> Option<CubeTensor> {
-            Some(match operand {
-                Operand::Absent => return None,
+        fn resolve(operand: Operand<Self>) -> Result<Option<CubeTensor>> {
+            let resolved = match operand {
+                Operand::Absent => return Ok(None),
                 Operand::Float(tensor) => tensor.client.clone().resolve_tensor_float::<CubeBackend>(tensor),
                 Operand::Int(tensor) => tensor.client.clone().resolve_tensor_int::<CubeBackend>(tensor),
                 Operand::Bool(tensor) => tensor.client.clone().resolve_tensor_bool::<CubeBackend>(tensor),
-            })
+            };
+            resolved.map(Some).map_err(|error| Error::Device { op: "burn", reason: error.to_string() })
         }
 
         fn adopt(tensor: CubeTensor) -> FloatTensor<Self> {

@@ -177,7 +177,12 @@ fn layers_agree_with_burns() {
         |inputs| {
             let [q, k, v] = inputs.map(heads);
             let hidden = visible(&q.device()).bool_not().expand([2, 2, 9, 9]);
-            let options = AttentionModuleOptions { scale: Some(0.4), softcap: Some(2.0), is_causal: true };
+            let options = AttentionModuleOptions {
+                scale: Some(0.4),
+                softcap: Some(2.0),
+                is_causal: true,
+                ..Default::default()
+            };
             module::attention(q, k, v, Some(hidden), None, options)
         },
     );

@@ -43,6 +43,8 @@ struct Frame {
     grid: Grid,
     lanes: usize,
     scratch: Option<Arc<Storage>>,
+    /// See [`Launch::generalize_rows`].
+    general_rows: Option<usize>,
 }
 
 impl<'a> Launch<'a> {
@@ -55,7 +57,7 @@ impl<'a> Launch<'a> {
     ) -> Result<Self> {
         let (effect, (taken, watches, kernels)) = (Effect::new(op, inputs, outs), Default::default());
         let outs = outs.iter().map(|(_, out)| out.clone()).collect();
-        let frame = Frame { outs, grid: plan.grid, lanes: plan.lanes, scratch: None };
+        let frame = Frame { outs, grid: plan.grid, lanes: plan.lanes, scratch: None, general_rows: None };
         let mut launch = Self { context, frame, reach: Cell::new(0), effect, taken, watches, kernels };
         inputs
             .iter()
@@ -223,7 +225,21 @@ impl<'a> Launch<'a> {
     /// Like [`rows`](Self::rows), in vectors of `lanes`.
     pub fn rows_of(&self, tensor: &Tensor, lanes: usize) -> ViewArg {
         self.addresses(tensor);
-        ViewArg::new(tensor, 1, lanes)
+        let view = ViewArg::new(tensor, 1, lanes);
+        match self.frame.general_rows {
+            Some(dims) => view.scalar().listed_over(dims),
+            None => view,
+        }
+    }
+
+    /// Calls `steps`, whose views of rows count as unaligned and as listed over at least `dims` dimensions. That suits
+    /// the minor steps of an operator, which then have one kernel for all sizes.
+    #[doc(hidden)]
+    pub fn generalize_rows<T>(&mut self, dims: usize, steps: impl FnOnce(&mut Self) -> T) -> T {
+        let before = self.frame.general_rows.replace(dims);
+        let outcome = steps(self);
+        self.frame.general_rows = before;
+        outcome
     }
 
     /// Like [`rows`](Self::rows), for an [`AnyView`](crate::AnyView).

@@ -15,20 +15,22 @@ pub fn distance(run: &Run, other: &Run) -> f32 {
 
 /// Each run beside the first.
 pub fn table(runs: &[Run]) -> String {
-    let mut table =
-        String::from("      last loss  differs by      step  slower by  first step  tensors  process\n");
+    let mut table = String::from(
+        "      last loss  differs by      step  slower by  first step  kiln waits  tensors  process\n",
+    );
     let megabytes =
         |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{} MB", bytes / 1_000_000));
     for run in runs {
         let _ = writeln!(
             table,
-            "{} {:10.4} {:10.3}% {:6.0} ms {:9.2}x {:9.1} s {:>8} {:>8}",
+            "{} {:10.4} {:10.3}% {:6.0} ms {:9.2}x {:9.1} s {:9.2} s {:>8} {:>8}",
             run.contestant.name(),
             run.losses[run.losses.len() - 1],
             100.0 * distance(run, &runs[0]),
             1e3 * run.step_seconds,
             run.step_seconds / runs[0].step_seconds,
             run.first_step_seconds,
+            run.kernel_wait_seconds,
             megabytes(run.held_bytes),
             megabytes(run.peak_bytes),
         );

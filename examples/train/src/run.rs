@@ -47,6 +47,8 @@ pub struct Run {
     pub step_seconds: f64,
     /// The time of the first step, which compiles and tunes.
     pub first_step_seconds: f64,
+    /// The part of that which waited for kiln's CPU kernels to be compiled or loaded.
+    pub kernel_wait_seconds: f64,
     /// The most that the process had resident in the last step, where the system tells.
     pub peak_bytes: Option<u64>,
     /// What the tensors hold on the device when the backward pass starts, where the backend tells.
@@ -96,7 +98,7 @@ pub fn train(contestant: Contestant, text: &[u8], options: &Options) -> Result<R
     let style = ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len}, {eta} left, {msg}")?;
     let progress = ProgressBar::new(steps.into()).with_style(style).with_prefix(contestant.name());
     progress.set_message("compiling");
-    let mut held_bytes = None;
+    let (mut held_bytes, mut kernel_wait_seconds) = (None, 0.0);
     for step in 0..steps {
         let starts: Vec<_> = (0..batch).map(|_| random.random_range(0..text.len() - length)).collect();
         let [tokens, targets] = [0, 1].map(|shift| {
@@ -122,6 +124,9 @@ pub fn train(contestant: Contestant, text: &[u8], options: &Options) -> Result<R
         let loss: f32 = loss.try_into_scalar()?;
         device.sync()?;
         times.push(start.elapsed().as_secs_f64());
+        if step == 0 {
+            kernel_wait_seconds = kiln::kernel_cache::statistics().wait_time.as_secs_f64();
+        }
         losses.push(loss);
         progress.set_message(format!("loss {loss:.3}"));
         progress.inc(1);
@@ -130,7 +135,15 @@ pub fn train(contestant: Contestant, text: &[u8], options: &Options) -> Result<R
     let first_step_seconds = times[0];
     times.sort_by(f64::total_cmp);
     let step_seconds = times[(times.len() - 1) / 2];
-    Ok(Run { contestant, losses, step_seconds, first_step_seconds, peak_bytes: peak_bytes(), held_bytes })
+    Ok(Run {
+        contestant,
+        losses,
+        step_seconds,
+        first_step_seconds,
+        kernel_wait_seconds,
+        peak_bytes: peak_bytes(),
+        held_bytes,
+    })
 }
 
 /// Where this fails, the peak is that of the whole run.

@@ -21,7 +21,8 @@ pub(super) fn launch(
 ) -> Result<()> {
     let Geometry { window, image, size, groups, .. } = geometry;
     let is_ready = window.0.iter().all(|slide| slide.padding == 0) && image.layout().strides()[3] == 1;
-    let padded = if is_ready { image.clone() } else { window.padded(launch, image, image.dtype(), 0.0)? };
+    let pad = |launch: &mut Launch| window.padded(launch, image, image.dtype(), 0.0);
+    let padded = if is_ready { image.clone() } else { launch.generalize_rows(3, pad)? };
     let (windows, weight) =
         (geometry.by_group(&window.unfold(&padded, *size)?)?, geometry.by_group(&geometry.weight)?);
     let [_, down, across, each, outputs] = std::array::from_fn(|dim| weight.shape()[dim]);
@@ -36,8 +37,10 @@ pub(super) fn launch(
         _ => {
             let rows = launch.temporary(&[*groups, runs, whole, outputs], weight.dtype())?;
             let spare = rows.slice(2, len..whole)?;
-            launch.run(&Map::like(0, &spare), &[&spare])?;
-            Cast::store(launch, &weight, &rows.slice(2, 0..len)?.reshape(weight.shape())?)?;
+            launch.generalize_rows(3, |launch| {
+                launch.run(&Map::like(0, &spare), &[&spare])?;
+                Cast::store(launch, &weight, &rows.slice(2, 0..len)?.reshape(weight.shape())?)
+            })?;
             rows.reshape([*groups, runs * whole, outputs])?
         }
     };

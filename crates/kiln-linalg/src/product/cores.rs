@@ -58,16 +58,16 @@ pub(super) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
     let is_wide = cpu.registers >= 32 && fits && !problem.order.is_in_panels();
     let (mut pairs, factor) = (cpu, if is_wide { 2 } else { 1 });
     pairs.registers /= factor;
-    blocks(problem, pairs, factor * lanes).1
+    blocks(problem, pairs, factor * lanes, fitting_tile_rows(problem.m.max(5), tile_rows(pairs.registers), 1))
+        .1
 }
 
-pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize) -> (Blocks, Plan<Kernel>) {
+pub(super) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize, tile_rows: usize) -> (Blocks, Plan<Kernel>) {
     let [batch, m, k, n] = [problem.batch, problem.m, problem.k, problem.n].map(|len| len.max(1));
     // The panels of a gated product's parts alternate, and a block takes whole pairs.
     let pair = problem.parts * lanes;
     let n = n.div_ceil(lanes) * pair;
     let grid = core_grid(cpu.cores, problem.work() / lanes);
-    let tile_rows = fitting_tile_rows(m.max(5), tile_rows(cpu.registers), 1);
     // A panel takes up to two thirds of L1, which leaves room for the left operand's stream.
     let max_depth = (cpu.l1_bytes * 2 / 3 / (lanes * size_of::<f32>()) / lanes).max(1) * lanes;
     let grain = problem.order.format().map_or(lanes, |_| lanes.max(quantized::GROUP));
@@ -124,7 +124,7 @@ pub(super) fn launch(
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(&right),
             operands.epilogue(launch, launch.lanes())?,
-            launch.rows(out),
+            launch.rows(out).listed_over(if unfolded.is_some() { 2 } else { 1 }),
             launch.scratch()?,
             problem.batch,
             problem.m,

@@ -23,6 +23,7 @@ mod tiles;
 use cubecl::ir::ElemType;
 pub(crate) use epilogue::check_then;
 use kiln_launch::{Cost, Cpu, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
+use kiln_tile::registers::tile_rows;
 use kiln_tile::{
     expr::{Formula, Program},
     team::Tiling,
@@ -235,7 +236,7 @@ impl Operands {
         out: &Tensor,
     ) -> Result<()> {
         let problem = self.problem(self.result_shape(), 0)?;
-        let (blocks, plan) = cores::blocks(&problem, cpu, launch.device().lanes());
+        let (blocks, plan) = cores::blocks(&problem, cpu, launch.device().lanes(), tile_rows(cpu.registers));
         launch.replan(&plan)?;
         cores::launch(launch, self, &problem, blocks, Some((windows, runs)), out)
     }

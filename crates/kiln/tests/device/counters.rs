@@ -10,6 +10,7 @@ use kiln::{
 use serde_json::Value;
 use tracing::{Event, Id, Metadata, Subscriber, span};
 
+use crate::process;
 use crate::{
     doubling::{Doubling, MEASURE, Way, sessions},
     grids::Numbering,
@@ -67,9 +68,12 @@ fn every_way_of_launching_is_counted_and_timed() {
 
 #[test]
 fn sampling_counts_all_calls_and_times_a_few() {
+    // The first call must find its kernel in no cache.
+    if process::role().is_none() {
+        return drop(process::succeed(process::child("uncached").env("KILN_KERNEL_CACHE_MB", "0")));
+    }
     for s in sessions(Policy::Heuristic) {
         let counters = s.counters(Timing::Sampled).unwrap();
-        // No other test has rows of this rank and type.
         let x = s.empty([2, 3, 2, 3, 2, 3], DType::F16).unwrap();
         let y = x.transpose(0, 2).unwrap().transpose(1, 5).unwrap();
         s.add(&x, &y).unwrap();

@@ -16,6 +16,7 @@ mod lending;
 mod offline;
 mod operators;
 mod pages;
+mod process;
 mod processors;
 mod quantized;
 mod recordings;

@@ -18,33 +18,13 @@ use kiln::{
 use kiln_launch::{Cost, Device, Grid, Launch, Op, Plan, Result, View, launch};
 use kiln_tile::spread::Spread;
 
-/// What a child process is to do, in the test that has started it.
-const ROLE: &str = "KILN_TEST_ROLE";
+use crate::process::{child, role, succeed};
 
 /// If it is set, [`Scale`] also adds this. It stands for an edit to the kernel's source, since its ID stays the same.
 const EDIT: &str = "KILN_TEST_EDIT";
 
 fn cpu() -> Session {
     Session::open(Backend::Cpu).unwrap()
-}
-
-fn role() -> Option<String> {
-    std::env::var(ROLE).ok()
-}
-
-/// This test again, in a process of its own.
-fn child(role: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env(ROLE, role);
-    command
-}
-
-#[track_caller]
-fn succeed(command: &mut Command) -> Output {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    assert!(String::from_utf8_lossy(&output.stdout).contains("running 1 test"), "{output:?}");
-    output
 }
 
 /// The compiles of [`Scale`] that must wait, by their factors' bits.
