@@ -53,7 +53,7 @@ impl Load {
             Self::Service => {
                 let (texts, tokens) = ([4, 1, 32, 2, 16, 1, 8, 3], [40.0, 8.0, 128.0, 19.0, 256.0]);
                 let shrink = |at: usize| {
-                    if at % 5 == 1 { 1.0 + 0.15 * (at / 5) as f64 } else { 1.0 - 0.03 * (at / 5) as f64 }
+                    if at % 5 == 1 { 1.0 + 0.125 * (at / 5) as f64 } else { 1.0 - 0.03 * (at / 5) as f64 }
                 };
                 (0..40).map(|at| (texts[at % 8], (tokens[at % 5] * shrink(at)) as usize)).collect()
             }

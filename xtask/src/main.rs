@@ -31,7 +31,7 @@ Usage: cargo xtask TASK [OPTIONS]
   train          Train a small transformer in Burn, with its operators and with kiln's
   test           Run the tests; other options than these two go to `cargo test`
                  --burn: also the Burn adapter's
-                 --thorough: more random cases, in every class of values, and finer sweeps
+                 --thorough: every fixed case in every type, more random cases, and finer sweeps
   bench          Time the operators and the models, with --peers beside other libraries
   devices        Show each device, its measured figures, and the one that is chosen
   tune           Fill the tuning cache ahead of time
@@ -164,10 +164,15 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     command.env_remove("KILN_KERNEL_CACHE_MB").env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
     // CubeCL's compiler captures a backtrace for errors that it handles. Panics keep theirs.
     command.env("RUST_LIB_BACKTRACE", "0");
-    if thorough {
-        let longer = [("KILN_TEST_CASES", "48"), ("KILN_TEST_CLASSES", "5"), ("KILN_TEST_SWEEP", "26")];
-        command.envs(longer.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
-    }
+    // For each variable: its value in a quick run, and in a thorough one.
+    let efforts = [
+        ("KILN_TEST_FIXED", ["3", "0"]),
+        ("KILN_TEST_CASES", ["2", "48"]),
+        ("KILN_TEST_CLASSES", ["5", "5"]),
+        ("KILN_TEST_SWEEP", ["20", "26"]),
+    ];
+    let unset = efforts.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    command.envs(unset.map(|(name, values)| (name, values[usize::from(thorough)])));
     match lavapipe::ensure() {
         Ok(variables) => cargo::run_tests_with(&mut command, &variables),
         Err(error) if std::env::var_os("CI").is_some() => return Err(error),

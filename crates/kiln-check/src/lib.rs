@@ -8,6 +8,7 @@
 pub mod cuda;
 mod place;
 mod report;
+mod sample;
 mod suite;
 mod support;
 mod values;
@@ -32,6 +33,9 @@ use values::{Class, Twist, Values};
 pub struct Effort {
     /// The float types to test.
     pub dtypes: &'static [DType],
+    /// In how many of an operator's fixed cases each variant runs, and in one with long rows; otherwise in all. They
+    /// are spread over the cases and the types.
+    pub fixed_cases: Option<usize>,
     /// The number of random cases for each operator.
     pub random_cases: u32,
     /// In how many of the five classes of values each random case runs again: constant, far from zero, huge, tiny and
@@ -51,6 +55,7 @@ impl Default for Effort {
     fn default() -> Self {
         Self {
             dtypes: DType::FLOATS,
+            fixed_cases: None,
             random_cases: 24,
             classes: 2,
             long_rows: true,
@@ -71,7 +76,7 @@ const LONG_ROW: usize = 300_007;
 /// `report` under the name `backend`.
 pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effort, report: &Report) {
     let plain = Values { seed: effort.seed, twist: None };
-    let run = |case: &Case, values: Values, place: &mut dyn FnMut() -> Placement| {
+    let run = |case: &Case, values: Values, effort: Effort, place: &mut dyn FnMut() -> Placement| {
         let ran = |variant| report.ran(operator, variant, backend);
         check_case(operator, context, case, values, effort, place, ran)
             .map_err(|reason| format!("{} {case}{values}: {reason}", case.inputs[0].dtype))
@@ -81,15 +86,19 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
         .into_iter()
         .filter(|dtype| !DType::FLOATS.contains(dtype) && effort.dtypes == DType::FLOATS);
     let others = others.filter_map(|dtype| support::retyped(operator, context, dtype));
-    let mut cases: Vec<_> =
+    let cases: Vec<_> =
         effort.dtypes.iter().flat_map(|&dtype| (operator.cases)(dtype)).chain(others).collect();
+    let mut long = Vec::new();
     if effort.long_rows {
         let stretched = (operator.arbitrary)(DType::F32, &mut Draw::long(LONG_ROW));
         let is_past_limit = matches!(operator.blank(context, &stretched), Err(Error::TooLarge { .. }));
-        cases.extend((operator.long_cases)().into_iter().chain((!is_past_limit).then_some(stretched)));
+        long.extend((operator.long_cases)().into_iter().chain((!is_past_limit).then_some(stretched)));
     }
-    for case in cases {
-        if let Err(reason) = run(&case, plain, &mut || Placement::ALIGNED) {
+    let one_long = Effort { fixed_cases: effort.fixed_cases.map(|_| 1), ..effort };
+    let chosen = [(&cases, effort), (&long, one_long)]
+        .map(|(cases, effort)| sample::of(operator, context, cases, effort));
+    for (case, variant) in chosen.into_iter().flatten() {
+        if let Err(reason) = run(case, plain, Effort { variant, ..effort }, &mut || Placement::ALIGNED) {
             report.failed(operator, backend, reason);
         }
     }
@@ -111,7 +120,7 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
         // All have the same layouts, and so the same kernels.
         std::iter::once(None).chain(chosen.copied().map(Some)).try_for_each(|twist| {
             let mut draw = draw.clone();
-            run(&case, Values { twist, ..plain }, &mut || {
+            run(&case, Values { twist, ..plain }, effort, &mut || {
                 if is_strided { Placement::arbitrary(&mut draw) } else { Placement::ALIGNED }
             })
             .map_err(TestCaseError::fail)

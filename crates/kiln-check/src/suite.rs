@@ -52,6 +52,7 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 ///
 /// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES`, `KILN_TEST_CLASSES` and `KILN_TEST_SEED` choose one
 /// operator, one variant, the number of random cases, their [classes](Effort::classes) and their seed.
+/// `KILN_TEST_FIXED` limits the [fixed cases](Effort::fixed_cases).
 ///
 /// # Panics
 ///
@@ -60,6 +61,7 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Context)]) {
     let mut effort = Effort::default();
     effort.random_cases = setting("KILN_TEST_CASES", effort.random_cases);
+    effort.fixed_cases = Some(setting("KILN_TEST_FIXED", 0)).filter(|&most| most > 0);
     effort.classes = setting("KILN_TEST_CLASSES", effort.classes);
     effort.seed = setting("KILN_TEST_SEED", effort.seed);
     let name = setting("KILN_TEST_VARIANT", String::new());
@@ -69,8 +71,13 @@ pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Contex
     let chosen: Vec<_> = operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
     assert!(!chosen.is_empty(), "there is no operator `{only}`");
 
-    let light =
-        Effort { dtypes: &[DType::F32], random_cases: effort.random_cases / 6, long_rows: false, ..effort };
+    let light = Effort {
+        dtypes: &[DType::F32],
+        fixed_cases: effort.fixed_cases.map(|_| 1),
+        random_cases: effort.random_cases / 6,
+        long_rows: false,
+        ..effort
+    };
     let mut targets = Vec::new();
     for (name, context) in backends {
         say(&format!("\n{name} is {}", context.device().name));

@@ -19,6 +19,8 @@ mod device;
 mod dtype;
 mod error;
 mod event;
+#[doc(hidden)]
+pub mod exit;
 mod faults;
 #[doc(hidden)]
 pub mod fingerprint;

@@ -17,7 +17,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     Error, Result, Timing, catch_panic,
-    cores::{self, Program},
+    cores::Program,
+    exit,
     job::{Job, Swaps},
     lanes::Lanes,
     mark::Mark,
@@ -113,7 +114,7 @@ impl Backlog {
 
 impl<'a> Queue<'a> {
     pub fn lock(backlog: &'a Mutex<Backlog>, track: &'a Arc<Track>) -> Self {
-        cores::watch_this_thread();
+        exit::watch_this_thread();
         Self { backlog: backlog.lock(), track }
     }
 

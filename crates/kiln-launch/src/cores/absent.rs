@@ -13,8 +13,6 @@ pub(crate) enum Cores {}
 
 pub(crate) enum Program {}
 
-pub(crate) fn watch_this_thread() {}
-
 impl Cores {
     pub fn of(_: &Client) -> Option<&'static Self> {
         None

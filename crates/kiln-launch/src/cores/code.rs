@@ -13,7 +13,8 @@ use cubecl_llvm::{
 use cubecl_runtime::{compiler::Compiler, config::compilation::F16Evaluation};
 use serde::{Deserialize, Serialize};
 
-use super::{exit::LlvmUse, pool::Pool};
+use super::pool::Pool;
+use crate::exit::LlvmUse;
 
 /// What a loaded kernel holds beside its object code, at most: each has a linker of its own.
 const LINKER_BYTES: usize = 160 << 10;

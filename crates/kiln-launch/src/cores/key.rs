@@ -22,7 +22,8 @@ use pliron::{
     value::Value,
 };
 
-use super::{code::Options, exit::LlvmUse};
+use super::code::Options;
+use crate::exit::LlvmUse;
 
 pub(super) type Key = blake3::Hash;
 
@@ -214,7 +215,7 @@ mod tests {
         let field = |package: &str, at| package.split('"').nth(at).unwrap().to_string();
         let mut versions: Vec<_> = (lock.split("[[package]]").skip(1))
             .map(|package| (field(package, 1), field(package, 3)))
-            .filter(|(name, _)| name != "pliron-spirv")
+            .filter(|(name, _)| !["cubecl-hip-sys", "pliron-spirv"].contains(&&**name))
             .map(|(name, version)| format!("{} {version}", name.split('-').next().unwrap()))
             .filter(|family| family.starts_with("cubecl ") || family.starts_with("pliron "))
             .collect();

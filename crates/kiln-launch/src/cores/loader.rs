@@ -12,11 +12,13 @@ use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig};
 use super::{
     code::{Code, Object, Options},
     disk::Disk,
-    exit::LlvmUse,
     key::{self, Key},
     single_cube,
 };
-use crate::kernel_cache::{STATISTICS, Settings};
+use crate::{
+    exit::LlvmUse,
+    kernel_cache::{STATISTICS, Settings},
+};
 
 /// When a compile began, and how long it took.
 pub(super) type Span = (Instant, Duration);
@@ -49,9 +51,6 @@ impl Loader {
         let stored = |(disk, key): (&Disk, Key)| {
             let code = disk.load(&key)?.load(&llvm).ok()?;
             STATISTICS.lock().disk_hits += 1;
-            if std::env::var_os("KT").is_some() {
-                eprintln!("HIT {:.1?} {}", start.elapsed(), kernel.name());
-            }
             Some((code, None))
         };
         let shortcut =
@@ -77,19 +76,10 @@ impl Loader {
             place.inspect(|(disk, key)| disk.store(key, &object));
             code
         };
-        llvm.note_compile();
-        if std::env::var_os("KT").is_some() {
-            eprintln!(
-                "MISS {:.1?} {} {} {}",
-                start.elapsed(),
-                code.bytes,
-                kernel.id().short_name(),
-                kernel.id().stable_format()
-            );
-        }
         let (mut statistics, time) = (STATISTICS.lock(), start.elapsed());
         statistics.compiles += 1;
         statistics.compile_time += time;
+        llvm.note_compiles(statistics.compiles);
         Ok((code, Some((start, time))))
     }
 }

@@ -6,7 +6,6 @@
 
 mod code;
 mod disk;
-mod exit;
 mod key;
 mod loader;
 mod memory;
@@ -26,7 +25,6 @@ use cubecl::{
     server::{CubeCount, KernelArguments},
 };
 use cubecl_runtime::config::compilation::F16Evaluation;
-pub(crate) use exit::watch_this_thread;
 use loader::Loader;
 use memory::{ALIGNMENT, Arena, Memory};
 use pool::Pool;

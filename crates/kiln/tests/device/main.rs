@@ -49,3 +49,8 @@ static SESSIONS: LazyLock<Vec<Session>> = LazyLock::new(|| {
     let backends = Backend::ALL.iter().map(|&backend| (backend.name(), Session::open(backend)));
     kiln_check::present(backends).into_iter().map(|(_, session)| session).collect()
 });
+
+/// The most fixed cases that a variant runs in, if this is a quick run.
+fn fixed_cases() -> Option<usize> {
+    std::env::var("KILN_TEST_FIXED").ok().map(|most| most.parse().unwrap()).filter(|&most| most > 0)
+}

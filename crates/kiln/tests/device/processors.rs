@@ -10,7 +10,7 @@ use kiln_launch::{
 };
 use kiln_tile::cpu::{byte_bias, dot_bytes, dot_many_bytes};
 
-use crate::{CORES, SESSIONS, say};
+use crate::{CORES, SESSIONS, fixed_cases, say};
 
 fn cpu() -> Option<&'static Session> {
     let found = SESSIONS.iter().find(|s| s.backend() == "cpu");
@@ -26,7 +26,13 @@ fn block_plans_hold_for_one_core_of_128_bits_and_sixteen_of_512() {
     let (Some(s), _turn) = (cpu(), CORES.lock()) else { return };
     let blocked = ["matmul", "linear", "conv", "attention", "paged_attention"];
     let (effort, report) = (
-        Effort { dtypes: &[DType::F32], random_cases: 2, long_rows: false, ..Effort::default() },
+        Effort {
+            dtypes: &[DType::F32],
+            fixed_cases: fixed_cases().map(|_| 2),
+            random_cases: fixed_cases().map_or(2, |_| 0),
+            long_rows: false,
+            ..Effort::default()
+        },
         Report::default(),
     );
     for (cores, registers, width, l1_kib, l2_kib) in [(1, 16, 4, 16, 128), (16, 32, 16, 64, 2048)] {
@@ -41,7 +47,7 @@ fn block_plans_hold_for_one_core_of_128_bits_and_sixteen_of_512() {
         }
     }
     assert_eq!(report.failures(), [""; 0]);
-    assert!(report.passed() > 200, "{}", report.passed());
+    assert!(report.passed() > fixed_cases().map_or(200, |_| 30), "{}", report.passed());
 }
 
 /// A kernel on the rows of a matrix of words.

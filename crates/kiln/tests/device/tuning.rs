@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kiln::{
-    DType, ops,
+    Case, DType, ops,
     tune::{Cache, Policy, Timing, Verdict},
 };
 
@@ -220,14 +220,16 @@ fn no_variant_of_kilns_own_is_excluded_or_left_untuned() {
     let _turn = CORES.lock();
     for s in sessions(MEASURE) {
         for op in ops::ALL {
-            // The fixed cases of one type. The operators' own test compiles their kernels too.
-            for case in (op.cases)(DType::F16) {
+            // The fixed cases of one type. A quick run takes the first that has several variants.
+            let competes = |case: &Case| op.blank(s.context(), case).unwrap().variants(s.device()).len() > 1;
+            let cases = (op.cases)(DType::F16).into_iter().filter(competes);
+            for case in cases.take(crate::fixed_cases().map_or(usize::MAX, |_| 1)) {
                 op.blank(s.context(), &case).unwrap().choice(s.context()).unwrap();
             }
         }
         assert_eq!(s.tuner().refusals(), []);
         let entries = s.tuner().entries();
-        assert!(entries.len() > 10, "{entries:?}");
+        assert!(entries.len() > crate::fixed_cases().map_or(10, |_| 3), "{entries:?}");
         for entry in entries {
             let is_right = |verdict: &Verdict| matches!(verdict, Verdict::Timed { .. } | Verdict::Skipped);
             assert!(entry.outcomes.iter().all(|outcome| is_right(&outcome.verdict)), "{entry:?}");

@@ -52,6 +52,9 @@ fn addend(factor: u32) -> f32 {
     std::env::var(EDIT).map_or(0.0, |addend| f32::from_bits(addend.parse().unwrap()))
 }
 
+/// The bits of a factor that only tell kernels apart, which is quicker than compiling ones that differ.
+const TAG: u32 = 0xfff;
+
 /// One number times a factor, with a kernel for each factor.
 struct Scale(Tensor, f32);
 
@@ -93,8 +96,8 @@ impl Op for Scale {
 // With debug data, as every kernel has in a plain `cargo build`.
 #[cube(launch, address_type = "dynamic", debug_symbols)]
 fn scale_kernel(x: &View<f32>, out: &mut View<f32>, #[comptime] factor: u32) {
-    let value =
-        x.get::<f32>(x.start(0usize), 0usize) * comptime!(f32::from_bits(factor)) + comptime!(addend(factor));
+    let value = x.get::<f32>(x.start(0usize), 0usize) * comptime!(f32::from_bits(factor & !TAG))
+        + comptime!(addend(factor));
     out.set::<f32>(out.start(0usize), 0usize, value);
 }
 
@@ -120,16 +123,18 @@ fn loaded_code_is_bounded_and_a_handle_outlives_its_kernels_unloading() {
     let first = Scale(one.clone(), 0.5);
     let handle = s.prepare(&first).unwrap();
     assert_eq!(read(&handle.run(&first).unwrap()), 0.5);
+    let value = |at: u32| (1 + at % 7) as f32;
+    let factor = |at: u32| f32::from_bits(value(at).to_bits() | at);
     let (mut most, mut count) = (0, 0);
     while kernel_cache::statistics().loaded_bytes >= most {
         most = kernel_cache::statistics().loaded_bytes;
         assert!(most < 256_000_000);
-        let results: Vec<_> = (count..count + 50).map(|factor| scale(&s, &one, factor as f32)).collect();
-        assert!(results.iter().map(read).eq((count..count + 50).map(|factor| factor as f32)));
+        let results: Vec<_> = (count..count + 50).map(|at| scale(&s, &one, factor(at))).collect();
+        assert!(results.iter().map(read).eq((count..count + 50).map(value)));
         count += 50;
     }
     let loads = || kernel_cache::statistics().compiles + kernel_cache::statistics().disk_hits;
     let before = loads();
-    assert_eq!((read(&scale(&s, &one, (count - 1) as f32)), loads()), ((count - 1) as f32, before));
+    assert_eq!((read(&scale(&s, &one, factor(count - 1))), loads()), (value(count - 1), before));
     assert_eq!((read(&handle.run(&first).unwrap()), loads()), (0.5, before + 1));
 }
