@@ -85,7 +85,7 @@ impl Order {
                 let mut sampler = Sampler::new(&session, Sampling::default(), 1)?;
                 time(start, 1, 1 + DECODED_TOKENS, |at| {
                     let tokens = if at == 0 { (1..=PROMPT_TOKENS as u32).collect() } else { vec![at as u32] };
-                    Ok(sampler.pick(&batch.feed(0, &tokens)?, |_| 0.0).map(drop)?)
+                    sampler.pick(&batch.feed(0, &tokens)?, |_| 0.0).map(drop)
                 })
             }
             Work::Convolutions => time(start, 1, CONVOLUTIONS, convolutions(session)),

@@ -21,7 +21,11 @@ pub(crate) fn list(backend: Backend) -> Result<Vec<Candidate<'static>>> {
     backend.check_linked()?;
     let name = backend.name();
     let client = move |device: Result<cubecl::Device, DeviceUnavailable>| {
-        device.map(|device| device.client()).map_err(|error| backend.error(error.to_string()))
+        let open = |device: cubecl::Device| match backend {
+            Backend::Cpu => device.client(),
+            _ => persistence::for_gpu(|| device.client()),
+        };
+        device.map(open).map_err(|error| backend.error(error.to_string()))
     };
     let found: Vec<_> = in_turn(name, || match backend {
         Backend::Cuda => {

@@ -24,6 +24,7 @@ mod cuda;
 mod devices;
 mod lavapipe;
 pub mod ops;
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), path = "no_persistence.rs")]
 mod persistence;
 mod session;
 

@@ -1,38 +1,57 @@
 //! The cache of compiled kernels for GPUs. CUDA and Vulkan take no code from outside, so it is CubeCL's own.
 
-use kiln_launch::{Result, kernel_cache::Settings};
+use std::sync::{Arc, OnceLock};
 
-/// Checks the cache's settings, and hands them to CubeCL unless that has been configured or used already.
+use cubecl_environment::{persistence::CacheConfig, records::RecordLevel};
+use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig};
+use kiln_launch::{
+    Result,
+    cache_folder::{self, Access},
+    kernel_cache::Settings,
+};
+
+/// Whether CubeCL has taken kiln's folder.
+static IS_KILNS: OnceLock<bool> = OnceLock::new();
+
+/// Checks the cache's settings, and gives CubeCL its folder unless that has been configured or used already.
 pub(crate) fn configure() -> Result<()> {
-    let _settings = Settings::current()?;
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    {
-        static ONCE: std::sync::Once = std::sync::Once::new();
-        ONCE.call_once(|| _settings.subfolder("cubecl").into_iter().for_each(persist_in));
-    }
+    let settings = Settings::current()?;
+    IS_KILNS.get_or_init(|| offer(settings));
     Ok(())
 }
 
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-fn persist_in(folder: std::path::PathBuf) {
-    use cubecl_environment::{persistence::CacheConfig, records::RecordLevel};
-    use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig};
-    use kiln_launch::cache_folder::{self, Access};
-
+fn offer(settings: &Settings) -> bool {
     let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
-    let is_users_choice = config.compilation.cache || !matches!(config.environment.path, CacheConfig::Target);
+    let is_users = config.compilation.cache || !matches!(config.environment.path, CacheConfig::Target);
     // CubeCL tells one build's kernels from another's by the build ID alone.
-    if is_users_choice
-        || buildid::build_id().is_none()
-        || cache_folder::trust(&folder, Access::Write).is_err()
-    {
-        return;
+    let Some(folder) = settings.subfolder("cubecl").filter(|_| !is_users && buildid::build_id().is_some())
+    else {
+        return false;
+    };
+    if cache_folder::trust(&folder, Access::Write).is_err() {
+        return false;
     }
-    config.compilation.cache = true;
     config.environment.path = CacheConfig::Directory(folder);
     if config.environment.records.level == RecordLevel::Basic {
         // Its log of every compile would grow for ever.
         config.environment.records.level = RecordLevel::Off;
     }
-    CubeClRuntimeConfig::try_set(config);
+    CubeClRuntimeConfig::try_set(config)
+}
+
+/// Calls `open`, and gives a GPU that it opens the cache. CubeCL looks at the switch whenever it opens a device. Left on,
+/// that would make the CPU open the database too, and wait for it.
+pub(crate) fn for_gpu<T>(open: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Arc<CubeClRuntimeConfig>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            *CubeClRuntimeConfig::storage().lock() = self.0.take();
+        }
+    }
+    let _restore = (IS_KILNS.get() == Some(&true)).then(|| {
+        let mut config = CubeClRuntimeConfig::clone(&CubeClRuntimeConfig::get());
+        config.compilation.cache = true;
+        Restore(CubeClRuntimeConfig::storage().lock().replace(Arc::new(config)))
+    });
+    open()
 }

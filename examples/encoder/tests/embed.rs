@@ -53,7 +53,7 @@ impl Folder {
         };
         let report = |error: &anyhow::Error| {
             assert!(std::env::var_os("CI").is_none(), "{error:#}");
-            writeln!(std::io::stderr(), "\nNOT RUN: a test of {DEFAULT_MODEL}: {error:#}").unwrap();
+            let _ = writeln!(std::io::stderr(), "\nNOT RUN: a test of {DEFAULT_MODEL}: {error:#}");
         };
         copy().inspect_err(report).ok()
     }

@@ -59,6 +59,7 @@ fn outcome(output: &Output) -> Outcome {
 fn a_second_process_compiles_nothing_even_if_the_folder_has_moved() {
     let Some(folder) = Folder::new() else { return };
     assert_eq!([folder.run(&[]), folder.run(&[])], [(1, SIX), (0, SIX)]);
+    assert_eq!(folder.entries("cubecl"), Vec::<PathBuf>::new(), "the CPU has opened the GPUs' database");
     let shipped = Folder(TempDir::new().unwrap());
     fs::rename(folder.path(), shipped.path()).unwrap();
     assert_eq!(shipped.run(&[]), (0, SIX));
