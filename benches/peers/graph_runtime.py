@@ -1,8 +1,9 @@
 """The tasks of a runtime that takes ONNX graphs. Each way that it has to run one is tried, and the fastest is timed."""
 
+import subprocess
+import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,15 +65,10 @@ def tasks(load: Loader, rewrites: Callable[[str, Path], Sequence[str]]) -> dict[
         return {"first_result": times[1] - start, "first_pass": times[-1] - times[0]}
 
     def classify(images: Floats, model: str) -> Callable[[], Floats]:
-        import torch
-        from torch_resnet import ResNet
-
         x = np.ascontiguousarray(images.transpose(0, 3, 1, 2))
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), torch.no_grad():
-            network, graph = ResNet(model, "cpu").eval(), f"{folder}/resnet.onnx"
-            # The first call folds the batch norms.
-            network(torch.from_numpy(x))
-            torch.onnx.export(network, (torch.from_numpy(x),), graph, input_names=["x"], dynamo=False)
+        with tempfile.TemporaryDirectory() as folder:
+            script, graph = Path(__file__).with_name("export_resnet.py"), f"{folder}/resnet.onnx"
+            subprocess.run([sys.executable, script, model, graph, *map(str, x.shape)], check=True)
             run = load(graph)
         return lambda: run({"x": x})
 

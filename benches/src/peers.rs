@@ -31,7 +31,8 @@ const PEERS: [(&str, &str); 8] = [
     ("llama.cpp", include_str!("../peers/peer_llama_cpp.py")),
 ];
 /// The modules that they import.
-const MODULES: [(&str, &str); 5] = [
+const MODULES: [(&str, &str); 6] = [
+    ("export_resnet.py", include_str!("../peers/export_resnet.py")),
     ("graph_runtime.py", include_str!("../peers/graph_runtime.py")),
     ("serve.py", include_str!("../peers/serve.py")),
     ("torch_matrices.py", include_str!("../peers/torch_matrices.py")),
