@@ -18,7 +18,8 @@ def rewrites(graph: str, folder: Path) -> list[str]:
     from onnxruntime.transformers.optimizer import optimize_model
 
     fused = str(folder / "fused.onnx")
-    optimize_model(graph, "bert").save_model_to_file(fused)
+    # The session does the other optimizations, for which this call would load PyTorch.
+    optimize_model(graph, "bert", opt_level=0).save_model_to_file(fused)
     return [fused]
 
 

@@ -6,8 +6,8 @@ use std::{
     process::{Command, Output},
 };
 
-use kiln::{Backend, Session};
-use kiln_encoder::{DEFAULT_MODEL, Source};
+use kiln::{Backend, Session, kernel_cache, tune::Policy};
+use kiln_encoder::{Config, DEFAULT_MODEL, Model, Source};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -115,6 +115,28 @@ fn a_second_process_compiles_nothing_and_gives_the_same_bits() {
     let [first, second] = [run(), run()];
     assert!(first["compiles"].as_u64() > Some(0));
     assert_eq!((&second["compiles"], &second["embeddings"]), (&json!(0), &first["embeddings"]));
+}
+
+/// No other test here runs a kernel in this process.
+#[test]
+fn the_manuals_warm_up_leaves_no_kernel_for_other_shapes() {
+    let Some(folder) = Folder::new() else { return };
+    let (session, source) =
+        (Session::open(Backend::Cpu).unwrap(), Source::open(folder.0.path().to_str().unwrap()).unwrap());
+    session.tuner().set_policy(Policy::Heuristic);
+    let model = Model::load(&session, &source, Config::read(&source).unwrap()).unwrap();
+    let kernels = |(batch, length): (usize, usize)| {
+        model.embed(&vec![vec![101; length]; batch]).unwrap().wait().unwrap();
+        kernel_cache::statistics().compiles + kernel_cache::statistics().disk_hits
+    };
+    let warm_up = (1..=33).map(|length| (1, length)).chain([(1, 256), (2, 4), (2, 256), (32, 4), (32, 33)]);
+    let filled = warm_up.map(kernels).max().unwrap();
+    for shape in [2, 3, 5, 8, 17, 32]
+        .into_iter()
+        .flat_map(|batch| [2, 7, 9, 16, 43, 64, 131].map(|length| (batch, length)))
+    {
+        assert!(shape.0 * shape.1 > 1200 || kernels(shape) == filled, "{shape:?} takes a new kernel");
+    }
 }
 
 #[test]
