@@ -58,7 +58,7 @@ pub struct Report {
     pub growth: Option<u64>,
 }
 
-/// Does what [`ORDER_VARIABLE`] asks for, if it is set.
+/// Does what `KILN_BENCH_START` asks for, if it is set.
 pub fn serve() -> Option<Result<()>> {
     let order = std::env::var(ORDER_VARIABLE).ok()?;
     let report = || Ok(serde_json::to_string(&serde_json::from_str::<Order>(&order)?.run()?)?);
