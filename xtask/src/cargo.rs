@@ -60,7 +60,7 @@ pub fn workspace(subcommand: &str, burn: Burn, mpi: Mpi) -> Command {
 pub fn build(name: &str, mpi: Mpi) -> Result<PathBuf> {
     let path = env::current_exe()?.with_file_name(format!("{name}{}", env::consts::EXE_SUFFIX));
     if !path.exists() {
-        eprintln!("setup: building {name}; the first build takes about 15 minutes on two cores");
+        eprintln!("setup: building {name}; the first build takes 20 to 30 minutes on two cores");
     }
     run(workspace("build", if BURN.contains(&name) { Burn::With } else { Burn::Without }, mpi)
         .args(["--bin", name]))?;

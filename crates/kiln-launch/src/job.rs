@@ -65,6 +65,7 @@ pub(crate) struct Job {
     pub kernels: Kernels,
 }
 
+#[cfg_attr(not(feature = "cpu"), expect(dead_code, reason = "only the CPU makes the last two"))]
 pub(crate) enum Kernels {
     Fresh(Vec<Kernel>),
     Packed(Arc<Launches>),
