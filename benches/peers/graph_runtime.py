@@ -46,7 +46,7 @@ def fastest(calls: Iterable[Callable[[], Floats]]) -> Callable[[], Floats]:
 def tasks(load: Loader, rewrites: Callable[[str, Path], Sequence[str]]) -> dict[str, Callable[..., object]]:
     """`rewrites` gives further forms of a BERT graph, as files in the folder that it is given."""
 
-    def encoder(model: str, onnx: str, requests: list[Request]) -> Callable[[], Floats]:
+    def encoder(onnx: str, requests: list[Request]) -> Callable[[], Floats]:
         batches = [padded(request) for request in requests]
 
         def service(run: Runner) -> Callable[[], Floats]:
@@ -55,7 +55,7 @@ def tasks(load: Loader, rewrites: Callable[[str, Path], Sequence[str]]) -> dict[
         with tempfile.TemporaryDirectory() as folder:
             return fastest([service(load(graph)) for graph in [onnx, *rewrites(onnx, Path(folder))]])
 
-    def encoder_start(model: str, onnx: str, requests: list[Request]) -> dict[str, float]:
+    def encoder_start(onnx: str, requests: list[Request]) -> dict[str, float]:
         start = time.perf_counter()
         run = load(onnx)
         times = [time.perf_counter()]

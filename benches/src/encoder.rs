@@ -116,10 +116,10 @@ pub fn load(session: &Session) -> Result<Model> {
 
 /// What peers need to serve `requests`.
 pub fn attrs(requests: &[Request]) -> Result<Value> {
-    let ([name, file], source) = (ONNX_MODEL, Source::open(DEFAULT_MODEL)?);
+    let [name, file] = ONNX_MODEL;
     let graphs = Source::open(name)?;
     let onnx = graphs.find(file)?.with_context(|| graphs.lacks(file))?;
-    Ok(json!({ "model": source.folder(), "onnx": onnx, "requests": requests }))
+    Ok(json!({ "onnx": onnx, "requests": requests }))
 }
 
 #[cfg(test)]

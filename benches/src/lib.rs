@@ -2,6 +2,7 @@
 
 pub mod case_file;
 pub mod charts;
+mod child;
 pub mod devices;
 mod encoder;
 pub mod lint_cuda;

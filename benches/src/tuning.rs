@@ -14,6 +14,7 @@ use kiln::{
 use kiln_launch::{Call, Cost, Operator};
 
 use crate::{
+    child,
     report::{Label, Row},
     timing::{self, Contestant, local},
 };
@@ -185,9 +186,7 @@ fn auto(session: &Session) -> Result<Row> {
     let folder = tempfile::tempdir()?;
     let open = |name: &str| -> Result<(String, f64)> {
         let mut program = Command::new(std::env::current_exe()?);
-        let output = program.env(OPEN_VARIABLE, name).env("KILN_CACHE_DIR", folder.path()).output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(serde_json::from_slice(&output.stdout)?)
+        child::report(program.env(OPEN_VARIABLE, name).env("KILN_CACHE_DIR", folder.path()))
     };
     let (chosen, _) = open("auto")?;
     let contestant =

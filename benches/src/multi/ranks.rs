@@ -2,13 +2,14 @@
 
 use std::{env, time::Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use kiln::Session;
 use kiln_launch::Cost;
 use kiln_multi::{Communicator, ReduceOp, mpirun};
 use mpi::{collective::SystemOperation, topology::SimpleCommunicator, traits::CommunicatorCollectives};
 
 use crate::{
+    child,
     report::{Label, Row},
     timing::Timing,
 };
@@ -20,12 +21,8 @@ const ROUNDS: usize = 15;
 
 pub(super) fn measure(label: Label, session: &Session, bytes: usize) -> Result<Row> {
     let mut command = mpirun(2, env::current_exe()?);
-    let output = command
-        .env(VARIABLE, format!("{} {bytes}", session.backend()))
-        .output()
-        .context("cannot run `mpirun`")?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let [ours, bare] = serde_json::from_slice::<[Vec<f64>; 2]>(&output.stdout)?.map(Timing::of);
+    command.env(VARIABLE, format!("{} {bytes}", session.backend()));
+    let [ours, bare] = child::report::<[Vec<f64>; 2]>(&mut command)?.map(Timing::of);
     let mut row = Row::new(label, session, "default", Cost { flops: bytes / 4, bytes }, ours);
     row.peers.insert("mpi", bare.median);
     Ok(row)

@@ -4,7 +4,7 @@ mod work;
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use kiln::{DType, Session};
 use kiln_launch::Cost;
 use serde::Deserialize;
@@ -12,6 +12,7 @@ use work::{CONVOLUTIONS, DECODED_TOKENS, EXPRESSIONS, ORDER_VARIABLE, Order, PRO
 pub use work::{Work, serve};
 
 use crate::{
+    child,
     encoder::{self, Load},
     peers::Peers,
     report::{Label, Row},
@@ -58,9 +59,8 @@ impl Work {
             for reports in [&mut empty, &mut warm] {
                 let mut program = Command::new(std::env::current_exe()?);
                 program.env(ORDER_VARIABLE, &order).env("KILN_CACHE_DIR", folder.path());
-                let output = program.env_remove("KILN_KERNEL_CACHE_MB").env_remove("KILN_TUNE").output()?;
-                ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-                reports.push(serde_json::from_slice::<Report>(&output.stdout)?);
+                program.env_remove("KILN_KERNEL_CACHE_MB").env_remove("KILN_TUNE");
+                reports.push(child::report::<Report>(&mut program)?);
             }
             if self == Self::Encoder && !peers.is_empty() {
                 let attrs = encoder::attrs(&Load::Service.requests())?;
