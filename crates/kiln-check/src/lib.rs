@@ -66,6 +66,13 @@ impl Default for Effort {
     }
 }
 
+impl Effort {
+    /// Whether it tests that variant of `operator`.
+    fn covers(self, operator: &Operator, variant: &str) -> bool {
+        self.variant.map_or(!operator.unproven.contains(&variant), |only| only == variant)
+    }
+}
+
 /// The bytes that decide one random case.
 const DRAWS: usize = 96;
 
@@ -149,7 +156,7 @@ fn check_case(
     if (1..variants.len()).any(|at| variants[..at].contains(&variants[at])) {
         return Err(format!("two of its plans have one name: {variants:?}").into());
     }
-    variants.retain(|name| effort.variant.map_or(!operator.unproven.contains(name), |only| only == *name));
+    variants.retain(|name| effort.covers(operator, name));
     if variants.is_empty() || call.cost().flops.saturating_add(call.cost().bytes) > effort.most_work {
         return Ok(());
     }

@@ -33,21 +33,22 @@ pub(super) struct Loader {
 
 impl Loader {
     pub fn new(device: &DeviceProperties) -> Self {
-        // Opening a session reports bad settings.
-        let disk = Settings::current()
-            .ok()
-            .and_then(|settings| Some(Disk::new(settings.subfolder("kernels")?, settings.max_bytes)));
         let asked = &CubeClRuntimeConfig::get().compilation;
         let is_debugging = asked.dump_dir.is_some()
             || asked.debug_info.is_some_and(|level| level != DebugInfo::None)
             || std::env::var_os("CUBECL_JIT_SYMBOLS").is_some();
+        // Opening a session reports bad settings.
+        let disk = Settings::current()
+            .ok()
+            .filter(|_| !is_debugging)
+            .and_then(|settings| Some(Disk::new(settings.subfolder("kernels")?, settings.max_bytes)));
         Self { disk, is_debugging, device: format!("{:?}", device.hardware) }
     }
 
     /// The code of `kernel`, and the span of its compile if it took one.
     pub fn load(&self, kernel: &dyn CubeKernel, options: Options) -> Result<(Code, Option<Span>), String> {
         let (llvm, start) = (LlvmUse::begin().ok_or("the process is ending")?, Instant::now());
-        let disk = self.disk.as_ref().filter(|_| !self.is_debugging);
+        let disk = self.disk.as_ref();
         let stored = |(disk, key): (&Disk, Key)| {
             let code = disk.load(&key)?.load(&llvm).ok()?;
             STATISTICS.lock().disk_hits += 1;

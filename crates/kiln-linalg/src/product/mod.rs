@@ -23,9 +23,9 @@ mod tiles;
 use cubecl::ir::ElemType;
 pub(crate) use epilogue::check_then;
 use kiln_launch::{Cost, Cpu, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
-use kiln_tile::registers::tile_rows;
 use kiln_tile::{
     expr::{Formula, Program},
+    registers::tile_rows,
     team::Tiling,
 };
 pub use plans::Kernel;
