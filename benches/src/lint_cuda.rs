@@ -19,6 +19,9 @@ pub struct Options {
     /// Only the variants whose name holds this
     #[arg(long, value_name = "TEXT", default_value = "")]
     variant: String,
+    /// Compile each variant only once for each type
+    #[arg(long, conflicts_with = "all_cases")]
+    quick: bool,
     /// Compile every fixed case, and so each class of layouts too
     #[arg(long)]
     all_cases: bool,
@@ -32,7 +35,11 @@ pub fn run(options: &Options) -> Result<()> {
     let operators: Vec<_> =
         ops::ALL.iter().filter(|op| options.op.as_ref().is_none_or(|name| name == op.name)).collect();
     let toolkit = Toolkit::find().map_err(Error::msg)?;
-    let coverage = if options.all_cases { Coverage::Cases } else { Coverage::Plans };
+    let coverage = match options {
+        Options { quick: true, .. } => Coverage::Variants,
+        Options { all_cases: true, .. } => Coverage::Cases,
+        _ => Coverage::Plans,
+    };
     let (mut rows, mut faulty) = (0, 0);
     println!("   # arch   operator     variant        regs  shared  stack spills  instructions | case");
     for (operator, arch) in operators.iter().flat_map(|op| Arch::ALL.map(|arch| (op, arch))) {

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The backends that this system can build.
-const BACKENDS: &[&str] =
+pub const BACKENDS: &[&str] =
     if cfg!(target_vendor = "apple") { &["cpu", "wgpu"] } else { &["cpu", "cuda", "wgpu"] };
 
 /// The packages that need Burn, which takes long to build.
@@ -76,8 +76,8 @@ pub fn run_tests_with(command: &mut Command, variables: &Variables) {
     }
 }
 
-/// Checks formatting, clippy on all targets, the documentation, and each backend alone.
-pub fn lint(mpi: Mpi) -> Result<()> {
+/// Checks formatting, clippy on all targets, the documentation, and each backend `alone`.
+pub fn lint(mpi: Mpi, alone: &[&str]) -> Result<()> {
     run(cargo("fmt").args(["--all", "--check"]))?;
     run(workspace("clippy", Burn::With, mpi).args(["--all-targets", "--", "--deny", "warnings"]))?;
     if mpi == Mpi::With {
@@ -94,7 +94,7 @@ pub fn lint(mpi: Mpi) -> Result<()> {
     run(faer("fmt").arg("--check"))?;
     let target = env::current_exe()?.with_file_name("faer");
     run(faer("clippy").arg("--target-dir").arg(target).args(["--", "--deny", "warnings"]))?;
-    for backend in BACKENDS {
+    for backend in alone {
         run(cargo("check").args(["--package", "kiln", "--no-default-features", "--features", backend]))?;
     }
     Ok(())

@@ -37,7 +37,8 @@ Usage: cargo xtask TASK [OPTIONS]
   tune           Fill the tuning cache ahead of time
   replay         Run case files through kiln
   new-op         Start a crate for an operator NAME, in examples/ or with --in FOLDER
-  lint           Check formatting, clippy, the documentation, each backend feature alone, and the Python
+  lint           Check formatting, clippy, the documentation, the feature `cpu` alone, and the Python
+                 --thorough: each backend feature alone
   lint-cuda      Compile every CUDA plan with no GPU, and check the machine code
   check-install  Build and run new projects that take kiln from git and from its archives
   pack           Make an archive that tests and times kiln on a GPU machine; --out FILE
@@ -61,10 +62,7 @@ fn main() -> ExitCode {
         Some("bench") => program("kiln-bench", &options),
         Some("replay") => program("kiln-replay", &options),
         Some("test") => test(&options),
-        Some("lint") => llvm::ensure()
-            .and_then(|()| cargo::lint(mpi_if_possible()?))
-            .and_then(|()| python::lint())
-            .map(|()| ExitCode::SUCCESS),
+        Some("lint") => lint(&options).map(|()| ExitCode::SUCCESS),
         Some("lint-cuda" | "devices" | "tune") => {
             program("kiln-probe", &[std::slice::from_ref(&task), &options].concat())
         }
@@ -142,6 +140,18 @@ fn mpi_if_possible() -> Result<Mpi> {
             Ok(Mpi::Without)
         }
     }
+}
+
+fn lint(options: &[OsString]) -> Result<()> {
+    // Each backend alone has other features of CubeCL's, and so checks all of that again.
+    let alone = match options {
+        [] => &["cpu"],
+        [option] if option == "--thorough" => cargo::BACKENDS,
+        _ => return Err(format!("lint takes --thorough, not {options:?}").into()),
+    };
+    llvm::ensure()?;
+    cargo::lint(mpi_if_possible()?, alone)?;
+    python::lint()
 }
 
 fn test(options: &[OsString]) -> Result<ExitCode> {

@@ -25,6 +25,8 @@ pub use toolkit::Toolkit;
 /// Which of an operator's cases are compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
+    /// For each variant, the first with each type of its first input.
+    Variants,
     /// For each plan, the first with each set of types and options.
     Plans,
     /// All of them, and so also each class of layouts.
@@ -60,7 +62,8 @@ pub fn lint(
     // Benchmarks come first, since their layouts are the ones whose speed matters.
     let mut cases = (operator.benchmarks)(context.device());
     cases.extend(DType::FLOATS.iter().flat_map(|&dtype| (operator.cases)(dtype)));
-    let (mut seen, mut kernels, mut pending) = (HashSet::new(), HashMap::new(), Vec::new());
+    let (mut variants, mut plans) = (HashSet::new(), HashSet::new());
+    let (mut kernels, mut pending) = (HashMap::new(), Vec::new());
     for case in &cases {
         let finding = |variant, faults| Finding {
             op: operator.name,
@@ -80,7 +83,12 @@ pub fn lint(
         for (variant, blocks) in
             call.variants(context.device()).into_iter().zip(call.blocks(context.device()))
         {
-            if !wanted(variant) || coverage == Coverage::Plans && !seen.insert((blocks, signature(case))) {
+            let is_new = match coverage {
+                Coverage::Variants => variants.insert((variant, case.inputs[0].dtype)),
+                Coverage::Plans => plans.insert((blocks, signature(case))),
+                Coverage::Cases => true,
+            };
+            if !wanted(variant) || !is_new {
                 continue;
             }
             // What `from_args` launched is another operator's.
