@@ -1,6 +1,6 @@
 //! One operator call, as the queue holds it.
 
-use std::sync::Arc;
+use std::{mem::take, sync::Arc};
 
 use cubecl::client::Client;
 
@@ -65,11 +65,11 @@ pub(crate) struct Job {
     pub kernels: Kernels,
 }
 
-#[cfg_attr(not(feature = "cpu"), expect(dead_code, reason = "only the CPU makes the last two"))]
 pub(crate) enum Kernels {
     Fresh(Vec<Kernel>),
     Packed(Arc<Launches>),
     /// Packed for the CPU, with their code loaded or on its way.
+    #[cfg_attr(not(feature = "cpu"), expect(dead_code))]
     Loading(Loading),
     /// They cannot be packed, for this reason.
     Broken(String),
@@ -118,6 +118,18 @@ impl Job {
     /// The job that runs `launches` on the buffers of `effect`.
     pub fn packed(effect: Effect, launches: &Arc<Launches>) -> Self {
         Self { effect, watches: launches.watches(), kernels: Kernels::Packed(launches.clone()) }
+    }
+
+    /// Packs its kernels with `pack`, if they are fresh.
+    pub fn pack_in_place(
+        &mut self,
+        pack: impl FnOnce(&Effect, Vec<Watch>, Vec<Kernel>) -> Result<Arc<Launches>, String>,
+    ) {
+        if let Kernels::Fresh(kernels) = &mut self.kernels {
+            let packed = pack(&self.effect, take(&mut self.watches), take(kernels));
+            let packed = packed.inspect(|launches| self.watches = launches.watches());
+            self.kernels = packed.map_or_else(Kernels::Broken, Kernels::Packed);
+        }
     }
 
     /// Its launches, packed.

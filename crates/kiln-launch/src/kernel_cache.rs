@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use crate::{Check, Error, Result, cache_folder};
 
 const SIZE_VARIABLE: &str = "KILN_KERNEL_CACHE_MB";
+const GPU_VARIABLE: &str = "KILN_GPU_CACHE";
 const DEFAULT_BYTES: u64 = 512 << 20;
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -36,14 +37,19 @@ pub struct Settings {
     pub folder: Option<PathBuf>,
     /// The most that the CPU's kernels may take there. Zero turns the cache off for every backend.
     pub max_bytes: u64,
+    /// Whether a GPU's kernels are kept too, in CubeCL's cache. Set it only if every kernel on that GPU is launched
+    /// through kiln: that cache can give any other one the code of a similar kernel.
+    pub gpus: bool,
 }
 
 impl Settings {
-    /// Those of `KILN_CACHE_DIR` and `KILN_KERNEL_CACHE_MB`: by default, 512 MiB in the user's cache folder.
+    /// Those of `KILN_CACHE_DIR`, `KILN_KERNEL_CACHE_MB` and `KILN_GPU_CACHE`: by default, 512 MiB in the user's cache
+    /// folder, for the CPU.
     pub fn from_env() -> Result<Self> {
         let size = std::env::var_os(SIZE_VARIABLE).filter(|size| !size.is_empty());
         let max_bytes = size.map_or(Ok(DEFAULT_BYTES), |size| parse_size(&size.to_string_lossy()))?;
-        Ok(Self { folder: cache_folder::from_env(), max_bytes })
+        let gpus = parse_switch(&std::env::var_os(GPU_VARIABLE).unwrap_or_default().to_string_lossy())?;
+        Ok(Self { folder: cache_folder::from_env(), max_bytes, gpus })
     }
 
     /// Makes them the settings of this process. It is an error if a session has already been opened with others.
@@ -76,6 +82,14 @@ fn parse_size(text: &str) -> Result<u64> {
     Ok(mebibytes.saturating_mul(1 << 20))
 }
 
+fn parse_switch(text: &str) -> Result<bool> {
+    match text.trim() {
+        "" | "0" => Ok(false),
+        "1" => Ok(true),
+        _ => Err(Error::Argument { op: GPU_VARIABLE, reason: format!("`{text}` is neither 0 nor 1") }),
+    }
+}
+
 /// What kiln's kernels for the CPU have cost this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -100,6 +114,12 @@ pub fn statistics() -> Statistics {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_switch_for_gpus_is_off_unless_it_is_one() {
+        assert_eq!(["", "0", "1 "].map(|text| parse_switch(text).unwrap()), [false, false, true]);
+        assert!(parse_switch("yes").unwrap_err().to_string().contains(GPU_VARIABLE));
+    }
 
     #[test]
     fn a_size_is_whole_mebibytes() {

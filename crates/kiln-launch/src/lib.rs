@@ -48,6 +48,7 @@ mod sizes;
 mod step;
 mod steps;
 mod storage;
+mod stored_id;
 mod stream;
 mod tap;
 mod tensor;

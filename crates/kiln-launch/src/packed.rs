@@ -5,6 +5,7 @@
 
 use std::{
     cell::RefCell,
+    convert::identity,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -25,6 +26,7 @@ use crate::{
     job::{Effect, Kernel},
     runner::catch_launch,
     storage::{FOREIGN, Storage},
+    stored_id,
 };
 
 thread_local! {
@@ -103,13 +105,15 @@ pub(crate) fn pack(
         ));
         taps.len() - 1
     });
-    pack_on(&taps[index].1, Tap::take, effect, watches, kernels)
+    let name = if stored_id::is_needed(client) { stored_id::of } else { identity };
+    pack_on(&taps[index].1, Tap::take, name, effect, watches, kernels)
 }
 
-/// [`pack`] on `tap`, whose launches `take` gives.
+/// [`pack`] on `tap`, whose launches `take` gives. Each kernel gets the ID that `name` makes of its own.
 pub(crate) fn pack_on(
     tap: &Tap,
     take: fn(&Tap) -> Vec<Tapped>,
+    name: fn(KernelId) -> KernelId,
     effect: &Effect,
     watches: Vec<Watch>,
     kernels: Vec<Kernel>,
@@ -134,7 +138,7 @@ pub(crate) fn pack_on(
         };
         Some(Packed {
             places: arguments.resources.iter().map(place).collect::<Option<_>>()?,
-            kernel: Shared(Arc::new((kernel.id(), kernel))),
+            kernel: Shared(Arc::new((name(kernel.id()), kernel))),
             count,
             arguments,
             #[cfg(feature = "cpu")]
@@ -182,7 +186,7 @@ pub(crate) fn binding(resource: &KernelResource) -> &BufferBinding {
     binding
 }
 
-/// A kernel that is launched many times. It keeps the id of the original, and so shares its compiled code.
+/// A kernel that is launched many times. It shares the compiled code of every other with its ID.
 #[derive(Clone)]
 pub(crate) struct Shared(Arc<(KernelId, Box<dyn CubeKernel>)>);
 

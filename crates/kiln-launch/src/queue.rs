@@ -213,9 +213,9 @@ impl<'a> Queue<'a> {
         self.submit(op, writing(&buffers), |runner| runner.rehearse(op, jobs))
     }
 
-    /// Starts to load or compile the kernels of `jobs`, if they are for the CPU.
+    /// [`Runner::load`] for each of `jobs`.
     pub fn load(&mut self, op: &'static str, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
-        if self.backlog.runner.cores.is_none() {
+        if !self.backlog.runner.packs {
             return Ok(jobs);
         }
         self.submit(op, none, |runner| {

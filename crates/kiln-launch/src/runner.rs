@@ -20,8 +20,9 @@ use crate::{
     job::{Effect, Job, Kernels},
     lanes::Lanes,
     meter::{Launched, Meter},
-    packed::Buffers,
+    packed::{Buffers, pack},
     storage::{GRANULE, Health, Storage},
+    stored_id,
     stream::Track,
 };
 
@@ -36,6 +37,8 @@ pub(crate) struct Runner {
     pub lanes: Lanes,
     /// What runs the kernels, if not CubeCL.
     pub cores: Option<&'static Cores>,
+    /// Whether it packs every job: the CPU to load its code, and a GPU to give its kernels a [`stored_id`].
+    pub packs: bool,
     faults: Faults,
     /// The stream that jobs belong to.
     track: Arc<Track>,
@@ -47,7 +50,9 @@ pub(crate) struct Runner {
 impl Runner {
     pub fn new(lanes: Lanes, track: Arc<Track>) -> Self {
         let summary = track.summary().clone();
-        Self { cores: Cores::of(lanes.client()), lanes, faults: Faults::new(), track, summary, meter: None }
+        let cores = Cores::of(lanes.client());
+        let packs = cores.is_some() || stored_id::is_needed(lanes.client());
+        Self { cores, packs, lanes, faults: Faults::new(), track, summary, meter: None }
     }
 
     /// The client of the current stream.
@@ -70,10 +75,12 @@ impl Runner {
         self.track = track.clone();
     }
 
-    /// Starts to load or compile the kernels of `job`, if they are for the CPU.
+    /// Packs `job` if it [`packs`](Self::packs), and for the CPU starts to load or compile its kernels.
     pub fn load(&self, job: &mut Job) {
         if let Some(cores) = self.cores {
             cores.load(job);
+        } else if self.packs {
+            job.pack_in_place(|effect, watches, kernels| pack(self.client(), effect, watches, kernels));
         }
     }
 
@@ -121,12 +128,13 @@ impl Runner {
     }
 
     /// Runs `jobs`, and makes a graph of `twins`, which are the same again, if the device can.
-    pub fn capture(&mut self, jobs: Vec<Job>, twins: Vec<Job>) -> Option<Captured> {
+    pub fn capture(&mut self, jobs: Vec<Job>, mut twins: Vec<Job>) -> Option<Captured> {
         let prepared = self.client().graph_prepare().is_ok();
         let failures = jobs.into_iter().map(|job| self.run(job)).filter(|ran| !ran).count();
         if !prepared {
             return None;
         }
+        twins.iter_mut().for_each(|twin| self.load(twin));
         // CUDA cannot capture a launch on a buffer that another stream allocated.
         let own = |job: &Job| {
             let flags = (!job.watches.is_empty()).then(|| self.faults.flags());

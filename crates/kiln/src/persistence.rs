@@ -1,4 +1,5 @@
-//! The cache of compiled kernels for GPUs. CUDA and Vulkan take no code from outside, so it is CubeCL's own.
+//! The cache of compiled kernels for GPUs. CUDA and Vulkan take no code from outside, so it is CubeCL's own. It serves
+//! every kernel on a device, and is safe only for those that kiln launches, so a program must ask for it.
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,10 +14,10 @@ use kiln_launch::{
 /// Whether CubeCL has taken kiln's folder.
 static IS_KILNS: OnceLock<bool> = OnceLock::new();
 
-/// Checks the cache's settings, and gives CubeCL its folder unless that has been configured or used already.
+/// Checks the cache's settings, and if they ask for that, gives CubeCL its folder unless that has been configured or used already.
 pub(crate) fn configure() -> Result<()> {
     let settings = Settings::current()?;
-    IS_KILNS.get_or_init(|| offer(settings));
+    IS_KILNS.get_or_init(|| settings.gpus && offer(settings));
     Ok(())
 }
 

@@ -15,6 +15,7 @@ mod single_cube;
 
 use std::{
     any::TypeId,
+    convert::identity,
     sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
@@ -75,19 +76,13 @@ impl Cores {
 
     /// Packs the kernels of `job`, and starts to load or compile those that are new.
     pub fn load(&'static self, job: &mut Job) {
-        let launches = match &mut job.kernels {
-            Kernels::Fresh(kernels) => {
-                let (watches, kernels) = (std::mem::take(&mut job.watches), std::mem::take(kernels));
-                let packed = pack_on(&self.tap, Tap::take_at_once, &job.effect, watches, kernels);
-                packed.inspect(|launches| job.watches = launches.watches())
-            }
-            Kernels::Packed(launches) => Ok(launches.clone()),
-            Kernels::Loading(_) | Kernels::Broken(_) => return,
-        };
-        job.kernels = launches.map_or_else(Kernels::Broken, |launches| {
-            let programs = launches.all.iter().map(|packed| self.program(packed)).collect();
-            Kernels::Loading(Loading { launches, programs })
+        job.pack_in_place(|effect, watches, kernels| {
+            pack_on(&self.tap, Tap::take_at_once, identity, effect, watches, kernels)
         });
+        if let Kernels::Packed(launches) = &job.kernels {
+            let programs = launches.all.iter().map(|packed| self.program(packed)).collect();
+            job.kernels = Kernels::Loading(Loading { launches: launches.clone(), programs });
+        }
     }
 
     fn program(&'static self, packed: &Packed) -> Arc<Program> {

@@ -2,6 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Stdio};
 
+use kiln::ops::Rope;
 use tempfile::TempDir;
 
 use super::*;
@@ -33,7 +34,10 @@ impl Folder {
 
     fn child(&self, backend: &str) -> Command {
         let mut command = child(backend);
-        command.env("KILN_CACHE_DIR", self.path()).env_remove("KILN_KERNEL_CACHE_MB");
+        command
+            .env("KILN_CACHE_DIR", self.path())
+            .env_remove("KILN_KERNEL_CACHE_MB")
+            .env("KILN_GPU_CACHE", "1");
         command
     }
 
@@ -131,6 +135,50 @@ fn a_gpus_kernels_are_kept_too_and_a_ruined_database_is_a_miss() {
         folder.entries("cubecl").into_iter().for_each(|file| fs::write(file, [0x55; 9000]).unwrap());
         assert_eq!(run(), (1, SIX));
         fs::remove_dir_all(folder.path()).unwrap();
+    }
+}
+
+#[test]
+fn a_gpus_kernels_are_not_kept_unless_that_is_asked_for() {
+    let Some(folder) = Folder::new() else { return };
+    for backend in crate::SESSIONS.iter().map(Session::backend).filter(|&backend| backend != "cpu") {
+        let run = || outcome(&succeed(folder.child(backend).env_remove("KILN_GPU_CACHE")));
+        assert_eq!([run(), run()], [(1, SIX); 2]);
+    }
+}
+
+/// RoPE's kernels with a cache and without differ only in whether a `ComptimeOption<usize>` is given.
+#[test]
+fn kernels_that_differ_in_an_optional_argument_never_get_each_others_code() {
+    if let Some(backend) = role() {
+        let s = Session::named(&backend).unwrap();
+        let filled =
+            |value: f32, shape: &[usize]| s.tensor(&vec![value; shape.iter().product()], shape).unwrap();
+        let (x, position) = (filled(1.0, &[1, 2, 1, 64]), s.tensor(&[2i32], [1, 1]).unwrap());
+        let plain = Rope::new(&x, &filled(1.0, &[3, 32]), &filled(0.0, &[3, 32]), &position);
+        let cached = plain.clone().cache(&filled(0.0, &[1, 2, 3, 64]));
+        for (rope, rows) in [(plain, &[1.0, 1.0][..]), (cached, &[0.0, 0.0, 1.0, 0.0, 0.0, 1.0])] {
+            let want: Vec<f32> = rows.iter().flat_map(|&row| [row; 64]).collect();
+            assert_eq!(s.run(&rope).unwrap().to_vec::<f32>().unwrap(), want);
+            assert_eq!(s.prepare(&rope).unwrap().run(&rope).unwrap().to_vec::<f32>().unwrap(), want);
+        }
+        return;
+    }
+    let folder = Folder(TempDir::new().unwrap());
+    let own = "[compilation]\ncache = true\n";
+    fs::write(folder.0.path().join("cubecl.toml"), own).unwrap();
+    for backend in crate::SESSIONS.iter().map(Session::backend) {
+        for _ in 0..2 {
+            succeed(&mut folder.child(backend));
+            // CubeCL's own settings turn its cache on.
+            let mut child = folder.child(backend);
+            succeed(
+                child
+                    .env_remove("KILN_GPU_CACHE")
+                    .env("XDG_CACHE_HOME", folder.0.path())
+                    .current_dir(&folder.0),
+            );
+        }
     }
 }
 

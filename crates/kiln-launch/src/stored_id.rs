@@ -1,0 +1,22 @@
+//! Kernel IDs that are safe in CubeCL's cache on disk.
+//!
+//! That cache knows a kernel by the hash of its ID alone, and the hash of an enum argument, such as a `ComptimeOption`,
+//! leaves out the variant. So a kernel with an optional argument would get the code of the one without it.
+
+use cubecl::{client::Client, prelude::KernelId};
+use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig};
+
+use crate::{cores::Cores, kernel_cache::Settings};
+
+/// Whether the kernels for the device of `client` may go through that cache, by kiln's settings or by CubeCL's own.
+pub(crate) fn is_needed(client: &Client) -> bool {
+    Cores::of(client).is_none()
+        && (Settings::current().is_ok_and(|settings| settings.gpus)
+            || CubeClRuntimeConfig::get().compilation.cache)
+}
+
+/// `id`, with its text in its hash. That names every variant.
+pub(crate) fn of(id: KernelId) -> KernelId {
+    let text = id.stable_format();
+    id.clone().info((id, text))
+}
