@@ -11,8 +11,12 @@ use crate::{cores::Cores, kernel_cache::Settings};
 /// Whether the kernels for the device of `client` may go through that cache, by kiln's settings or by CubeCL's own.
 pub(crate) fn is_needed(client: &Client) -> bool {
     Cores::of(client).is_none()
-        && (Settings::current().is_ok_and(|settings| settings.gpus)
-            || CubeClRuntimeConfig::get().compilation.cache)
+        && (Settings::current().is_ok_and(|settings| settings.gpus) || is_on_in_cubecl())
+}
+
+/// The field exists only if some crate of the program has turned on CubeCL's feature `persistence`.
+fn is_on_in_cubecl() -> bool {
+    serde_json::to_value(&CubeClRuntimeConfig::get().compilation).is_ok_and(|fields| fields["cache"] == true)
 }
 
 /// `id`, with its text in its hash. That names every variant.
