@@ -10,6 +10,7 @@ use std::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicU16, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
 use cubecl::{
@@ -182,12 +183,14 @@ impl Server for Recorder {
         Ok(())
     }
 
+    // CubeCL's log profiles every launch, and fails one that it cannot.
     fn start_profile(&mut self, _: StreamId) -> Result<ProfilingToken, ServerError> {
-        Err(unsupported())
+        Ok(ProfilingToken { id: 0 })
     }
 
     fn end_profile(&mut self, _: StreamId, _: ProfilingToken) -> Result<ProfileDuration, ProfileError> {
-        Err(ProfileError::from(&unsupported()))
+        let now = Instant::now();
+        Ok(ProfileDuration::new_system_time(now, now))
     }
 
     fn allocation_mode(&mut self, _: MemoryAllocationMode, _: StreamId) {}

@@ -183,6 +183,15 @@ fn kernels_that_differ_in_an_optional_argument_never_get_each_others_code() {
 }
 
 #[test]
+fn kernels_run_with_cubecls_log_on() {
+    let Some(folder) = Folder::new() else { return };
+    let log = folder.0.path().join("cubecl.log");
+    for backend in crate::SESSIONS.iter().map(Session::backend) {
+        assert_eq!(outcome(&succeed(folder.child(backend).env("CUBECL_DEBUG_LOG", &log))).1, SIX);
+    }
+}
+
+#[test]
 fn settings_cannot_change_once_a_session_is_open() {
     drop(cpu());
     let mut settings = kernel_cache::Settings::current().unwrap().clone();
