@@ -50,14 +50,14 @@ fn the_driver_gets_a_descriptor_that_keeps_its_rules() {
     let facts = |TensorMapBinding { binding, map }| {
         let TensorMapFormat::Tiled(TiledArgs { tile_size }) = &map.format else { panic!("{map:?}") };
         let lists = [map.metadata.shape().to_vec(), map.metadata.strides().to_vec(), tile_size.to_vec()];
-        (binding.offset_start.unwrap_or(0), lists, map.swizzle)
+        (binding.offset_start, lists, map.swizzle)
     };
     // The middle dimensions trade places, so that strides fall.
     let sorted = [vec![3, 7, 5, 13], vec![560, 80, 16, 1], vec![1, 4, 1, 8]];
-    assert_eq!(tiled(2).map(facts), Some((64, sorted, TensorMapSwizzle::B32)));
+    assert_eq!(tiled(2).map(facts), Some((Some(64), sorted, TensorMapSwizzle::B32)));
     // A broadcast dimension has one element, and those of one element a stride that spans the rest.
     let single = [vec![1, 1, 6, 16], vec![96, 96, 16, 1], vec![1, 2, 3, 8]];
-    assert_eq!(tiled(3).map(facts), Some((0, single, TensorMapSwizzle::None)));
+    assert_eq!(tiled(3).map(facts), Some((Some(0), single, TensorMapSwizzle::None)));
     assert!((5..VIEWS.len()).all(|index| tiled(index).is_none()));
 
     let x = h100.context().empty(&[2, 9, 9, 8], DType::F16).unwrap();
