@@ -133,12 +133,13 @@ impl Job {
     }
 
     /// Its launches, packed.
-    pub fn pack(self, client: &Client) -> Option<(Effect, Arc<Launches>)> {
-        let packed = match self.kernels {
-            Kernels::Fresh(kernels) => pack(client, &self.effect, self.watches, kernels).ok()?,
-            Kernels::Packed(launches) | Kernels::Loading(Loading { launches, .. }) => launches,
-            Kernels::Broken(_) => return None,
-        };
-        Some((self.effect, packed))
+    pub fn pack(mut self, client: &Client) -> Option<(Effect, Arc<Launches>)> {
+        self.pack_in_place(|effect, watches, kernels| pack(client, effect, watches, kernels));
+        match self.kernels {
+            Kernels::Packed(launches) | Kernels::Loading(Loading { launches, .. }) => {
+                Some((self.effect, launches))
+            }
+            Kernels::Fresh(_) | Kernels::Broken(_) => None,
+        }
     }
 }

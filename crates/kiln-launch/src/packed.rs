@@ -96,24 +96,26 @@ pub(crate) fn pack(
     watches: Vec<Watch>,
     kernels: Vec<Kernel>,
 ) -> Result<Arc<Launches>, String> {
-    static TAPS: Mutex<Vec<(ServiceId, Tap)>> = Mutex::new(Vec::new());
+    static TAPS: Mutex<Vec<(ServiceId, Tap, Naming)>> = Mutex::new(Vec::new());
     let mut taps = TAPS.lock().unwrap_or_else(PoisonError::into_inner);
-    let index = taps.iter().position(|(device, _)| *device == client.service_id()).unwrap_or_else(|| {
-        taps.push((
-            client.service_id(),
-            Tap::new(client.properties().clone(), client.target_properties().clone()),
-        ));
+    let index = taps.iter().position(|(device, ..)| *device == client.service_id()).unwrap_or_else(|| {
+        let tap = Tap::new(client.properties().clone(), client.target_properties().clone());
+        let name = if stored_id::is_needed(client) { stored_id::of } else { identity };
+        taps.push((client.service_id(), tap, name));
         taps.len() - 1
     });
-    let name = if stored_id::is_needed(client) { stored_id::of } else { identity };
-    pack_on(&taps[index].1, Tap::take, name, effect, watches, kernels)
+    let (_, tap, name) = &taps[index];
+    pack_on(tap, Tap::take, *name, effect, watches, kernels)
 }
 
-/// [`pack`] on `tap`, whose launches `take` gives. Each kernel gets the ID that `name` makes of its own.
+/// What makes the ID that a kernel is launched under from its own.
+type Naming = fn(KernelId) -> KernelId;
+
+/// [`pack`] on `tap`, whose launches `take` gives.
 pub(crate) fn pack_on(
     tap: &Tap,
     take: fn(&Tap) -> Vec<Tapped>,
-    name: fn(KernelId) -> KernelId,
+    name: Naming,
     effect: &Effect,
     watches: Vec<Watch>,
     kernels: Vec<Kernel>,
@@ -169,8 +171,9 @@ impl Packed {
         for (resource, (storage, offset)) in resources.iter_mut().zip(self.places(buffers)) {
             let (KernelResource::Buffer(binding)
             | KernelResource::TensorMap(TensorMapBinding { binding, .. })) = resource;
+            let has_offset = offset > 0 || binding.offset_start.is_some();
             *binding = storage.bound().binding();
-            if offset > 0 {
+            if has_offset {
                 *binding.offset_start.get_or_insert(0) += offset;
             }
         }
