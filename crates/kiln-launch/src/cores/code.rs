@@ -1,23 +1,23 @@
 //! A kernel as machine code for this processor, from CubeCL's own compiler.
 
-use std::{ffi::c_void, mem::ManuallyDrop};
+use std::{ffi::c_void, mem::ManuallyDrop, sync::atomic::AtomicU32};
 
 use cubecl::{
     ir::settings::{DebugInfo, Dim3},
     prelude::KernelDefinition,
 };
 use cubecl_llvm::{
-    KernelRequirements, PlironCompiler, PlironData, PlironEngine, PlironOptions, SharedMemories,
+    KernelRequirements, PlironCompiler, PlironData, PlironEngine, PlironOptions, SharedData, SharedMemories,
     SharedMemoryBlock,
 };
 use cubecl_runtime::{compiler::Compiler, config::compilation::F16Evaluation};
 use serde::{Deserialize, Serialize};
 
-use super::pool::Pool;
+use super::{linker::Linked, pool::Pool};
 use crate::exit::LlvmUse;
 
-/// What a loaded kernel holds beside its object code, at most: each has a linker of its own.
-const LINKER_BYTES: usize = 160 << 10;
+/// What a loaded kernel holds beside its object code, at most: the rest of its pages, and its records.
+const LINKER_BYTES: usize = 32 << 10;
 /// The same if it is still in the engine that compiled it.
 const COMPILER_BYTES: usize = 1 << 20;
 
@@ -47,10 +47,22 @@ pub(super) struct Object {
 
 /// A kernel that can run.
 pub(super) struct Code {
-    engine: ManuallyDrop<PlironEngine>,
+    place: Place,
+    needs: KernelRequirements,
     /// An upper estimate of the memory that it holds.
     pub bytes: usize,
 }
+
+enum Place {
+    Linked(Linked),
+    /// The engine that compiled it.
+    Compiler(ManuallyDrop<PlironEngine>),
+}
+
+/// How `PlironEngine::run_kernel` calls a kernel: with its buffers, the numbers of cubes, the unit's position, the
+/// counters of its barrier, and its scalars.
+type Entry =
+    unsafe extern "C" fn(*const *mut c_void, u32, u32, u32, u32, u32, u32, *const AtomicU32, *const u64);
 
 fn compile(definition: KernelDefinition, options: Options, _: &LlvmUse) -> Result<PlironEngine, String> {
     let options = PlironOptions {
@@ -85,15 +97,13 @@ impl Object {
         })
     }
 
-    pub fn load(&self, _: &LlvmUse) -> Result<Code, String> {
+    pub fn load(&self, llvm: &LlvmUse) -> Result<Code, String> {
         let blocks = self.shared.iter().map(|&(size, align)| SharedMemoryBlock { size, align }).collect();
         let shared_memories = SharedMemories { base: self.shared_base, blocks };
-        let requirements = KernelRequirements { needs_parallelism: self.parallel, shared_memories };
-        // Only CubeCL's own queue asks how a kernel uses its buffers.
-        let engine = PlironEngine::from_object(&self.bytes, &self.symbol, requirements, Vec::new());
         Ok(Code {
-            engine: ManuallyDrop::new(engine.map_err(|error| error.to_string())?),
-            bytes: LINKER_BYTES + 2 * self.bytes.len(),
+            place: Place::Linked(Linked::new(&self.bytes, &self.symbol, llvm)?),
+            needs: KernelRequirements { needs_parallelism: self.parallel, shared_memories },
+            bytes: LINKER_BYTES + self.bytes.len(),
         })
     }
 }
@@ -105,7 +115,12 @@ impl Code {
         options: Options,
         llvm: &LlvmUse,
     ) -> Result<Self, String> {
-        Ok(Self { engine: ManuallyDrop::new(compile(definition, options, llvm)?), bytes: COMPILER_BYTES })
+        let engine = ManuallyDrop::new(compile(definition, options, llvm)?);
+        Ok(Self {
+            needs: engine.requirements().clone(),
+            place: Place::Compiler(engine),
+            bytes: COMPILER_BYTES,
+        })
     }
 
     /// Runs every unit, on as many threads as there are `cores`, or on one each if they have barriers.
@@ -123,7 +138,7 @@ impl Code {
         mut buffers: Vec<*mut c_void>,
         scalars: Vec<u64>,
     ) -> Result<(), String> {
-        let (needs, units) = (self.engine.requirements(), dim.num_elems());
+        let (needs, units) = (&self.needs, dim.num_elems());
         let blocks = &needs.shared_memories.blocks;
         let mut shared: Vec<Vec<u8>> = blocks.iter().map(|block| vec![0; block.size + block.align]).collect();
         if !blocks.is_empty() {
@@ -140,19 +155,49 @@ impl Code {
             let mut data = data.clone();
             for unit in (share as u32..units).step_by(shares) {
                 data.set_unit_pos([unit % x, unit / x % y, unit / x / y]);
-                self.engine.run_kernel(&mut data);
+                // SAFETY: `data` holds the caller's arguments, and shared memories that outlive the launch.
+                unsafe { self.run_unit(&mut data) };
             }
         };
         let outcome = pool.run(shares, needs.needs_parallelism, &task);
         outcome.map_err(|error| format!("cannot start {shares} threads: {error}"))
     }
+
+    /// # Safety
+    ///
+    /// `data` must hold the arguments of a launch of this kernel.
+    unsafe fn run_unit(&self, data: &mut PlironData) {
+        let linked = match &self.place {
+            Place::Linked(linked) => linked,
+            Place::Compiler(engine) => return engine.run_kernel(data),
+        };
+        let SharedData { buffer_ptrs, metadata, sync_cube_state, .. } = &*data.shared;
+        let [cubes_x, cubes_y, cubes_z, x, y, z] = data.builtins;
+        // SAFETY: the cache's key names the compiler, so the code has this signature.
+        unsafe {
+            let entry = std::mem::transmute::<*const c_void, Entry>(linked.entry);
+            entry(
+                buffer_ptrs.as_ptr(),
+                cubes_x,
+                cubes_y,
+                cubes_z,
+                x,
+                y,
+                z,
+                sync_cube_state.as_ptr(),
+                metadata.as_ptr(),
+            );
+        }
+    }
 }
 
 impl Drop for Code {
     fn drop(&mut self) {
-        if let Some(_llvm) = LlvmUse::begin() {
+        if let Place::Compiler(engine) = &mut self.place
+            && let Some(_llvm) = LlvmUse::begin()
+        {
             // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.engine) };
+            unsafe { ManuallyDrop::drop(engine) };
         }
     }
 }

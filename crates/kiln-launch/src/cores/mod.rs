@@ -7,6 +7,7 @@
 mod code;
 mod disk;
 mod key;
+mod linker;
 mod loader;
 mod memory;
 mod pool;

@@ -22,7 +22,7 @@ use super::{
 use crate::{catch_panic, kernel_cache::STATISTICS, packed::Shared};
 
 /// The memory that loaded kernels may hold. Past it, the least recently used quarter is unloaded.
-const MAX_LOADED_BYTES: usize = 192 << 20;
+const MAX_LOADED_BYTES: usize = 64 << 20;
 
 /// What a kernel that cannot be compiled is charged, so that those too are forgotten.
 const FAILURE_BYTES: usize = 64 << 10;
