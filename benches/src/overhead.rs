@@ -3,8 +3,7 @@
 use anyhow::{Result, ensure};
 use cubecl::{future::block_on, prelude::*};
 use kiln::{DType, Session, ops::Add};
-use kiln_launch::{Cost, Plan};
-use kiln_tile::expr::{Binary, Formula, SweepLaunch, map_kernel};
+use kiln_launch::Cost;
 
 use crate::{
     report::{Label, Row},
@@ -66,36 +65,21 @@ impl Overhead {
             _ => Ok((0..LAUNCHES).try_for_each(|_| session.run_into(&add, &out))?),
         };
 
-        // The kernel of `Add`, on the same plan, with its arguments ready.
-        let (context, Plan { variant, grid, lanes, .. }) = (session.context(), handle.plan().clone());
-        let (client, raw_out) = (context.client(), session.tensor(&ones, [LEN])?);
-        let (mut views, formula) = (Vec::new(), Formula::binary(Binary::Add, &a, &b));
-        context.launch_on("views", grid, |launch| {
-            views = [&a, &b, &raw_out]
-                .map(|tensor| launch.any_rows_of(tensor, lanes))
-                .into_iter()
-                .collect::<kiln::Result<_>>()?;
-            Ok(())
-        })?;
-        session.sync()?;
-        let (count, dim) = (CubeCount::new_1d(grid.cubes as u32), CubeDim::new_1d(grid.units as u32));
+        let client = session.client();
+        let [x, y, raw_out] = [(); 3].map(|()| client.create_from_slice(f32::as_bytes(&ones)));
         let theirs = || {
             for _ in 0..LAUNCHES {
-                let [a, b, out] = [0, 1, 2].map(|at| views[at].clone());
-                let sweep =
-                    SweepLaunch::new(formula.fused(vec![a, b], DType::F32), [out].into_iter().collect(), 1);
-                let (count, addresses, elem) = (count.clone(), AddressType::U32, f32::elem_type_native());
-                // SAFETY: the three views are one row of `LEN` values.
+                // SAFETY: the three buffers have `LEN` values.
                 unsafe {
-                    map_kernel::launch_unchecked(
+                    let [x, y, out] =
+                        [&x, &y, &raw_out].map(|handle| BufferArg::from_raw_parts(handle.clone(), LEN));
+                    add_kernel::launch_unchecked(
                         &client,
-                        count,
-                        dim,
-                        addresses,
-                        lanes,
-                        [sweep].into_iter().collect(),
-                        variant,
-                        elem,
+                        CubeCount::new_single(),
+                        CubeDim::new_single(),
+                        x,
+                        y,
+                        out,
                     );
                 }
             }
@@ -110,7 +94,8 @@ impl Overhead {
         let ours = local(ours, || Ok(session.sync()?));
         let row = Row::measure(self.label(), session, handle.variant(), cost, ours, peers)?;
         ensure!(
-            out.to_vec::<f32>()? == [2.0; LEN] && raw_out.to_vec::<f32>()? == [2.0; LEN],
+            out.to_vec::<f32>()? == [2.0; LEN]
+                && f32::from_bytes(&client.read_one(raw_out.clone())?) == [2.0; LEN],
             "the result is wrong"
         );
         Ok(row)
@@ -134,5 +119,12 @@ impl Overhead {
         let (cost, peers) =
             (Cost { flops: 0, bytes: LENT_BYTES }, vec![("cubecl", local(theirs, || Ok(())))]);
         Row::measure(self.label(), session, "default", cost, local(ours, || Ok(session.sync()?)), peers)
+    }
+}
+
+#[cube(launch_unchecked)]
+fn add_kernel(x: &[f32], y: &[f32], out: &mut [f32]) {
+    for at in 0..LEN {
+        out[at] = x[at] + y[at];
     }
 }

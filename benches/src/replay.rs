@@ -94,12 +94,7 @@ fn answer(session: &Session, variant: Option<&str>, file: &Path, results: &Path)
 
 fn run(session: &Session, variant: Option<&str>, file: &Path) -> Result<Vec<(&'static str, Tensor)>> {
     let CaseFile { op, mut attrs, inputs, out } = CaseFile::read(file, session)?;
-    let named = ops::ALL.iter().find(|operator| operator.name == op);
-    let operator = named.or_else(|| ops::ALL.iter().find(|operator| operator.aliases.contains(&&*op)));
-    let operator = operator.with_context(|| format!("kiln has no operator `{op}`"))?;
-    if named.is_none() {
-        ensure!(attrs.insert("function".into(), op.into()).is_none(), "there is no argument `function`");
-    }
+    let operator = ops::find(&op, &mut attrs)?;
     let view = out.as_ref().map(|out| &out.view);
     let results = operator.call(inputs, attrs)?.run(session.context(), view.as_slice(), variant)?;
     let mut results: Vec<_> = results.iter().map(|(name, result)| (name, result.clone())).collect();

@@ -23,6 +23,7 @@ impl Concat {
 
 impl Stepwise for Concat {
     const NAME: &str = "concat";
+    const FULLY_DESCRIBED: bool = true;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         NUMBERED.into_iter().zip(&self.parts).collect()
@@ -41,7 +42,7 @@ impl Stepwise for Concat {
             total += output.shape[dim];
         }
         output.shape[dim] = total;
-        Ok(Summary::new(Output::new(output.shape, output.dtype)?, 0))
+        Ok(Summary::new(Output::new(output.shape, output.dtype)?, 0).options(self.dim))
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {

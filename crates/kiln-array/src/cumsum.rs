@@ -45,6 +45,7 @@ impl Cumsum {
 
 impl Stepwise for Cumsum {
     const NAME: &str = "cumsum";
+    const FULLY_DESCRIBED: bool = true;
     const ERROR_FLOOR: f64 = 0.1;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
@@ -54,7 +55,7 @@ impl Stepwise for Cumsum {
     fn describe(&self) -> Result<Summary> {
         Axis::of(Self::NAME, &self.x, self.dim)?;
         let dtype = if self.x.dtype().is_float() { self.x.dtype() } else { DType::I64 };
-        Ok(Summary::new(Output { dtype, ..Output::like(&self.x) }, self.x.numel()))
+        Ok(Summary::new(Output { dtype, ..Output::like(&self.x) }, self.x.numel()).options(self.dim))
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {

@@ -53,6 +53,7 @@ pub(crate) fn targets(x: &Tensor, dim: usize, index: &Tensor) -> Result<Vec<usiz
 
 impl Stepwise for Gather {
     const NAME: &str = "gather";
+    const FULLY_DESCRIBED: bool = true;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x), ("index", &self.index)]
@@ -60,7 +61,7 @@ impl Stepwise for Gather {
 
     fn describe(&self) -> Result<Summary> {
         check_index(Check(Self::NAME), &self.x, self.dim, &self.index)?;
-        Ok(Summary::new(Output { dtype: self.x.dtype(), ..Output::like(&self.index) }, 0))
+        Ok(Summary::new(Output { dtype: self.x.dtype(), ..Output::like(&self.index) }, 0).options(self.dim))
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {

@@ -37,6 +37,7 @@ pub struct Problem {
 
 impl Op for IndexSelect {
     const NAME: &str = "index_select";
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Spread;
 

@@ -80,6 +80,7 @@ impl Map {
 
 impl Stepwise for Map {
     const NAME: &str = "map";
+    const FULLY_DESCRIBED: bool = true;
     const IN_PLACE: &[&str] = &NUMBERED;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
@@ -89,7 +90,7 @@ impl Stepwise for Map {
     fn describe(&self) -> Result<Summary> {
         let (output, _) = self.types()?;
         let flops = self.formula.flops() * output.numel();
-        Ok(Summary::new(output, flops))
+        Ok(Summary::new(output, flops).options((&self.formula, self.dtype)))
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {

@@ -122,5 +122,5 @@ fn disguised(context: &Context) -> Option<Context> {
             cpu.byte_dot = ByteDot::Pairs;
         }
     }
-    (device != *context.device()).then(|| Context::new(context.client(), device))
+    (device != *context.device()).then(|| Context::on(context.runtime().clone(), device))
 }

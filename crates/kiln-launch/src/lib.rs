@@ -4,82 +4,45 @@
 //! [`Device`], and hands kernels to a [`Launch`]. The [`Context`] queues and runs them. Kernels
 //! reach tensors through [`View`]s.
 
+// Each of these uses only those after it: registry, context, op, args, tensor, device, check.
 mod args;
-#[doc(hidden)]
-pub mod cache_folder;
-mod call;
-mod case;
 mod check;
-mod choice;
-mod compare;
 mod context;
-#[cfg_attr(not(feature = "cpu"), path = "cores/absent.rs")]
-mod cores;
 mod device;
-mod dtype;
-mod error;
-mod event;
-#[doc(hidden)]
-pub mod exit;
-mod faults;
-#[doc(hidden)]
-pub mod fingerprint;
-mod gpu;
-mod handle;
-mod host;
-mod job;
-pub mod kernel_cache;
-mod lanes;
-mod launch;
-mod layout;
-pub mod lend;
-mod mark;
-mod meter;
 mod op;
-mod outputs;
-mod packed;
-mod print;
-mod queue;
-mod recording;
-mod runner;
-mod scratch;
-mod shared;
-mod sizes;
-mod step;
-mod steps;
-mod storage;
-mod stored_id;
-mod stream;
-mod tap;
+mod registry;
 mod tensor;
-pub mod tensor_map;
-mod view;
 
-pub use args::Args;
-pub use call::{Call, Operator};
-pub use case::{Case, Draw, Fill, Input};
+pub use args::{
+    AnyView, AnyViewArg, Grid, IndexFault, Launch, Plan, Scratch, View, ViewArg, convert,
+    lend::{self, Lend, Lent, Loan},
+    settled,
+    tensor_map::{self, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap},
+};
 pub use check::Check;
-pub use choice::{Choice, Chooser, Contest, ProblemId, StandIn};
-pub use compare::{Allowance, compare};
-pub use context::Context;
-pub use device::{Addressing, ByteDot, Cpu, Device, DeviceKind};
-pub use dtype::{DType, Element};
-pub use error::{Error, Result, catch_panic};
-pub use event::Event;
-pub use faults::IndexFault;
-pub use gpu::{Fragment, Gpu, MmaInput, Wgmma};
-pub use handle::KernelHandle;
-pub use host::HostBytes;
-pub use launch::Launch;
-pub use layout::{Layout, MAX_ELEMENTS, MAX_NARROW, MAX_RANK, broadcast_shapes};
-pub use lend::{Lend, Lent, Loan};
-pub use meter::{Observer, Ran, Timing};
-pub use op::{Cost, Grid, Listed, Op, Output, Plan, Variant};
-pub use outputs::Outputs;
-pub use recording::Recording;
-pub use scratch::Scratch;
-pub use steps::{Steps, Stepwise, Summary};
-pub use tap::{Tap, Tapped};
-pub use tensor::Tensor;
-pub use tensor_map::{TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap};
-pub use view::{AnyView, AnyViewArg, View, ViewArg, convert, settled};
+pub use context::{Candidates, Choice, Chooser, DynOp, KernelHandle, Placeholder, Recording};
+pub use device::{Addressing, ByteDot, Context, Cpu, Device, DeviceKind, Fragment, Gpu, MmaInput, Wgmma};
+#[doc(hidden)]
+pub use kiln_runtime as runtime;
+pub use kiln_runtime::{Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, Timing};
+#[doc(hidden)]
+pub use kiln_runtime::{Observer, ProblemId, Ran, catch_panic};
+pub use op::{Fill, Op, Outputs, Steps, Stepwise, Summary, Variant};
+pub use registry::{Allowance, Args, Call, Case, Draw, Input, Listed, Operator, compare};
+pub use tensor::{
+    HostBytes, HostSlice, Layout, MAX_ELEMENTS, MAX_NARROW, MAX_RANK, Output, Scope, Tensor, broadcast_shapes,
+};
+
+/// The cache of compiled kernels: its settings, and what it has done in this process.
+///
+/// ```no_run
+/// # use kiln_launch::kernel_cache;
+/// let mut settings = kernel_cache::Settings::from_env()?;
+/// settings.folder = Some("/var/cache/my-service".into());
+/// settings.install()?; // before the first session
+/// println!("{} compiles", kernel_cache::statistics().compiles);
+/// # Ok::<(), kiln_launch::Error>(())
+/// ```
+pub mod kernel_cache {
+    pub use kiln_runtime::cache::kernels::{Settings, Statistics, statistics};
+}

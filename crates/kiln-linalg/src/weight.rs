@@ -1,7 +1,9 @@
 //! The weight of a linear layer: as it is, laid out for the device, or quantized.
 
+use std::sync::Arc;
+
 use kiln_array::Cast;
-use kiln_launch::{Check, Context, DType, DeviceKind, Layout, Result, Tensor};
+use kiln_launch::{Check, Context, DType, DeviceKind, Layout, Result, Tensor, runtime::try_vec};
 
 use crate::{Quantization, product::Right};
 
@@ -80,38 +82,50 @@ impl Weight {
             DeviceKind::Gpu(_) => GPU_PANEL,
         };
         let (words, row_bytes) = (format.row_words(inputs), inputs / len * format.block_bytes());
-        let (mut panels, mut row) =
-            (Interleaved::new([parts, outputs, words], lanes, DType::I32)?, Vec::new());
+        let shape = [outputs.div_ceil(lanes), parts, words, lanes];
+        let count = Layout::contiguous(&shape)?.numel();
+        let (mut panels, mut row) = (try_vec::<i32>(check.0, count)?, vec![0; words]);
+        panels.resize(count, 0);
         for (index, blocks) in blocks.chunks(row_bytes).enumerate() {
-            row.clear();
-            row.resize(words, 0);
+            row.fill(0);
             format.repack(blocks, &mut row);
-            panels.put::<4>(index, bytemuck::cast_slice(&row));
+            let (part, output) = (index / outputs, index % outputs);
+            let lines = panels[(output / lanes * parts + part) * words * lanes..].chunks_exact_mut(lanes);
+            lines.zip(&row).for_each(|(line, &word)| line[output % lanes] = word as i32);
         }
+        // A copy is aligned for the kernels' vectors, which the vector is not.
         Ok(Self {
-            tensor: panels.upload(context)?,
+            tensor: context.tensor(&panels, &shape)?,
             panels: Some(Panels { outputs, inputs, format: Some(format) }),
         })
     }
 
     /// Uploads a weight of `shape` from the native-endian bytes of its floats, in the order that [`pack`](Self::pack)
-    /// gives. The host arranges them, so the device never holds a second copy.
+    /// gives. The device never holds a second copy.
     pub fn upload(context: &Context, bytes: Vec<u8>, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let check = Check("upload_weight");
-        let ([parts, outputs, inputs], wanted) =
-            (dims(check, shape)?, Layout::contiguous(shape)?.numel() * dtype.size());
+        Self::from_mapped(context, &Arc::new(bytes), dtype, shape)
+    }
+
+    /// Like [`upload`](Self::upload), from the bytes of a mapped file. It does not keep `bytes`.
+    pub fn from_mapped<F: AsRef<[u8]> + Send + Sync + ?Sized + 'static>(
+        context: &Context,
+        bytes: &Arc<F>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let (check, given) = (Check("upload_weight"), (**bytes).as_ref().len());
+        dims(check, shape)?;
+        let wanted = Layout::contiguous(shape)?.numel() * dtype.size();
         check.argument(DType::FLOATS.contains(&dtype), || format!("a weight cannot be {dtype}"))?;
-        check.shape(bytes.len() == wanted, || {
-            format!("shape {shape:?} takes {wanted} bytes of {dtype}, but {} were given", bytes.len())
+        check.shape(given == wanted, || {
+            format!("shape {shape:?} takes {wanted} bytes of {dtype}, but {given} were given")
         })?;
-        if matches!(context.device().kind, DeviceKind::Gpu(_)) || bytes.is_empty() {
-            return Ok(Self::from(&context.tensor_from_bytes(bytes, shape, dtype)?));
+        let rows = context.tensor_from_mapped(bytes, 0, shape, dtype)?;
+        if matches!(context.device().kind, DeviceKind::Gpu(_)) || given == 0 {
+            return Ok(Self::from(&rows));
         }
-        let mut panels = Interleaved::new([parts, outputs, inputs], context.device().lanes(), dtype)?;
-        let put = if dtype == DType::F32 { Interleaved::put::<4> } else { Interleaved::put::<2> };
-        bytes.chunks(inputs * dtype.size()).enumerate().for_each(|(index, row)| put(&mut panels, index, row));
-        drop(bytes);
-        Ok(Self { tensor: panels.upload(context)?, panels: Some(Panels { outputs, inputs, format: None }) })
+        let weight = Self::pack(&rows)?;
+        weight.tensor.wait().map(|()| weight)
     }
 
     /// Its size on the device, in bytes.
@@ -133,36 +147,6 @@ impl Weight {
                 Ok((Right::Matrices(self.tensor.transpose(-2, -1)?), parts))
             }
         }
-    }
-}
-
-/// Panels on the host, while they get their rows.
-struct Interleaved {
-    bytes: Vec<u8>,
-    shape: [usize; 4],
-    outputs: usize,
-    dtype: DType,
-}
-
-impl Interleaved {
-    fn new([parts, outputs, len]: [usize; 3], lanes: usize, dtype: DType) -> Result<Self> {
-        let shape = [outputs.div_ceil(lanes), parts, len, lanes];
-        Ok(Self { bytes: vec![0; Layout::contiguous(&shape)?.numel() * dtype.size()], shape, outputs, dtype })
-    }
-
-    /// Writes row number `index`, whose elements have `SIZE` bytes.
-    fn put<const SIZE: usize>(&mut self, index: usize, row: &[u8]) {
-        let ([_, parts, len, lanes], output) = (self.shape, index % self.outputs);
-        let first = (output / lanes * parts + index / self.outputs) * len * lanes;
-        let (lines, lane) =
-            (self.bytes.as_chunks_mut::<SIZE>().0[first..].chunks_exact_mut(lanes), output % lanes);
-        for (line, element) in lines.zip(row.as_chunks().0) {
-            line[lane] = *element;
-        }
-    }
-
-    fn upload(self, context: &Context) -> Result<Tensor> {
-        context.tensor_from_bytes(self.bytes, &self.shape, self.dtype)
     }
 }
 

@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use cubecl_runtime::memory_management::MemoryScope;
 use kiln::{Error, Event, Result, Session, Tensor, tune::Figures};
 use kiln_launch::{Check, catch_panic};
 
@@ -139,8 +138,7 @@ impl DeviceGroup {
     /// The memory and the load of `device`.
     pub fn load(&self, device: usize) -> Result<Load> {
         let member = self.member(device)?;
-        let usage = catch_panic(|| member.session.client().memory_report(MemoryScope::Device).usage())
-            .map_err(|reason| Error::Device { op: "load", reason })?;
+        let usage = member.session.memory_usage()?;
         Ok(Load {
             bytes_in_use: usage.bytes_in_use,
             bytes_reserved: usage.bytes_reserved,

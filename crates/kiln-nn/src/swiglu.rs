@@ -34,6 +34,7 @@ impl SwiGlu {
 
 impl Stepwise for SwiGlu {
     const NAME: &str = "swiglu";
+    const FULLY_DESCRIBED: bool = true;
     const IN_PLACE: &[&str] = &["gate", "up"];
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
@@ -73,6 +74,7 @@ pub struct SwiGluBackward {
 
 impl Stepwise for SwiGluBackward {
     const NAME: &str = "swiglu_backward";
+    const FULLY_DESCRIBED: bool = true;
     const OUTPUT: &str = "grad_gate";
     const IN_PLACE: &[&str] = &["gate", "up", "grad"];
 

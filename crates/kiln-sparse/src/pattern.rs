@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use kiln_launch::{Check, Context, Result, Tensor};
+use kiln_launch::{Check, Context, Result, Tensor, runtime::try_vec};
 use serde::Deserialize;
 
 use crate::{
@@ -108,7 +108,7 @@ impl Pattern {
         let (rows, entries) = (starts.len() - 1, starts[starts.len() - 1] as usize);
         let longest = spans(starts).map(|row| row.len()).max().unwrap_or(0);
         let lengths = Lengths { mean: entries / rows.max(1), longest };
-        let mut tiles = Vec::new();
+        let mut tiles = try_vec("csr", (entries + rows).div_ceil(TILE) + 1)?;
         for (row, span) in spans(starts).enumerate() {
             tiles.resize((span.end + row + 1).div_ceil(TILE), row as i32);
         }

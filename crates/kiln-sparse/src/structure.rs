@@ -1,6 +1,6 @@
 //! The check of a caller's indices. It reads them on the host, so that an error can name the first bad one.
 
-use kiln_launch::{Check, DType, Result, Tensor};
+use kiln_launch::{Check, DType, Result, Tensor, runtime::try_vec};
 
 /// The most rows, columns or entries of a matrix: 2^30 - 1.
 pub const MAX_SIZE: usize = (1 << 30) - 1;
@@ -26,10 +26,12 @@ impl Side {
         check.index(self.argument, list)?;
         let [len] = check.dims(self.argument, list, ["length"])?;
         check.limit(len, most, || format!("the length {len} of `{}`", self.argument))?;
-        match list.dtype() {
-            DType::I32 => Ok(list.to_vec::<i32>()?.into_iter().map(i64::from).collect()),
-            _ => list.to_vec(),
+        if list.dtype() == DType::I64 {
+            return list.to_vec();
         }
+        let (narrow, mut wide) = (list.as_slice::<i32>()?, try_vec(check.0, len)?);
+        wide.extend(narrow.iter().copied().map(i64::from));
+        Ok(wide)
     }
 
     /// The offsets in `list`, which must rise from 0 to `entries`.
@@ -55,7 +57,9 @@ impl Side {
         check.argument(last == entries as i64, || {
             format!("the last {noun} ends at {last} in `{argument}`, but there are {entries} entries")
         })?;
-        Ok(starts.into_iter().map(|start| start as i32).collect())
+        let mut narrow = try_vec(check.0, starts.len())?;
+        narrow.extend(starts.into_iter().map(|start| start as i32));
+        Ok(narrow)
     }
 
     /// The indices in `list`, which must be below `count`. `place` says more of where an entry is.
@@ -67,8 +71,12 @@ impl Side {
         place: impl Fn(usize) -> String,
     ) -> Result<Vec<i32>> {
         self.limit(check, count)?;
-        let narrow = |(entry, index)| self.index(check, entry, index, count, || place(entry));
-        self.read(check, list, MAX_SIZE)?.into_iter().enumerate().map(narrow).collect()
+        let wide = self.read(check, list, MAX_SIZE)?;
+        let mut narrow = try_vec(check.0, wide.len())?;
+        for (entry, index) in wide.into_iter().enumerate() {
+            narrow.push(self.index(check, entry, index, count, || place(entry))?);
+        }
+        Ok(narrow)
     }
 
     /// One of those indices.

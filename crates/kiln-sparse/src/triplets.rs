@@ -1,6 +1,6 @@
 //! A matrix on the host, and its upload.
 
-use kiln_launch::{Check, Context, DType, Result, Tensor};
+use kiln_launch::{Check, Context, DType, Result, Tensor, runtime::try_vec};
 
 use crate::{Coo, MAX_SIZE, structure::Side};
 
@@ -49,10 +49,8 @@ impl Triplets {
         dtype: DType,
         field: impl Fn(&(u32, u32, f64)) -> f64,
     ) -> Result<Tensor> {
-        let (count, mut bytes) = (self.entries.len(), Vec::new());
-        CHECK.argument(bytes.try_reserve_exact(count * dtype.size() + PADDING).is_ok(), || {
-            format!("out of memory for the upload of {count} entries")
-        })?;
+        let count = self.entries.len();
+        let mut bytes = try_vec(CHECK.0, count * dtype.size() + PADDING)?;
         for chunk in self.entries.chunks(CHUNK) {
             bytes.extend(dtype.encode(chunk.iter().map(&field)));
         }

@@ -17,6 +17,7 @@ pub mod elementwise;
 pub mod expr;
 #[doc(hidden)]
 pub mod hopper;
+pub mod indices;
 pub mod math;
 mod mean;
 pub mod mma;

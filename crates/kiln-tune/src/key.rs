@@ -5,7 +5,7 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
 };
 
-use kiln_launch::{Contest, DType, ProblemId, Tensor};
+use kiln_launch::{Candidates, DType, ProblemId, Tensor};
 use serde::{Deserialize, Serialize};
 
 /// A class of calls that share one choice.
@@ -78,15 +78,15 @@ impl fmt::Display for Form {
     }
 }
 
-fn tensors<'a>(contest: &'a Contest) -> impl Iterator<Item = (&'static str, &'a Tensor)> {
-    contest.inputs.iter().copied().chain(contest.outs.iter())
+fn tensors<'a>(candidates: &'a Candidates) -> impl Iterator<Item = (&'static str, &'a Tensor)> {
+    candidates.inputs.iter().copied().chain(candidates.outs.iter())
 }
 
 /// A hash of all that is in the call's [`Key`], made without allocating.
-pub(crate) fn id(contest: &Contest, variants: &[&str], grain: Grain) -> ProblemId {
+pub(crate) fn id(candidates: &Candidates, variants: &[&str], grain: Grain) -> ProblemId {
     let mut hasher = DefaultHasher::new();
-    (contest.op, contest.revision, &contest.settings, variants).hash(&mut hasher);
-    for (name, tensor) in tensors(contest) {
+    (candidates.op, candidates.revision, &candidates.settings, variants).hash(&mut hasher);
+    for (name, tensor) in tensors(candidates) {
         (name, Form::of(tensor), tensor.rank()).hash(&mut hasher);
         tensor.shape().iter().for_each(|&len| hasher.write_usize(grain.round(len)));
     }
@@ -94,18 +94,18 @@ pub(crate) fn id(contest: &Contest, variants: &[&str], grain: Grain) -> ProblemI
 }
 
 impl Key {
-    pub(crate) fn of(contest: &Contest, variants: &[&str], grain: Grain) -> Self {
-        let forms = tensors(contest).map(|(name, tensor)| format!("{name}={}", Form::of(tensor)));
-        let settings = contest.settings.iter().map(|(name, value)| format!("{name}={value}"));
+    pub(crate) fn of(candidates: &Candidates, variants: &[&str], grain: Grain) -> Self {
+        let forms = tensors(candidates).map(|(name, tensor)| format!("{name}={}", Form::of(tensor)));
+        let settings = candidates.settings.iter().map(|(name, value)| format!("{name}={value}"));
         let size = |(name, tensor): (&str, &Tensor)| {
             let lengths: Vec<_> = tensor.shape().iter().map(|&len| grain.round(len).to_string()).collect();
             format!("{name}={}", lengths.join("x"))
         };
         Self {
-            op: contest.op.into(),
-            revision: contest.revision,
+            op: candidates.op.into(),
+            revision: candidates.revision,
             form: forms.chain(settings).collect::<Vec<_>>().join(" "),
-            sizes: tensors(contest).map(size).collect::<Vec<_>>().join(" "),
+            sizes: tensors(candidates).map(size).collect::<Vec<_>>().join(" "),
             variants: variants.join(" "),
         }
     }

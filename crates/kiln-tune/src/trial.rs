@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use kiln_launch::{Allowance, Check, Contest, DType, Error, Fill, Result, StandIn, Tensor};
+use kiln_launch::{Allowance, Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor};
 
 use crate::{Figures, Verdict};
 
@@ -18,10 +18,10 @@ const PERIOD: usize = 65_521;
 
 /// The scratch data of a call, and the baseline's result on them.
 pub(crate) struct Trial<'a> {
-    contest: &'a Contest<'a>,
+    candidates: &'a Candidates<'a>,
     baseline: &'static str,
     buffers: Vec<Buffer>,
-    stand_ins: Vec<StandIn>,
+    placeholders: Vec<Placeholder>,
     want: Vec<Vec<u8>>,
     /// Whether a bad variant has left the stand-ins unfit even for timing: a failure sticks to a buffer.
     unfit: bool,
@@ -41,17 +41,17 @@ struct Buffer {
 
 impl<'a> Trial<'a> {
     /// Makes the data, and runs `baseline` on them.
-    pub fn new(contest: &'a Contest<'a>, baseline: &'static str) -> Result<Self> {
-        let reals = reals(contest)?;
+    pub fn new(candidates: &'a Candidates<'a>, baseline: &'static str) -> Result<Self> {
+        let reals = reals(candidates)?;
         let bytes = reals.iter().map(Tensor::bytes).sum();
-        Check(contest.op).limit(bytes, MAX_SCRATCH, || format!("scratch data of {bytes} bytes"))?;
+        Check(candidates.op).limit(bytes, MAX_SCRATCH, || format!("scratch data of {bytes} bytes"))?;
         let buffers: Vec<_> =
-            reals.iter().zip(1..).map(|(real, seed)| Buffer::new(contest, real, seed)).collect();
+            reals.iter().zip(1..).map(|(real, seed)| Buffer::new(candidates, real, seed)).collect();
         let stand_in =
-            |(real, buffer): (Tensor, &Buffer)| Ok(StandIn { scratch: buffer.upload(&real)?, real });
-        let stand_ins = reals.into_iter().zip(&buffers).map(stand_in).collect::<Result<_>>()?;
-        let mut trial = Self { contest, baseline, buffers, stand_ins, want: Vec::new(), unfit: false };
-        trial.want = trial.result(baseline)?.map_err(|reason| Error::Device { op: contest.op, reason })?;
+            |(real, buffer): (Tensor, &Buffer)| Ok(Placeholder { scratch: buffer.upload(&real)?, real });
+        let placeholders = reals.into_iter().zip(&buffers).map(stand_in).collect::<Result<_>>()?;
+        let mut trial = Self { candidates, baseline, buffers, placeholders, want: Vec::new(), unfit: false };
+        trial.want = trial.result(baseline)?.map_err(|reason| Error::Device { op: candidates.op, reason })?;
         Ok(trial)
     }
 
@@ -78,13 +78,13 @@ impl<'a> Trial<'a> {
             self.refresh()?;
         }
         self.buffers.iter_mut().for_each(|buffer| buffer.spoiled |= buffer.written);
-        self.contest.rehearse(variant, &self.stand_ins, launches).inspect_err(|_| self.unfit = true)
+        self.candidates.trial_run(variant, &self.placeholders, launches).inspect_err(|_| self.unfit = true)
     }
 
     /// Replaces the stand-ins that a run may have changed.
     fn refresh(&mut self) -> Result<()> {
         for (buffer, pair) in
-            self.buffers.iter_mut().zip(&mut self.stand_ins).filter(|(buffer, _)| buffer.spoiled)
+            self.buffers.iter_mut().zip(&mut self.placeholders).filter(|(buffer, _)| buffer.spoiled)
         {
             (pair.scratch, buffer.spoiled) = (buffer.upload(&pair.real)?, false);
         }
@@ -99,9 +99,9 @@ impl<'a> Trial<'a> {
                 .find(|buffer| buffer.inputs.contains(&name))
                 .map_or(0.0, |buffer| buffer.largest)
         };
-        let slack = self.contest.slack(variant, &largest) + self.contest.slack(self.baseline, &largest);
-        let allowance = Allowance { floor: self.contest.error_floor, slack };
-        let mut results = got.iter().zip(&self.want).zip(self.contest.outs.iter());
+        let slack = self.candidates.slack(variant, &largest) + self.candidates.slack(self.baseline, &largest);
+        let allowance = Allowance { floor: self.candidates.error_floor, slack };
+        let mut results = got.iter().zip(&self.want).zip(self.candidates.outs.iter());
         results
             .try_for_each(|((got, want), (_, out))| allowance.agree(got, want, out.dtype()))
             .map_err(|how| format!("beside `{}`, {how}", self.baseline))
@@ -110,12 +110,12 @@ impl<'a> Trial<'a> {
     /// The results of `variant` on the stand-ins, which must be fresh, or else where it wrote that it must not.
     fn result(&mut self, variant: &str) -> Result<Result<Vec<Vec<u8>>, String>> {
         self.buffers.iter_mut().for_each(|buffer| buffer.spoiled = true);
-        self.contest.rehearse(variant, &self.stand_ins, 1)?;
-        let mut results = vec![Vec::new(); self.contest.outs.iter().count()];
-        for (buffer, pair) in self.buffers.iter_mut().zip(&self.stand_ins) {
+        self.candidates.trial_run(variant, &self.placeholders, 1)?;
+        let mut results = vec![Vec::new(); self.candidates.outs.iter().count()];
+        for (buffer, pair) in self.buffers.iter_mut().zip(&self.placeholders) {
             let mut now = pair.scratch.to_bytes()?;
             for ((_, out), result) in
-                self.contest.outs.iter().zip(&mut results).filter(|((_, out), _)| lies_in(out, &pair.real))
+                self.candidates.outs.iter().zip(&mut results).filter(|((_, out), _)| lies_in(out, &pair.real))
             {
                 for_each_run(out, |run| {
                     result.extend_from_slice(&now[run.clone()]);
@@ -138,11 +138,12 @@ impl<'a> Trial<'a> {
 
 impl Buffer {
     /// The contents of the stand-in for `real`: values for the inputs in it, and poison for the output.
-    fn new(contest: &Contest, real: &Tensor, seed: u64) -> Self {
-        let inputs = contest.inputs.iter().filter(|(_, input)| lies_in(input, real));
-        let mut parts: Vec<_> = inputs.clone().map(|&(name, input)| (input, contest.sample(name))).collect();
+    fn new(candidates: &Candidates, real: &Tensor, seed: u64) -> Self {
+        let inputs = candidates.inputs.iter().filter(|(_, input)| lies_in(input, real));
+        let mut parts: Vec<_> =
+            inputs.clone().map(|&(name, input)| (input, candidates.sample(name))).collect();
         let largest = parts.iter().map(|(_, fill)| largest(fill.as_ref(), real.dtype())).fold(0.0, f64::max);
-        let outs = contest.outs.iter().map(|(_, out)| out).filter(|out| lies_in(out, real));
+        let outs = candidates.outs.iter().map(|(_, out)| out).filter(|out| lies_in(out, real));
         let apart = outs.clone().filter(|out| !inputs.clone().any(|(_, input)| input.is(out)));
         parts.extend(apart.map(|out| (out, Some(Fill::Values(vec![POISON])))));
         let mut contents = pattern(parts[0].1.as_ref(), real, seed);
@@ -169,9 +170,9 @@ fn lies_in(tensor: &Tensor, buffer: &Tensor) -> bool {
 }
 
 /// The buffers of a call that need a stand-in.
-fn reals(contest: &Contest) -> Result<Vec<Tensor>> {
+fn reals(candidates: &Candidates) -> Result<Vec<Tensor>> {
     let mut reals: Vec<Tensor> = Vec::new();
-    for (_, tensor) in contest.outs.iter().chain(contest.inputs.iter().copied()) {
+    for (_, tensor) in candidates.outs.iter().chain(candidates.inputs.iter().copied()) {
         let buffer = tensor.buffer()?;
         if !buffer.is_frozen() && !reals.iter().any(|other| other.is(&buffer)) {
             reals.push(buffer);
@@ -181,9 +182,9 @@ fn reals(contest: &Contest) -> Result<Vec<Tensor>> {
 }
 
 /// The least time of a race: one upload, and the check and three samples of the baseline and one other variant.
-pub(crate) fn least_seconds(contest: &Contest, figures: &Figures) -> f64 {
-    let bytes = reals(contest).map_or(0.0, |reals| reals.iter().map(|real| real.bytes() as f64).sum());
-    8.0 * figures.seconds(contest.cost) + 3.0 * bytes / figures.transfer
+pub(crate) fn least_seconds(candidates: &Candidates, figures: &Figures) -> f64 {
+    let bytes = reals(candidates).map_or(0.0, |reals| reals.iter().map(|real| real.bytes() as f64).sum());
+    8.0 * figures.seconds(candidates.cost) + 3.0 * bytes / figures.transfer
 }
 
 /// Visits the bytes of a view within its buffer, in row-major order.

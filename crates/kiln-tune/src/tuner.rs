@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kiln_launch::{Choice, Chooser, Contest, Context, ProblemId, Ran, Result};
+use kiln_launch::{Candidates, Choice, Chooser, Context, ProblemId, Ran, Result};
 use serde::Serialize;
 
 use crate::{
@@ -137,7 +137,7 @@ impl Tuner {
     /// Runs a race with no lock held, and gives the variant to use. If it cannot be run, that is `fallback`.
     fn settle(
         &self,
-        contest: &Contest,
+        candidates: &Candidates,
         problem: ProblemId,
         race: Race,
         figures: &Figures,
@@ -146,9 +146,9 @@ impl Tuner {
         let _span = tracing::info_span!("tune", problem = %race.key).entered();
         let (start, key, baseline) = (Instant::now(), race.key.clone(), race.baseline);
         let left = race.deadline.map(|deadline| deadline.saturating_duration_since(start).as_secs_f64());
-        let outcome = match left.is_some_and(|left| left < trial::least_seconds(contest, figures)) {
+        let outcome = match left.is_some_and(|left| left < trial::least_seconds(candidates, figures)) {
             true => Err((fallback, "its shortest race would not fit the budget".to_string())),
-            false => match Trial::new(contest, baseline) {
+            false => match Trial::new(candidates, baseline) {
                 Ok(mut trial) => {
                     race.run(&mut trial).ok_or_else(|| (baseline, "no variant can be timed".into()))
                 }
@@ -167,7 +167,8 @@ impl Tuner {
         inner.tally.seconds += start.elapsed().as_secs_f64();
         let (variant, state) = match outcome {
             Ok(entry) => {
-                let verdict = (entry.choice_among(&contest.variants).unwrap_or(baseline), state_of(&entry));
+                let verdict =
+                    (entry.choice_among(&candidates.variants).unwrap_or(baseline), state_of(&entry));
                 inner.refusals.remove(&key);
                 if left.is_some() || !inner.entries.contains_key(&key) {
                     inner.entries.insert(key, entry);
@@ -188,7 +189,7 @@ impl Tuner {
 }
 
 impl Chooser for Tuner {
-    fn choose(&self, contest: &Contest) -> Option<Choice> {
+    fn choose(&self, candidates: &Candidates) -> Option<Choice> {
         let mut guard = lock(&self.inner);
         let inner = &mut *guard;
         let grain = match inner.policy {
@@ -196,28 +197,28 @@ impl Chooser for Tuner {
             Policy::Exhaustive => Grain::Exact,
             _ => Grain::Buckets,
         };
-        let proven = |variant: &&str| !contest.unproven.contains(variant);
-        let guess = contest.variants.iter().copied().find(proven)?;
+        let proven = |variant: &&str| !candidates.unproven.contains(variant);
+        let guess = candidates.variants.iter().copied().find(proven)?;
         let variants: Vec<_> =
-            contest.variants.iter().copied().filter(|name| inner.unproven || proven(name)).collect();
+            candidates.variants.iter().copied().filter(|name| inner.unproven || proven(name)).collect();
         if variants.len() < 2 {
             return None;
         }
-        let problem = key::id(contest, &variants, grain);
+        let problem = key::id(candidates, &variants, grain);
         if !inner.slots.contains_key(&problem) {
-            inner.meet(problem, Key::of(contest, &variants, grain), &variants, guess);
+            inner.meet(problem, Key::of(candidates, &variants, grain), &variants, guess);
         }
         let slot = inner.slots.get_mut(&problem)?;
         match slot.state {
             State::Settled | State::Open => inner.tally.hits += 1,
             _ => inner.tally.misses += 1,
         }
-        let figures = inner.figures.unwrap_or_else(|| Figures::typical(contest.context.device()));
-        let Some(budget) = slot.call(inner.policy, contest.calls, figures.seconds(contest.cost)) else {
+        let figures = inner.figures.unwrap_or_else(|| Figures::typical(candidates.context.device()));
+        let Some(budget) = slot.call(inner.policy, candidates.calls, figures.seconds(candidates.cost)) else {
             let (variant, turns_warm) = (slot.variant, slot.turns_warm(inner.policy));
             drop(guard);
             if turns_warm {
-                contest.preload(&variants);
+                candidates.preload(&variants);
             }
             return Some(Choice { variant, problem });
         };
@@ -232,10 +233,10 @@ impl Chooser for Tuner {
         };
         let checked = inner.entries.get(&key).and_then(|entry| entry.choice_among(&variants));
         drop(guard);
-        let plain = variants.iter().copied().find(|variant| contest.baselines.contains(variant));
+        let plain = variants.iter().copied().find(|variant| candidates.baselines.contains(variant));
         let race = Race { key, field, baseline: plain.unwrap_or(guess), deadline };
         Some(Choice {
-            variant: self.settle(contest, problem, race, &figures, checked.unwrap_or(guess)),
+            variant: self.settle(candidates, problem, race, &figures, checked.unwrap_or(guess)),
             problem,
         })
     }

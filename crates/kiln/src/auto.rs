@@ -4,7 +4,7 @@ use kiln_launch::{Allowance, Context, Error, Op, Result, compare};
 use kiln_tune::{Cache, Depth, Policy, Survey, Workload};
 
 use crate::{
-    Backend, Session, devices,
+    Backend, Session, SessionBuilder, devices,
     ops::{Matmul, Softmax},
 };
 
@@ -22,11 +22,34 @@ impl Session {
 
     /// Like [`auto`](Self::auto), for this work. A device that cannot hold its types or tensors is dropped.
     pub fn auto_for(workload: &Workload) -> Result<Self> {
+        Self::builder().auto_for(workload)
+    }
+
+    /// Opens every device of the linked backends that passes a self-test; [`survey`](Self::survey) says why another
+    /// does not. A GPU that both CUDA and wgpu reach is opened once, through CUDA.
+    pub fn all() -> Result<Vec<Self>> {
+        Self::builder().all()
+    }
+
+    /// Every device, with the one that [`auto_for`](Self::auto_for) takes and the reason.
+    pub fn survey(workload: &Workload, depth: Depth) -> Result<Survey> {
+        look(workload, &Cache::from_env(), depth, Self::builder().asked_threads()?).map(|(survey, _)| survey)
+    }
+}
+
+impl SessionBuilder {
+    /// [`Session::auto`].
+    pub fn auto(&self) -> Result<Session> {
+        self.auto_for(&Workload::new())
+    }
+
+    /// [`Session::auto_for`].
+    pub fn auto_for(&self, workload: &Workload) -> Result<Session> {
         let (policy, cache) = (Policy::from_env()?, Cache::from_env());
         let depth = if policy == Policy::Deterministic { Depth::First } else { Depth::Choice };
-        let (mut survey, context) = look(workload, &cache, depth)?;
+        let (mut survey, context) = look(workload, &cache, depth, self.asked_threads()?)?;
         if let (Some(context), Some(at)) = (context, survey.choice) {
-            return Self::new(context, survey.devices.swap_remove(at).identity, policy, cache);
+            return Session::new(context, survey.devices.swap_remove(at).identity, policy, cache);
         }
         let dropped =
             survey.devices.iter().filter_map(|found| Some(format!("{found}: {}", found.dropped.as_ref()?)));
@@ -37,45 +60,48 @@ impl Session {
         })
     }
 
-    /// Opens every device of the linked backends that passes a self-test; [`survey`](Self::survey) says why another
-    /// does not. A GPU that both CUDA and wgpu reach is opened once, through CUDA.
-    pub fn all() -> Result<Vec<Self>> {
-        let (policy, mut sessions) = (Policy::from_env()?, Vec::<Self>::new());
-        for found in Backend::ALL.iter().filter_map(|&backend| devices::list(backend).ok()).flatten() {
-            let is_same = |open: &Self| {
+    /// [`Session::all`].
+    pub fn all(&self) -> Result<Vec<Session>> {
+        let threads = self.asked_threads()?;
+        let (policy, mut sessions) = (Policy::from_env()?, Vec::<Session>::new());
+        for found in Backend::ALL.iter().filter_map(|&backend| devices::list(backend, threads).ok()).flatten()
+        {
+            let is_same = |open: &Session| {
                 open.backend() != found.identity.backend && open.device().name == found.identity.device
             };
             if !sessions.iter().any(is_same)
                 && let Ok(context) = (found.open)().and_then(|context| self_test(&context).map(|()| context))
             {
-                sessions.push(Self::new(context, found.identity, policy, Cache::from_env())?);
+                sessions.push(Session::new(context, found.identity, policy, Cache::from_env())?);
             }
         }
         Ok(sessions)
     }
-
-    /// Every device, with the one that [`auto_for`](Self::auto_for) takes and the reason.
-    pub fn survey(workload: &Workload, depth: Depth) -> Result<Survey> {
-        look(workload, &Cache::from_env(), depth).map(|(survey, _)| survey)
-    }
 }
 
-fn look(workload: &Workload, cache: &Cache, depth: Depth) -> Result<(Survey, Option<Context>)> {
+fn look(
+    workload: &Workload,
+    cache: &Cache,
+    depth: Depth,
+    threads: Option<usize>,
+) -> Result<(Survey, Option<Context>)> {
     let named = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty() && name != "auto");
     let (mut candidates, mut absent) = (Vec::new(), Vec::new());
     match &named {
         Some(name) => {
             candidates =
-                name.to_string_lossy().parse().and_then(devices::list).map_err(|error| match error {
-                    Error::Backend { backend, reason } => {
-                        Error::Backend { backend, reason: format!("{OVERRIDE} names it, but {reason}") }
-                    }
-                    other => other,
-                })?;
+                name.to_string_lossy().parse().and_then(|backend| devices::list(backend, threads)).map_err(
+                    |error| match error {
+                        Error::Backend { backend, reason } => {
+                            Error::Backend { backend, reason: format!("{OVERRIDE} names it, but {reason}") }
+                        }
+                        other => other,
+                    },
+                )?;
         }
         None => {
             for &backend in Backend::ALL {
-                match devices::list(backend) {
+                match devices::list(backend, threads) {
                     Ok(found) => candidates.extend(found),
                     Err(Error::Backend { backend, reason }) => absent.push((backend, reason)),
                     Err(other) => return Err(other),

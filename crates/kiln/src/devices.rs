@@ -4,48 +4,57 @@ use std::{
     env::consts::ARCH,
     fs::File,
     io::{BufRead, BufReader},
-    sync::Mutex,
 };
 
-use cubecl::{
-    client::Client,
-    device::{DeviceUnavailable, WgpuDeviceKind},
+use cubecl::device::{DeviceUnavailable, WgpuDeviceKind};
+use kiln_launch::{
+    Context, Device, DeviceKind, Error, Result, catch_panic,
+    runtime::{
+        self, Lock, fingerprint,
+        process::{PerProcess, check_cubecl_threads},
+    },
 };
-use kiln_launch::{Context, Device, Error, Result, catch_panic, fingerprint};
 use kiln_tune::{Candidate, Identity};
 
 use crate::{Backend, adapters, cuda, lavapipe, persistence};
 
-/// The devices of `backend`, the likeliest first. There is at least one.
-pub(crate) fn list(backend: Backend) -> Result<Vec<Candidate<'static>>> {
+/// The devices of `backend`, the likeliest first. There is at least one. A CPU has `threads`, or one for each core.
+pub(crate) fn list(backend: Backend, threads: Option<usize>) -> Result<Vec<Candidate<'static>>> {
     backend.check_linked()?;
     let name = backend.name();
+    if backend != Backend::Cpu {
+        check_cubecl_threads("open").map_err(|error| backend.error(error.to_string()))?;
+    }
     let client = move |device: Result<cubecl::Device, DeviceUnavailable>| {
-        let open = |device: cubecl::Device| match backend {
-            Backend::Cpu => device.client(),
-            _ => persistence::for_gpu(|| device.client()),
-        };
+        let open = |device: cubecl::Device| runtime::Backend::of(&persistence::for_gpu(|| device.client()));
         device.map(open).map_err(|error| backend.error(error.to_string()))
     };
     let found: Vec<_> = in_turn(name, || match backend {
         Backend::Cuda => {
             let (gpus, driver) = cuda::gpus().map_err(|reason| backend.error(reason))?;
             let gpu = |(at, gpu): (usize, &String)| {
-                candidate(Identity::new(name, gpu, &driver), false, move || client(cubecl::Device::cuda(at)))
+                candidate(Identity::new(name, gpu, &driver), false, threads, move || {
+                    client(cubecl::Device::cuda(at))
+                })
             };
             Ok(gpus.iter().enumerate().map(gpu).collect())
         }
         Backend::Wgpu => {
             let gpu = |adapter: &'static adapters::Adapter| {
                 let identity = Identity::new(name, &adapter.name, &adapter.driver);
-                candidate(identity, adapter.kind == WgpuDeviceKind::Cpu, move || client(adapter.device()))
+                candidate(identity, adapter.kind == WgpuDeviceKind::Cpu, threads, move || {
+                    client(adapter.device())
+                })
             };
             Ok(adapters::all().iter().map(gpu).collect())
         }
+        #[cfg(feature = "cpu")]
         Backend::Cpu => {
-            let cpu = client(cubecl::Device::cpu())?;
-            Ok(vec![candidate(identify(&cpu), false, move || Ok(cpu.clone()))])
+            let identity = identify(&runtime::Backend::cpu(), threads);
+            Ok(vec![candidate(identity, false, threads, || Ok(runtime::Backend::cpu()))])
         }
+        #[cfg(not(feature = "cpu"))]
+        Backend::Cpu => Ok(Vec::new()),
     })?;
     if found.is_empty() {
         Err(backend.error("this machine has no device or no driver for it"))
@@ -57,31 +66,34 @@ pub(crate) fn list(backend: Backend) -> Result<Vec<Candidate<'static>>> {
 fn candidate(
     identity: Identity,
     software: bool,
-    client: impl Fn() -> Result<Client> + 'static,
+    threads: Option<usize>,
+    backend: impl Fn() -> Result<runtime::Backend> + 'static,
 ) -> Candidate<'static> {
     let known = identity.clone();
     Candidate {
         identity,
         software,
-        open: Box::new(move || in_turn(&known.backend, || context(client()?, &known, Context::new))),
+        open: Box::new(move || in_turn(&known.backend, || context(backend()?, &known, threads))),
     }
 }
 
-/// [`Context::new`] or [`Context::inside`].
-type Make = fn(Client, Device) -> Context;
-
 /// Opens a device that is known only by its client.
-pub(crate) fn open(label: &str, client: impl FnOnce() -> Client, make: Make) -> Result<(Context, Identity)> {
+pub(crate) fn open(
+    label: &str,
+    threads: Option<usize>,
+    backend: impl FnOnce() -> runtime::Backend,
+) -> Result<(Context, Identity)> {
+    check_cubecl_threads("open")?;
     in_turn(label, || {
-        let client = client();
-        let identity = identify(&client);
-        Ok((context(client, &identity, make)?, identity))
+        let backend = backend();
+        let identity = identify(&backend, threads);
+        Ok((context(backend, &identity, threads)?, identity))
     })
 }
 
-/// The name of a client's runtime. CubeCL's go on to the compiler, as in `wgpu<spirv>`.
-pub(crate) fn runtime(client: &Client) -> &'static str {
-    client.name().split('<').next().unwrap_or_default()
+/// The name of a backend's runtime. CubeCL's go on to the compiler, as in `wgpu<spirv>`.
+pub(crate) fn runtime_name(backend: &runtime::Backend) -> &'static str {
+    backend.name().split('<').next().unwrap_or_default()
 }
 
 pub(crate) fn is_software(runtime: &str, name: &str) -> bool {
@@ -89,15 +101,15 @@ pub(crate) fn is_software(runtime: &str, name: &str) -> bool {
     runtime == Backend::Wgpu.name() && adapters::all().iter().any(is_it)
 }
 
-fn identify(client: &Client) -> Identity {
-    let (runtime, properties) = (runtime(client), client.properties());
+fn identify(backend: &runtime::Backend, threads: Option<usize>) -> Identity {
+    let (runtime, properties) = (runtime_name(backend), backend.properties());
     let (name, target) = (&properties.identity.name, &properties.identity.fingerprint);
     let driver = match (runtime.parse(), properties.hardware.num_cpu_cores) {
         (_, Some(cores)) => {
             // Stored tuning caches are keyed by this text, so it must not follow CubeCL's fingerprint.
             let (width, f16) = (properties.hardware.load_width, fingerprint::f16_evaluation(properties));
             let target = f16.map_or(target.clone(), |f16| format!("cpu_{ARCH}_load-{width}_f16-{f16}"));
-            Some(format!("{target}, {cores} cores{}", processor_model()))
+            Some(format!("{target}, {} cores{}", threads.unwrap_or(cores as usize), processor_model()))
         }
         (Ok(Backend::Cuda), _) => cuda::gpus().ok().map(|(_, driver)| driver),
         (Ok(Backend::Wgpu), _) => {
@@ -119,16 +131,23 @@ fn processor_model() -> String {
     first_core.filter_map(number).collect()
 }
 
-fn context(client: Client, identity: &Identity, make: Make) -> Result<Context> {
-    let mut device = Device::of(&client);
-    lavapipe::correct(&mut device, &client, &identity.driver)?;
-    Ok(make(client, device))
+fn context(backend: runtime::Backend, identity: &Identity, threads: Option<usize>) -> Result<Context> {
+    let mut device = Device::with(backend.properties());
+    if let DeviceKind::Cpu(cpu) = &mut device.kind {
+        cpu.cores = threads.unwrap_or(cpu.cores);
+    }
+    let is_lavapipe = lavapipe::correct(&mut device, backend.properties(), &identity.driver)?;
+    let context = Context::on(backend, device);
+    if is_lavapipe {
+        runtime::process::exit::drain_at_exit(&context.client());
+    }
+    Ok(context)
 }
 
 /// Calls into a driver, with a panic as an error. Vulkan loaders are not safe against two threads making
 /// instances at once.
 fn in_turn<T>(label: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
-    static OPENING: Mutex<()> = Mutex::new(());
+    static OPENING: PerProcess<Lock<()>> = PerProcess::new();
     let _turn = OPENING.lock();
     persistence::configure()?;
     catch_panic(call).map_err(|reason| Error::Backend { backend: label.into(), reason })?

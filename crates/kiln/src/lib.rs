@@ -19,6 +19,7 @@
 mod adapters;
 mod auto;
 mod backend;
+mod builder;
 pub mod convert;
 mod cuda;
 mod devices;
@@ -29,12 +30,15 @@ mod persistence;
 mod session;
 
 pub use backend::Backend;
+pub use builder::SessionBuilder;
 pub use cubecl;
 pub use half::{bf16, f16};
 pub use kiln_launch::{
-    Case, Context, DType, Device, DeviceKind, Element, Error, Event, Fill, KernelHandle, Layout, Op, Output,
-    Outputs, Plan, Recording, Result, Tensor, kernel_cache,
+    Case, Context, DType, Device, DeviceKind, DynOp, Element, Error, Event, Fill, Grid, HostSlice,
+    KernelHandle, Layout, MemoryUsage, Op, Output, Outputs, Plan, Recording, Result, Scope, Tensor,
+    kernel_cache,
 };
 pub use kiln_sparse as sparse;
 pub use kiln_tune as tune;
+pub use serde_json::json;
 pub use session::Session;

@@ -7,8 +7,8 @@ use cubecl_environment::{persistence::CacheConfig, records::RecordLevel};
 use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig};
 use kiln_launch::{
     Result,
-    cache_folder::{self, Access},
     kernel_cache::Settings,
+    runtime::cache::folder::{self as cache_folder, Access},
 };
 
 /// Whether CubeCL has taken kiln's folder.

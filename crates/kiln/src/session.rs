@@ -1,18 +1,19 @@
 //! The entry point: an open device.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Deref, sync::Arc};
 
 use cubecl::{client::Client, server::Handle};
 use cubecl_runtime::runtime::Runtime;
 use kiln_launch::{
-    Context, DType, Device, DeviceKind, Element, Event, KernelHandle, Layout, Op, Outputs, Recording, Result,
-    Tensor, Timing,
+    Context, DType, Device, DeviceKind, DynOp, Element, Event, KernelHandle, Layout, Op, Outputs, Recording,
+    Result, Tensor, Timing,
 };
 use kiln_tune::{Cache, Identity, PerformanceCounters, Policy, Tuner};
+use serde_json::Value;
 
 use crate::{
-    Backend, devices,
-    ops::{Add, ArgMax, Cast, Expr, IndexSelect, Map, Matmul, RmsNorm, Softmax, SwiGlu},
+    Backend, SessionBuilder, devices,
+    ops::{self, Add, ArgMax, Cast, Expr, IndexSelect, Map, Matmul, RmsNorm, Softmax, SwiGlu},
 };
 
 /// An open device, on which tensors live and operators run.
@@ -20,6 +21,9 @@ use crate::{
 /// Operators check their arguments at once, and are then queued; they run in order, whichever
 /// thread queued them. Reading a tensor waits for it, and reports any failure that it depends on.
 /// Clones share the device and its tensors, and are one stream.
+///
+/// It derefs to its [`Context`], which has the methods for lending and for borrowed memory. So `&session` also serves
+/// wherever a function takes a `&Context`.
 #[derive(Clone)]
 pub struct Session {
     context: Context,
@@ -28,42 +32,39 @@ pub struct Session {
 }
 
 impl Session {
+    /// What opens a session with options, such as the number of threads.
+    pub fn builder() -> SessionBuilder {
+        SessionBuilder::default()
+    }
+
     /// Opens the first device of `backend`. With no GPU, wgpu takes a software adapter.
     pub fn open(backend: Backend) -> Result<Self> {
-        Self::open_nth(backend, 0)
+        Self::builder().open(backend)
     }
 
     /// Opens device number `n` of `backend`, counting round. So the processes of a machine can each take their own.
     pub fn open_nth(backend: Backend, n: usize) -> Result<Self> {
-        let (policy, mut found) = (Policy::from_env()?, devices::list(backend)?);
-        let real = found.iter().take_while(|candidate| !candidate.software).count();
-        let chosen = found.swap_remove(n % real.max(1));
-        Self::new((chosen.open)()?, chosen.identity, policy, Cache::from_env())
+        Self::builder().open_nth(backend, n)
     }
 
     /// Opens the backend called `name`, or for `auto` the best one.
     pub fn named(name: &str) -> Result<Self> {
-        if name == "auto" { Self::auto() } else { Self::open(name.parse()?) }
+        Self::builder().named(name)
     }
 
     /// Opens a device of any CubeCL runtime.
     pub fn on<R: Runtime>(device: &R::Device) -> Result<Self> {
-        let policy = Policy::from_env()?;
-        let (context, identity) =
-            devices::open(std::any::type_name::<R>(), || R::client(device), Context::new)?;
-        Self::new(context, identity, policy, Cache::from_env())
+        Self::builder().on::<R>(device)
     }
 
     /// Opens the device of a framework's own `client`, on the stream that this has on the calling thread. So its
-    /// work and kiln's stay in order with no waiting, and they share buffers through [`import`](Self::import)
+    /// work and kiln's stay in order with no waiting, and they share buffers through [`import`](Context::import)
     /// and [`Tensor::export`].
     pub fn from_client(client: &Client) -> Result<Self> {
-        let policy = Policy::from_env()?;
-        let (context, identity) = devices::open(client.name(), || client.clone(), Context::inside)?;
-        Self::new(context, identity, policy, Cache::from_env())
+        Self::builder().from_client(client)
     }
 
-    /// CubeCL's client, on this stream.
+    /// CubeCL's client, on this stream. See [`Context::client`].
     pub fn client(&self) -> Client {
         self.context.client()
     }
@@ -71,7 +72,7 @@ impl Session {
     pub(crate) fn new(context: Context, identity: Identity, policy: Policy, cache: Cache) -> Result<Self> {
         let tuner = Arc::new(Tuner::new(identity, policy, cache));
         context.choose_with(tuner.clone())?;
-        Ok(Self { backend: devices::runtime(&context.client()), context, tuner })
+        Ok(Self { backend: devices::runtime_name(context.runtime()), context, tuner })
     }
 
     /// The name of the runtime, such as `cpu`, `cuda` or `wgpu`.
@@ -90,7 +91,7 @@ impl Session {
             || devices::is_software(self.backend, &self.device().name)
     }
 
-    /// The launch context, for tools that choose variants themselves.
+    /// The launch context.
     pub fn context(&self) -> &Context {
         &self.context
     }
@@ -132,21 +133,41 @@ impl Session {
         self.context.empty(shape.as_ref(), dtype)
     }
 
-    /// Runs any operator, and gives its first result as a new row-major tensor.
-    pub fn run(&self, op: &impl Op) -> Result<Tensor> {
-        self.context.run(op, None, None)
+    /// Runs any operator, boxed or not, and gives its first result as a new row-major tensor.
+    pub fn run(&self, op: &(impl DynOp + ?Sized)) -> Result<Tensor> {
+        self.run_all(op, &[]).map(Outputs::into_first)
     }
 
     /// Runs any operator into `out`, which may be any view with the result's shape and type that
     /// overlaps neither itself nor an input. It may also be an input in [`Op::IN_PLACE`].
-    pub fn run_into(&self, op: &impl Op, out: &Tensor) -> Result<()> {
-        self.context.run(op, Some(out), None).map(drop)
+    pub fn run_into(&self, op: &(impl DynOp + ?Sized), out: &Tensor) -> Result<()> {
+        self.run_all(op, &[out]).map(drop)
     }
 
     /// Runs any operator, and gives all its results. The first few go into `outs`, as in
     /// [`run_into`](Self::run_into).
-    pub fn run_all(&self, op: &impl Op, outs: &[&Tensor]) -> Result<Outputs> {
-        self.context.run_all(op, outs, None)
+    pub fn run_all(&self, op: &(impl DynOp + ?Sized), outs: &[&Tensor]) -> Result<Outputs> {
+        op.run_on(&self.context, outs, None)
+    }
+
+    /// The names of the variants that can run `op` here, best guess first.
+    pub fn variants(&self, op: &(impl DynOp + ?Sized)) -> Result<Vec<&'static str>> {
+        op.variants_on(self.device())
+    }
+
+    /// Like [`run_all`](Self::run_all), on the variant of this name in place of the tuner's choice.
+    pub fn run_variant(
+        &self,
+        op: &(impl DynOp + ?Sized),
+        variant: &str,
+        outs: &[&Tensor],
+    ) -> Result<Outputs> {
+        op.run_on(&self.context, outs, Some(variant))
+    }
+
+    /// Runs [`ops::named`], and gives all its results.
+    pub fn call(&self, name: &str, tensors: &[(&str, &Tensor)], attributes: Value) -> Result<Outputs> {
+        self.run_all(&ops::named(name, tensors, attributes)?, &[])
     }
 
     /// Runs [`Map`]: all of `expr` in one kernel.
@@ -157,6 +178,11 @@ impl Session {
     /// Plans `op` and compiles its kernels, by running it once into a temporary.
     pub fn prepare<O: Op>(&self, op: &O) -> Result<KernelHandle<O>> {
         self.context.prepare(op, None)
+    }
+
+    /// Like [`prepare`](Self::prepare), for the variant of this name.
+    pub fn prepare_variant<O: Op>(&self, op: &O, variant: &str) -> Result<KernelHandle<O>> {
+        self.context.prepare(op, Some(variant))
     }
 
     /// An empty list of calls, to be replayed.
@@ -237,6 +263,14 @@ impl Session {
     /// Runs [`SwiGlu`].
     pub fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         self.run(&SwiGlu::new(gate, up))
+    }
+}
+
+impl Deref for Session {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
     }
 }
 

@@ -6,7 +6,7 @@ use kiln::{
     DType, Session, Tensor,
     ops::{Activation, Attention, Expr, LayerNorm, Linear, Reduce, Reduction, RmsNorm, Weight},
 };
-use kiln_hub::{Checkpoint, Source};
+use kiln_hub::{Checkpoint, Source, Stored};
 
 use crate::config::{Config, Pooling};
 
@@ -61,28 +61,31 @@ struct Weights<'a> {
 }
 
 impl Weights<'_> {
-    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let name = format!("{}{name}", self.prefix);
-        self.checkpoint.read(&name, shape)?.floats(&name)
+        self.checkpoint.read(&name, shape)?.widened(&name)
+    }
+
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.stored(name, shape)?.floats(name)
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.session.tensor(&self.floats(name, shape)?, shape)?)
+        self.stored(name, shape)?.upload(self.session, shape)
     }
 
     /// The linear layers of these `names`, as one.
     fn dense(&self, names: &[String], [outputs, inputs]: [usize; 2]) -> Result<Dense> {
-        let (mut weight, mut bias) = (Vec::new(), Vec::new());
-        for name in names {
-            weight.extend(
-                self.floats(&format!("{name}.weight"), &[outputs, inputs])?
-                    .iter()
-                    .flat_map(|value| value.to_ne_bytes()),
-            );
-            bias.extend(self.floats(&format!("{name}.bias"), &[outputs])?);
-        }
-        let weight = Weight::upload(self.session.context(), weight, DType::F32, &[bias.len(), inputs])?;
-        Ok(Dense(weight, self.session.tensor(&bias, [bias.len()])?))
+        let joined = |part: &str, shape: &[usize]| {
+            let mut all = self.stored(&format!("{}.{part}", names[0]), shape)?;
+            for name in &names[1..] {
+                all.bytes.to_mut().extend_from_slice(&self.stored(&format!("{name}.{part}"), shape)?.bytes);
+            }
+            anyhow::Ok(all)
+        };
+        let all = names.len() * outputs;
+        let weight = joined("weight", &[outputs, inputs])?.weight(self.session, &[all, inputs])?;
+        Ok(Dense(weight, joined("bias", &[outputs])?.upload(self.session, &[all])?))
     }
 
     fn norm(&self, owner: &str) -> Result<Norm> {
@@ -108,7 +111,7 @@ impl Weights<'_> {
 }
 
 impl Model {
-    /// Uploads the weights of `source`, in f32.
+    /// Loads the weights of `source`, in f32.
     pub fn load(session: &Session, source: &Source, config: Config) -> Result<Self> {
         let (checkpoint, bert) = (Checkpoint::open(source)?, &config.bert);
         let prefix = if checkpoint.has("bert.embeddings.word_embeddings.weight") { "bert." } else { "" };

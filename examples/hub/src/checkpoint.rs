@@ -1,17 +1,21 @@
-//! A model's weights in their files. Tensors are read one at a time, so a file is never in memory beside the
-//! device's copy.
+//! A model's weights in their files. Each tensor is mapped by itself, so one that the device has copied leaves the
+//! process's memory at once.
 
 use std::{
     collections::BTreeMap,
     fmt,
     fs::File,
-    io::{Read, Seek, SeekFrom},
+    ops::Deref,
     path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kiln::{DType, Session, Tensor, bf16, f16, ops::Quantization};
+use kiln::{
+    DType, Session, Tensor, bf16, f16,
+    ops::{Quantization, Weight},
+};
+use memmap2::{Mmap, MmapOptions};
 
 use crate::{Source, safetensors};
 
@@ -38,7 +42,45 @@ pub struct Stored {
     /// What its bytes mean.
     pub encoding: Encoding,
     /// Its rows, one after another.
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
+}
+
+/// A part of a mapped file, or a copy that has been changed. The file must not change while it is mapped.
+pub enum Bytes {
+    /// The part.
+    Mapped(Mmap),
+    /// The copy.
+    Owned(Vec<u8>),
+}
+
+impl Bytes {
+    /// The copy, which is made if there is none.
+    pub fn to_mut(&mut self) -> &mut Vec<u8> {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Mapped(map) => {
+                *self = Self::Owned(map.to_vec());
+                self.to_mut()
+            }
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(map) => map,
+            Self::Owned(bytes) => bytes,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
 }
 
 /// Where a tensor's bytes lie.
@@ -73,7 +115,7 @@ impl Checkpoint {
         std::mem::take(&mut *self.entries()).into_keys()
     }
 
-    /// Reads the tensor `name`, which must have `shape`.
+    /// Maps the tensor `name`, which must have `shape`.
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let entry = self.entries().remove(name).with_context(|| lacks(name))?;
         ensure!(
@@ -115,22 +157,42 @@ impl Stored {
         })
     }
 
-    /// Its floats, as a tensor of `shape`.
+    /// Its floats, as a read-only tensor of `shape`. The CPU reads them where they are.
     pub fn upload(self, session: &Session, shape: &[usize]) -> Result<Tensor> {
         match self.encoding {
-            Encoding::Floats(dtype) => Ok(session.tensor_from_bytes(self.bytes, shape, dtype)?),
+            Encoding::Floats(dtype) => {
+                Ok(session.tensor_from_mapped(&Arc::new(self.bytes), 0, shape, dtype)?)
+            }
             Encoding::Blocks(format) => bail!("it is {format}, but only a matrix may be quantized"),
         }
+    }
+
+    /// Its matrix, as a linear layer's weight of `shape`.
+    pub fn weight(self, session: &Session, shape: &[usize]) -> Result<Weight> {
+        Ok(match self.encoding {
+            Encoding::Floats(dtype) => Weight::from_mapped(session, &Arc::new(self.bytes), dtype, shape)?,
+            Encoding::Blocks(format) => Weight::quantized(session, &self.bytes, format, shape)?,
+        })
+    }
+
+    /// The same values in f32. `name` is for the error.
+    pub fn widened(self, name: &str) -> Result<Self> {
+        let encoding = Encoding::Floats(DType::F32);
+        if self.encoding == encoding {
+            return Ok(self);
+        }
+        Ok(Self {
+            encoding,
+            bytes: Bytes::Owned(self.floats(name)?.into_iter().flat_map(f32::to_ne_bytes).collect()),
+        })
     }
 }
 
 impl Entry {
-    pub fn read(&self) -> Result<Vec<u8>> {
-        let (mut file, mut bytes) = (File::open(&self.path)?, Vec::new());
-        file.seek(SeekFrom::Start(self.start))?;
-        bytes.try_reserve_exact(self.len)?;
-        let read = file.take(self.len as u64).read_to_end(&mut bytes)?;
-        ensure!(read == self.len, "the file has become shorter");
-        Ok(bytes)
+    pub fn read(&self) -> Result<Bytes> {
+        let file = File::open(&self.path)?;
+        ensure!(self.start + self.len as u64 <= file.metadata()?.len(), "the file has become shorter");
+        // SAFETY: like any program that maps its weights, this relies on their file not being changed in place.
+        Ok(Bytes::Mapped(unsafe { MmapOptions::new().offset(self.start).len(self.len).map(&file)? }))
     }
 }

@@ -13,6 +13,6 @@ mod settings;
 mod source;
 mod staging;
 
-pub use checkpoint::{Checkpoint, Encoding, Stored};
+pub use checkpoint::{Bytes, Checkpoint, Encoding, Stored};
 pub use gguf::Gguf;
 pub use source::Source;

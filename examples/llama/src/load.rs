@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use kiln::{Session, Tensor, ops::Weight};
-use kiln_hub::{Checkpoint, Encoding};
+use kiln_hub::Checkpoint;
 use kiln_multi::Communicator;
 
 use crate::{
@@ -223,14 +223,7 @@ impl Loader<'_> {
     fn upload(&self, matrix: Matrix, outputs: &[usize], first: usize) -> Result<Projection> {
         let (shape, columns) = ([outputs, &[matrix.inputs]].concat(), first..first + matrix.outputs);
         let upload = || {
-            let weight = match matrix.weight.encoding {
-                Encoding::Blocks(format) => {
-                    Weight::quantized(self.session.context(), &matrix.weight.bytes, format, &shape)?
-                }
-                Encoding::Floats(dtype) => {
-                    Weight::upload(self.session.context(), matrix.weight.bytes, dtype, &shape)?
-                }
-            };
+            let weight = matrix.weight.weight(self.session, &shape)?;
             let bias = matrix.bias.map(|bias| bias.upload(self.session, outputs)).transpose()?;
             anyhow::Ok(Projection { weight, bias, columns })
         };

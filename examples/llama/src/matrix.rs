@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use kiln_hub::{Encoding, Stored};
+use kiln_hub::{Bytes, Encoding, Stored};
 
 pub(crate) struct Matrix {
     pub name: String,
@@ -26,7 +26,7 @@ impl Matrix {
         for (own, more) in
             [&mut self.weight].into_iter().chain(&mut self.bias).zip([other.weight].iter().chain(&other.bias))
         {
-            own.bytes.extend_from_slice(&more.bytes);
+            own.bytes.to_mut().extend_from_slice(&more.bytes);
         }
     }
 
@@ -34,7 +34,7 @@ impl Matrix {
     pub fn part_pairs(&mut self, head_dim: usize) {
         for stored in [&mut self.weight].into_iter().chain(&mut self.bias) {
             let row = stored.bytes.len() / self.outputs;
-            for head in stored.bytes.chunks_mut(head_dim * row) {
+            for head in stored.bytes.to_mut().chunks_mut(head_dim * row) {
                 for (at, values) in head.to_vec().chunks(row).enumerate() {
                     head[(at % 2 * head_dim / 2 + at / 2) * row..][..row].copy_from_slice(values);
                 }
@@ -48,7 +48,7 @@ impl Matrix {
             [&mut self.weight].into_iter().chain(&mut self.bias).filter(|_| outputs.len() < self.outputs)
         {
             let row = stored.bytes.len() / self.outputs;
-            stored.bytes = stored.bytes[outputs.start * row..outputs.end * row].to_vec();
+            stored.bytes = Bytes::Owned(stored.bytes[outputs.start * row..outputs.end * row].to_vec());
         }
         Self { outputs: outputs.len(), ..self }
     }
@@ -69,10 +69,11 @@ impl Matrix {
             self.weight.encoding
         );
         let rows = self.weight.bytes.chunks(self.inputs / len * bytes);
-        self.weight.bytes = rows
-            .map(|row| &row[inputs.start / len * bytes..inputs.end / len * bytes])
-            .collect::<Vec<_>>()
-            .concat();
+        self.weight.bytes = Bytes::Owned(
+            rows.map(|row| &row[inputs.start / len * bytes..inputs.end / len * bytes])
+                .collect::<Vec<_>>()
+                .concat(),
+        );
         Ok(Self { inputs: inputs.len(), bias: self.bias.filter(|_| inputs.start == 0), ..self })
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use kiln::{DType, bf16, f16, ops::Quantization};
-use kiln_hub::{Encoding, Stored};
+use kiln_hub::{Bytes, Encoding, Stored};
 
 /// The weights in a block.
 const LEN: usize = 32;
@@ -42,7 +42,7 @@ impl Quantize {
             Encoding::Floats(_) => self.blocks(&stored.bytes, f32::from_le_bytes),
             Encoding::Blocks(_) => anyhow::bail!("it is {from} already; leave out --quantize"),
         };
-        Ok(Stored { encoding: Encoding::Blocks(format), bytes: bytes? })
+        Ok(Stored { encoding: Encoding::Blocks(format), bytes: Bytes::Owned(bytes?) })
     }
 
     fn blocks<const N: usize>(self, floats: &[u8], widen: impl Fn([u8; N]) -> f32) -> Result<Vec<u8>> {

@@ -29,7 +29,7 @@ impl<'a> Weights<'a> {
         if let Some(at) = values.iter().position(|&value| !value.is_finite() || is_variance && value < 0.0) {
             bail!("the weights are damaged: element {at} of `{name}` is {}", values[at]);
         }
-        Ok(self.session.tensor(&values, shape)?)
+        Ok(self.session.tensor_from_vec(values, shape)?)
     }
 
     /// Requires that all tensors have been taken, but for the batch norms' counts of training steps.

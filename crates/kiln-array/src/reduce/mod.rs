@@ -187,6 +187,7 @@ impl Reduce {
 
 impl Stepwise for Reduce {
     const NAME: &str = "reduce";
+    const FULLY_DESCRIBED: bool = true;
     const ERROR_FLOOR: f64 = 0.1;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
@@ -195,7 +196,9 @@ impl Stepwise for Reduce {
 
     fn describe(&self) -> Result<Summary> {
         let Extent { input, output, .. } = self.extent()?;
-        Ok(Summary::new(output, (1 + self.formula.flops()) * input.numel()))
+        let Self { reduction, expr: _, formula, dims, keep_dims, correction, dtype } = self;
+        let options = (*reduction as u8, formula, dims, keep_dims, correction.to_bits(), dtype);
+        Ok(Summary::new(output, (1 + self.formula.flops()) * input.numel()).options(options))
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {

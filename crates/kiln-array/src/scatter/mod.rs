@@ -6,7 +6,7 @@ use kiln_launch::{
     Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Output, Result, Stepwise, Summary,
     Tensor, launch,
 };
-use kiln_tile::{axis::Axis, spread::Spread, sum::RUN};
+use kiln_tile::{axis::Axis, indices::check_indices, spread::Spread, sum::RUN};
 
 use self::kernels::{CompensationLaunch, elements_kernel, slices_kernel, slots_kernel};
 use crate::{
@@ -220,7 +220,9 @@ impl Stepwise for ScatterAdd {
         } else {
             launch.temporary(out.shape(), arithmetic)?
         };
-        if !sums.is(&self.x) {
+        if sums.is(&self.x) {
+            check_indices(launch, "index", &self.index, sums.shape()[dim])?;
+        } else {
             launch.run(&Cast::new(&self.x, arithmetic), &[&sums])?;
         }
         if index.numel() > 0 && self.by_slices {

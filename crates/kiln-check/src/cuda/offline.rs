@@ -2,7 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kiln_launch::{Context, Device, Tap, Tapped};
+use kiln_launch::{
+    Context, Device,
+    runtime::{RecordedLaunch, RecordingClient},
+};
 
 use super::Arch;
 
@@ -10,13 +13,13 @@ use super::Arch;
 pub struct Offline {
     context: Context,
     arch: Arch,
-    tap: Tap,
+    tap: RecordingClient,
 }
 
 /// The taps that are not in use. A tap's thread never ends and wakes every 150 µs, so a new one for each
 /// [`Offline`] would starve the compilers.
-fn idle() -> MutexGuard<'static, Vec<(Arch, Tap)>> {
-    static IDLE: Mutex<Vec<(Arch, Tap)>> = Mutex::new(Vec::new());
+fn idle() -> MutexGuard<'static, Vec<(Arch, RecordingClient)>> {
+    static IDLE: Mutex<Vec<(Arch, RecordingClient)>> = Mutex::new(Vec::new());
     IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -24,7 +27,8 @@ impl Offline {
     /// One that poses as `arch`.
     pub fn new(arch: Arch) -> Self {
         let reused = idle().extract_if(.., |(posed, _)| *posed == arch).next();
-        let tap = reused.map_or_else(|| Tap::new(arch.properties(), Default::default()), |(_, tap)| tap);
+        let tap = reused
+            .map_or_else(|| RecordingClient::new(arch.properties(), Default::default()), |(_, tap)| tap);
         Self { context: Context::new(tap.client().clone(), Device::of(tap.client())), arch, tap }
     }
 
@@ -34,7 +38,7 @@ impl Offline {
     }
 
     /// The launches since the last call, those still queued included.
-    pub fn launches(&self) -> Vec<Tapped> {
+    pub fn launches(&self) -> Vec<RecordedLaunch> {
         // A launch that failed is not among them, and its own event tells why.
         drop(self.context.sync());
         self.tap.take()

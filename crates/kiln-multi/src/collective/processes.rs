@@ -65,7 +65,7 @@ enum Held<'a> {
 
 impl<'a> Held<'a> {
     fn of(tensor: &'a Tensor) -> Result<Self> {
-        match if tensor.is_frozen() { None } else { HostBytes::of(tensor)? } {
+        match HostBytes::of(tensor)? {
             Some(bytes) => Ok(Self::InPlace(bytes)),
             None => Ok(Self::Copied(bytemuck::pod_collect_to_vec(&tensor.to_bytes()?), tensor.bytes())),
         }

@@ -11,6 +11,7 @@ use kiln_launch::{
 };
 use kiln_tile::{
     elementwise::{copy, row_count},
+    indices::check_indices,
     spread::Spread,
 };
 
@@ -202,8 +203,11 @@ impl Op for Rope {
         let elem = launch.elem(self.positions.as_ref().unwrap_or(out))?;
         let mut places = |name, given: &Option<Tensor>, bound| -> Result<_> {
             let Some(given) = given else { return Ok((None, None)) };
-            let view = launch.rows(&given.broadcast_to([batch, length])?).scalar();
-            Ok((Some(view), Some(launch.index_fault(name, bound)?)))
+            let given = given.broadcast_to([batch, length])?;
+            if self.cache.as_ref().is_some_and(|cache| cache.is(out)) {
+                check_indices(launch, name, &given, bound)?;
+            }
+            Ok((Some(launch.rows(&given).scalar()), Some(launch.index_fault(name, bound)?)))
         };
         let (positions, bad_position) = places("positions", &self.positions, bound)?;
         let (slots, bad_slot) = places("slots", &self.slots, room)?;

@@ -163,6 +163,19 @@ impl Lowering {
     }
 }
 
+/// It covers the steps and the constants, and not the tensors.
+impl Hash for Formula {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.program.hash(state);
+        for (constant, _) in &self.constants {
+            match *constant {
+                Constant::Whole(value) => (true, value as u64).hash(state),
+                Constant::Float(value) => (false, value.to_bits()).hash(state),
+            }
+        }
+    }
+}
+
 impl Formula {
     /// That of `roots`. What they share is computed once.
     pub fn new<'a>(roots: impl IntoIterator<Item = &'a Expr>) -> Self {

@@ -171,8 +171,8 @@ pub fn map(launch: &mut Launch, formula: &Formula, outs: &[&Tensor], arithmetic:
 
 /// Like [`map`], for several in as few launches as the device's limit on buffers allows.
 pub fn map_all(launch: &mut Launch, work: &[(&Formula, &[&Tensor])], arithmetic: DType) -> Result<()> {
-    /// CubeCL may take buffers of its own, for scalars and lengths.
-    const RESERVED: usize = 2;
+    /// CubeCL may take buffers of its own, for scalars and lengths, and an update in place may get a guard.
+    const RESERVED: usize = 3;
     let work: Vec<_> = work.iter().filter(|(_, outs)| outs[0].numel() > 0).collect();
     let buffers = work.iter().map(|(formula, outs)| formula.tensors().len() + outs.len()).max().unwrap_or(1);
     for together in work.chunks((launch.device().max_buffers.saturating_sub(RESERVED) / buffers).max(1)) {

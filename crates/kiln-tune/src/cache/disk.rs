@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kiln_launch::cache_folder;
+use kiln_launch::runtime::cache::folder as cache_folder;
 
 use super::format::{Contents, Unusable};
 

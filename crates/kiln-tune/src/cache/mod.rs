@@ -18,7 +18,7 @@ pub use format::Identity;
 use format::{Contents, Record};
 use kiln_launch::{
     Error, Result,
-    cache_folder::{self, warn_once},
+    runtime::cache::folder::{self as cache_folder, warn_once},
 };
 
 use crate::lock;

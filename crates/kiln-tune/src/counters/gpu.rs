@@ -28,7 +28,7 @@ pub(super) fn read(context: &Context) -> GpuReading {
 
     static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
     // NVML and the backends number their devices differently.
-    let address = context.client().properties().identity.physical.as_ref().and_then(|card| card.pci_address);
+    let address = context.runtime().properties().identity.physical.as_ref().and_then(|card| card.pci_address);
     let card = address.and_then(|address| NVML.as_ref()?.device_by_pci_bus_id(address.to_string()).ok());
     card.map_or_else(GpuReading::default, |card| GpuReading {
         watts: card.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),

@@ -21,9 +21,9 @@ pub(super) fn write(
     write!(to, "{{\"traceEvents\":[\n{}", name("process_name", 0, device))?;
     for call in calls {
         let Some((start, length)) = call.span else { continue };
-        let (track, kind) = if call.compiles > 0 { (0, "compile") } else { (1 + call.lane, "kernel") };
+        let (track, kind) = if call.compiles > 0 { (0, "compile") } else { (1 + call.stream_slot, "kernel") };
         if tracks.insert(track) {
-            let title = if track == 0 { "compiles".into() } else { format!("stream {}", call.lane) };
+            let title = if track == 0 { "compiles".into() } else { format!("stream {}", call.stream_slot) };
             write!(to, ",\n{}", name("thread_name", track, &title))?;
         }
         let [start, length] =

@@ -3,6 +3,7 @@
 mod addresses;
 mod arguments;
 mod arithmetic;
+mod borrowing;
 mod compiles;
 mod counters;
 mod doubling;
@@ -11,6 +12,7 @@ mod expressions;
 mod failures;
 mod functions;
 mod grids;
+mod guest;
 mod handles;
 mod lending;
 mod offline;
@@ -24,12 +26,14 @@ mod sessions;
 mod sharing;
 mod solvers;
 mod sparse;
+mod state;
 mod streams;
 mod surveys;
 mod tensor_maps;
 mod training;
 mod tuning;
 mod upstream;
+mod views;
 
 use std::sync::{LazyLock, Mutex};
 

@@ -10,7 +10,8 @@ use kiln::{
 };
 use kiln_check::cuda::{Arch, Offline, Toolkit, compile, faults};
 use kiln_launch::{
-    Tapped, TensorMapBuilder,
+    TensorMapBuilder,
+    runtime::RecordedLaunch,
     tensor_map::{Slide, Swizzle},
 };
 
@@ -23,14 +24,14 @@ fn load(x: &Tensor, map: TensorMapBuilder, rank: usize) -> Probe {
     Probe { x: x.clone(), job: Job::Load { map, memory_order: false }, shape: vec![1], at: vec![0; rank] }
 }
 
-fn launched(gpu: &Offline, op: &impl Op) -> Tapped {
+fn launched(gpu: &Offline, op: &impl Op) -> RecordedLaunch {
     let context = gpu.context();
     context.run(op, None, None).unwrap();
     context.event().wait().unwrap();
     gpu.launches().pop().unwrap()
 }
 
-fn descriptor(launch: Tapped) -> Option<TensorMapBinding> {
+fn descriptor(launch: RecordedLaunch) -> Option<TensorMapBinding> {
     launch.arguments.resources.into_iter().find_map(|resource| match resource {
         KernelResource::TensorMap(map) => Some(map),
         KernelResource::Buffer(_) => None,

@@ -114,19 +114,11 @@ fn a_write_replaces_a_whole_tensor_and_its_failure() {
         all.write(&[1, 2, 3]).unwrap();
         assert_eq!((all.to_vec(), later.to_vec::<i32>().is_err()), (Ok(vec![1, 2, 3]), true));
         assert!(all.write(&[1, 2]).is_err() && all.write(&[1.0f32; 3]).is_err());
-        assert!(
-            all.slice(0, 0..2)
-                .unwrap()
-                .write(&[1, 2])
-                .unwrap_err()
-                .to_string()
-                .contains("not all of its buffer")
-        );
     }
 }
 
 /// A copy that asks for this many values of scratch memory.
-struct Hungry(Tensor, usize);
+pub struct Hungry(pub Tensor, pub usize);
 
 impl Stepwise for Hungry {
     const NAME: &str = "hungry";

@@ -1,6 +1,9 @@
 //! Opening devices, and sharing them.
 
-use kiln::{DType, Session, bf16};
+use kiln::{
+    DType, DynOp, Error, Session, bf16, json,
+    ops::{Add, Expr, Matmul},
+};
 
 use crate::SESSIONS;
 
@@ -62,4 +65,44 @@ fn work_is_ordered_across_threads() {
             assert_eq!(sum.to_vec::<f32>().unwrap(), [round as f32; 64]);
         }
     }
+}
+
+#[test]
+fn an_operator_runs_boxed_by_name_and_on_a_named_variant() -> kiln::Result<()> {
+    for s in SESSIONS.iter() {
+        let x = s.tensor(&[1.0f32, -2.0, 3.0, 4.0], [2, 2])?;
+        let boxed: Vec<Box<dyn DynOp + Send + Sync>> =
+            vec![Box::new(Matmul::new(&x, &x)), Box::new(Add::new(&x, &x))];
+        for (op, want) in boxed.iter().zip([[-5.0, -10.0, 15.0, 10.0], [2.0, -4.0, 6.0, 8.0]]) {
+            let variant = s.variants(op)?[0];
+            let named = s.call(op.op_name(), &[("a", &x), ("b", &x)], json!(null))?;
+            for result in [&s.run(op)?, s.run_variant(&**op, variant, &[])?.first(), named.first()] {
+                assert_eq!(result.to_vec::<f32>()?, want);
+            }
+            assert!(matches!(s.run_variant(op, "none", &[]), Err(Error::UnsupportedVariant { .. })));
+        }
+        assert_eq!(s.call("relu", &[("x", &x)], json!({}))?.first().to_vec::<f32>()?, [1.0, 0.0, 3.0, 4.0]);
+        let refusal = |name, attributes| s.call(name, &[("x", &x)], attributes).unwrap_err().to_string();
+        assert!(refusal("sofmax", json!({})).contains("softmax"));
+        assert!(refusal("softmax", json!({ "dim": 0, "dims": 0 })).contains("`dims`"));
+        assert!(refusal("softmax", json!(0)).contains("an object"));
+    }
+    Ok(())
+}
+
+#[test]
+fn calls_of_one_layout_keep_their_own_options_and_buffers() -> kiln::Result<()> {
+    for s in SESSIONS.iter() {
+        let (x, y) = (s.tensor(&[3.0f32; 4], [4])?, s.tensor(&[2.0f32; 4], [4])?);
+        let sums = [s.add(&x, &x)?, s.add(&x, &y)?, s.add(&y, &y)?, s.add(&y, &x)?];
+        assert_eq!(sums.map(|sum| sum.to_vec::<f32>().unwrap()[0]), [6.0, 5.0, 4.0, 5.0]);
+        // More constants than the cache keeps for one layout, twice over.
+        for factor in (0..24).map(|at| (at % 12) as f32) {
+            assert_eq!(s.eval(Expr::from(&x) * factor)?.to_vec::<f32>()?, [3.0 * factor; 4]);
+        }
+        let zeros =
+            [0.0f32, -0.0].map(|zero| s.eval(Expr::from(&x) * zero).unwrap().to_vec::<f32>().unwrap()[0]);
+        assert_eq!(zeros.map(f32::is_sign_negative), [false, true]);
+    }
+    Ok(())
 }

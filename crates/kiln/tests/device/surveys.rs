@@ -7,7 +7,7 @@ use kiln::{
     ops::{Add, Matmul},
     tune::{Cache, Candidate, Depth, Figures, Identity, Survey, Workload, survey},
 };
-use kiln_launch::{Context, Tap};
+use kiln_launch::{Context, runtime::RecordingClient};
 use serde_json::json;
 
 use crate::SESSIONS;
@@ -32,7 +32,7 @@ fn identity(name: &str) -> Identity {
 /// A device that runs nothing, and gives zeros.
 fn dead() -> Context {
     let client = SESSIONS[0].context().client();
-    let tap = Tap::new(client.properties().clone(), client.target_properties().clone());
+    let tap = RecordingClient::new(client.properties().clone(), client.target_properties().clone());
     Context::new(tap.client().clone(), SESSIONS[0].device().clone())
 }
 

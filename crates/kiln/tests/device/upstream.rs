@@ -19,7 +19,7 @@ fn a_runtimes_name_starts_with_its_backends() {
 #[cfg(feature = "cpu")]
 fn the_cpus_fingerprint_tells_how_f16_is_evaluated() {
     use cubecl_runtime::config::compilation::F16Evaluation::*;
-    use kiln_launch::fingerprint::f16_evaluation;
+    use kiln_launch::runtime::fingerprint::f16_evaluation;
 
     let mut properties = kiln::Session::open(Backend::Cpu).unwrap().client().properties().clone();
     assert!(f16_evaluation(&properties).is_some());

@@ -1,0 +1,27 @@
+//! All that depends on CubeCL's insides, so that an upgrade has one place to look. The CPU's compiler is the
+//! exception: see `cpu/jit`.
+
+pub mod fingerprint;
+mod guard;
+#[cfg(feature = "cpu")]
+pub(crate) mod host;
+mod packed;
+mod packer;
+mod recording_client;
+mod stored_id;
+mod streams;
+mod transfer;
+
+pub use self::{
+    packed::{BufferRef, KernelFn, note_compile},
+    recording_client::{RecordedLaunch, RecordingClient},
+    transfer::GRANULE,
+};
+pub(crate) use self::{
+    packed::{Packed, Unpacked, compiles},
+    packer::Packers,
+    streams::{STREAM_SLOTS, StreamOrder, Streams, Uses},
+    transfer::{allocate_dedicated, download, to_bytes},
+};
+#[cfg(feature = "cpu")]
+pub(crate) use packed::SharedKernel;

@@ -1,0 +1,99 @@
+//! The threads on which launches are packed.
+//!
+//! A launch function is a plain call only on its client's own thread, which CubeCL makes poll every 150 µs. So each
+//! packer is the thread of a recording client, kept inside one task of kiln's that sleeps until it has work.
+
+use std::{
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender},
+    },
+    time::Duration,
+};
+
+use cubecl::ir::{DeviceProperties, TargetProperties};
+use cubecl_common::{
+    device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId},
+    device_handle::DeviceHandle,
+};
+
+use super::{Packed, RecordingClient, Unpacked, stored_id};
+use crate::{
+    Lock, catch_panic,
+    process::{PerProcess, exit::CompilerUse, spin::spin_for},
+};
+
+/// How long either side polls before it sleeps. Waking a thread takes as long as packing ten jobs.
+const SPIN_TIMEOUT: Duration = Duration::from_micros(200);
+
+type Outcomes = Vec<Result<Vec<Packed>, String>>;
+
+/// The packers of one device. There are as many as have ever been needed at once.
+pub(crate) struct Packers {
+    /// CubeCL's name for a GPU. The CPU has none.
+    gpu: Option<ServiceId>,
+    properties: DeviceProperties,
+    target: TargetProperties,
+    idle: Lock<Vec<Packer>>,
+}
+
+struct Packer {
+    requests: Sender<Vec<Unpacked>>,
+    replies: Receiver<Outcomes>,
+}
+
+impl Packers {
+    pub fn of(gpu: Option<ServiceId>, properties: &DeviceProperties, target: &TargetProperties) -> Arc<Self> {
+        static ALL: PerProcess<Lock<Vec<Arc<Packers>>>> = PerProcess::new();
+        let mut all = ALL.lock();
+        all.iter().find(|packers| packers.gpu == gpu).cloned().unwrap_or_else(|| {
+            let (properties, target) = (properties.clone(), target.clone());
+            all.push(Arc::new(Self { gpu, properties, target, idle: Lock::default() }));
+            all[all.len() - 1].clone()
+        })
+    }
+
+    /// Packs each of `jobs`. The outer error is that no packer could be started.
+    pub fn pack(&self, jobs: Vec<Unpacked>) -> Result<Outcomes, String> {
+        let _permit = CompilerUse::begin();
+        let idle = self.idle.lock().pop();
+        let packer = idle.map_or_else(|| catch_panic(|| self.start()), Ok)?;
+        let outcomes = packer.requests.send(jobs).ok().and_then(|()| receive(&packer.replies));
+        outcomes
+            .inspect(|_| self.idle.lock().push(packer))
+            .ok_or_else(|| "a packer's thread has ended".into())
+    }
+
+    fn start(&self) -> Packer {
+        let recorder = RecordingClient::new(self.properties.clone(), self.target.clone());
+        let needs_stored_id = self.gpu.is_some() && stored_id::is_needed();
+        let ((requests, inbox), (outbox, replies)) = (mpsc::channel::<Vec<Unpacked>>(), mpsc::channel());
+        let thread = DeviceHandle::<Tenant>::new(recorder.client().service_id().device);
+        thread.submit(move |_| {
+            while let Some(jobs) = receive(&inbox) {
+                // The receiver lives as long as the sender of requests does.
+                let _ =
+                    outbox.send(jobs.into_iter().map(|job| job.pack(&recorder, needs_stored_id)).collect());
+            }
+        });
+        thread.flush_queue();
+        Packer { requests, replies }
+    }
+}
+
+fn receive<T>(channel: &Receiver<T>) -> Option<T> {
+    spin_for(SPIN_TIMEOUT, || channel.try_recv().ok()).or_else(|| channel.recv().ok())
+}
+
+/// A second service on a recording client's thread. A task borrows its service, and launches borrow the client's.
+struct Tenant;
+
+impl DeviceService for Tenant {
+    fn init(_: DeviceId) -> Self {
+        Self
+    }
+
+    fn utilities(&self) -> ServerUtilitiesHandle {
+        Arc::new(())
+    }
+}
