@@ -5,6 +5,7 @@ import ctypes
 import functools
 import json
 import logging
+import time
 from pathlib import Path
 
 import gguf
@@ -142,11 +143,32 @@ def feed(model, tokens, step, quantize):
     return call
 
 
+def generate_start(model: str, prompt: list[int], decoded: int) -> dict[str, float]:
+    """The times of a newly loaded model, which it maps as it does by default."""
+    path = gguf_file(model, None)
+    start = time.perf_counter()
+    weights = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    options = llama_cpp.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = len(prompt) + decoded, THREADS, THREADS
+    context = llama_cpp.llama_init_from_model(weights, options)
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(weights))
+    times = [time.perf_counter()]
+    for piece in [prompt, *([token] for token in range(1, decoded + 1))]:
+        tokens = (llama_cpp.llama_token * len(piece))(*piece)
+        if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, len(piece))):
+            raise SystemExit("llama.cpp cannot decode")
+        np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), [vocabulary]).argmax()
+        times.append(time.perf_counter())
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(weights)
+    return {"first_result": times[1] - start, "first_pass": times[-1] - times[0]}
+
+
 # It would warn of each matrix that is too narrow for a K format.
 logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
 llama_cpp.llama_backend_init()
 features = llama_cpp.llama_print_system_info().decode().partition(":")[2].replace("= 1 |", "").split()
 serve(
     f"llama-cpp-python {llama_cpp.__version__} with {' '.join(features)}, {THREADS} threads",
-    {"prefill": feed, "decode": feed, "perplexity": perplexity},
+    {"prefill": feed, "decode": feed, "perplexity": perplexity, "generate_start": generate_start},
 )

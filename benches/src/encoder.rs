@@ -82,7 +82,7 @@ impl Load {
         );
 
         let (label, expected) = (self.label(), session.run(&Concat::new(results.iter().take(2), 0))?);
-        let entrants = match peers.is_empty() {
+        let rivals = match peers.is_empty() {
             true => Vec::new(),
             false => peers.enter(&Task {
                 op: label.op,
@@ -98,7 +98,7 @@ impl Load {
             request.iter().map(|text| padded * (TOKEN_FLOPS + text.len() * PAIR_FLOPS)).sum::<usize>()
         };
         let cost = Cost { flops: requests.iter().map(flops).sum(), bytes: requests.len() * 2 * TOKEN_FLOPS };
-        Row::measure(label, session, "default", cost, timing::local(serve, || Ok(())), entrants)
+        Row::measure(label, session, "default", cost, timing::local(serve, || Ok(())), rivals)
     }
 }
 

@@ -44,7 +44,8 @@ pub fn run(options: &Options) -> Result<()> {
     println!("   # arch   operator     variant        regs  shared  stack spills  instructions | case");
     for (operator, arch) in operators.iter().flat_map(|op| Arch::ALL.map(|arch| (op, arch))) {
         let wanted = |variant: &str| variant.contains(&options.variant);
-        for Finding { op, variant, case, kernels, faults } in lint(operator, arch, &toolkit, coverage, wanted)
+        for Finding { op, variant, case, kernels, faults, .. } in
+            lint(operator, arch, &toolkit, coverage, wanted)
         {
             for kernel in kernels {
                 rows += 1;

@@ -33,6 +33,8 @@ enum Phase {
     Prefill,
     /// A token at a time, each followed by the choice of the next.
     Decode,
+    /// Decoding while a busy thread for each core competes, beside itself with none.
+    Contended,
     /// Decoding many sequences together, beside itself with one after another.
     Together,
     /// Decoding with the counters on, beside itself without them.
@@ -51,7 +53,7 @@ pub struct Trial {
 impl Trial {
     /// All of them. Those that need the same weights are together.
     pub fn all() -> impl Iterator<Item = Self> {
-        let plain = [Phase::Prefill, Phase::Decode, Phase::Together, Phase::Counters];
+        let plain = [Phase::Prefill, Phase::Decode, Phase::Contended, Phase::Together, Phase::Counters];
         let quantized = [Quantize::Q8_0, Quantize::Q4_0].into_iter().flat_map(|format| {
             let at =
                 |precision| [Phase::Prefill, Phase::Decode].map(|phase| (phase, Some(format), precision));
@@ -70,6 +72,7 @@ impl Trial {
         let op = match self.phase {
             Phase::Prefill => "prefill",
             Phase::Decode => "decode",
+            Phase::Contended => "contended",
             Phase::Together => "together",
             Phase::Counters => "counters",
         };
@@ -102,7 +105,7 @@ impl Phase {
     fn tokens(self) -> usize {
         match self {
             Self::Prefill => 512,
-            Self::Decode => 64,
+            Self::Decode | Self::Contended => 64,
             Self::Together => 32,
             Self::Counters => 8,
         }
@@ -176,18 +179,25 @@ impl Subject {
             return self.counted(label, &mut || run(1).map(drop));
         }
         let finish = || Ok(self.session.sync()?);
-        let entrants = if phase == Phase::Together {
+        let mut spare = self.feeder(trial, 1)?;
+        let mut rivals = if phase == Phase::Together {
             // Each sequence takes as long as the first.
             let mut one = timing::local(|| alone(1).map(drop), finish);
-            let all: timing::Contestant = Box::new(move |calls| Ok(one(calls)? * phase.sequences() as f64));
+            let all: timing::Candidate = Box::new(move |calls| Ok(one(calls)? * phase.sequences() as f64));
             vec![("one-by-one", all)]
         } else {
             let (tokens, quantize) = (self.tokens(phase.tokens()), trial.quantize.map(Quantize::format));
             let attrs = json!({ "model": self.source.path(), "tokens": tokens, "step": phase.step(), "quantize": quantize });
-            peers.enter(&Task { op: label.op, attrs, inputs: Default::default(), expected })?
+            let op = if phase == Phase::Prefill { "prefill" } else { "decode" };
+            peers.enter(&Task { op, attrs, inputs: Default::default(), expected })?
         };
-        let ours = timing::local(|| run(phase.step()).map(drop), finish);
-        let mut row = Row::measure(label, &self.session, "default", self.cost(phase), ours, entrants)?;
+        let mut ours = timing::local(|| run(phase.step()).map(drop), finish);
+        if phase == Phase::Contended {
+            ours = timing::contended(ours);
+            rivals = rivals.into_iter().map(|(name, peer)| (name, timing::contended(peer))).collect();
+            rivals.push(("uncontended", timing::local(|| spare(1).map(drop), finish)));
+        }
+        let mut row = Row::measure(label, &self.session, "default", self.cost(phase), ours, rivals)?;
         row.tokens = Some(phase.tokens() * phase.sequences());
         Ok(row)
     }

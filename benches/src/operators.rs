@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Error, Result};
 use kiln::{DType, Outputs, Session, Tensor};
-use kiln_check::Allowance;
+use kiln_check::Tolerance;
 use kiln_launch::{Call, Case, Operator};
 
 use crate::{
@@ -79,8 +79,8 @@ pub fn measure_on(
     let run = call.prepare(context, &outs, variant)?;
     let ours = timing::local(|| Ok(run()?), || Ok(session.sync()?));
     // No peer has a quantized layer by itself.
-    let entrants = if task.inputs.contains_key("blocks") { Vec::new() } else { peers.enter(&task)? };
-    let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, entrants)?;
+    let rivals = if task.inputs.contains_key("blocks") { Vec::new() } else { peers.enter(&task)? };
+    let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, rivals)?;
     // A launch that failed would have been quick.
     outs[0].to_bytes()?;
     Ok(row)
@@ -98,11 +98,11 @@ fn verify_some_rows(
         all.as_strided([all.shape()[0].div_ceil(APART), all.shape()[1]], [APART * all.shape()[1], 1], 0)
     };
     inputs.insert("a".into(), some(&inputs["a"])?);
-    let (want, allowance) = (
+    let (want, tolerance) = (
         operator.call(inputs, case.attrs.clone())?.reference()?,
-        Allowance { floor: operator.error_floor, slack: 0.0 },
+        Tolerance { floor: operator.error_floor, extra_tolerance: 0.0 },
     );
-    kiln_check::compare(&some(out)?.to_f64()?, &want, out.dtype(), allowance).map_err(Error::msg)
+    kiln_check::compare(&some(out)?.to_f64()?, &want, out.dtype(), tolerance).map_err(Error::msg)
 }
 
 fn verify(
@@ -112,8 +112,10 @@ fn verify(
     variant: &str,
     results: &Outputs,
 ) -> Result<()> {
-    let mut allowance =
-        Allowance { floor: operator.error_floor, slack: call.slack(session.device(), variant)? };
+    let mut tolerance = Tolerance {
+        floor: operator.error_floor,
+        extra_tolerance: call.extra_tolerance(session.device(), variant)?,
+    };
     let want = if call.cost().flops <= MOST_HOST_FLOPS {
         call.reference()?
     } else {
@@ -124,8 +126,9 @@ fn verify(
             DType::F16 => 2f64.powi(-11),
             _ => 2f64.powi(-24),
         };
-        allowance.slack += rounding * want.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        tolerance.extra_tolerance +=
+            rounding * want.iter().fold(0.0, |largest, value| value.abs().max(largest));
         want
     };
-    kiln_check::compare_all(results, &want, allowance).map_err(|reason| Error::msg(reason.to_string()))
+    kiln_check::compare_all(results, &want, tolerance).map_err(|reason| Error::msg(reason.to_string()))
 }

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{case_file, timing::Contestant};
+use crate::{case_file, timing::Candidate};
 
 /// The peers' names, and their scripts.
 const PEERS: [(&str, &str); 8] = [
@@ -41,7 +41,7 @@ const MODULES: [(&str, &str); 6] = [
 ];
 
 /// A peer's name, and its way to do the task at hand.
-pub type Entrant<'a> = (&'static str, Contestant<'a>);
+pub type NamedCandidate<'a> = (&'static str, Candidate<'a>);
 
 /// What peers are asked to do.
 pub struct Task {
@@ -119,18 +119,18 @@ impl Peers {
     }
 
     /// Hands `task` to every peer, and gives those that can do it.
-    pub fn enter(&self, task: &Task) -> Result<Vec<Entrant<'_>>> {
+    pub fn enter(&self, task: &Task) -> Result<Vec<NamedCandidate<'_>>> {
         let Some(folder) = &self.folder else { return Ok(Vec::new()) };
         let file = folder.path().join("task.safetensors");
         let inputs = task.inputs.iter().map(|(name, tensor)| (name.as_str(), tensor));
         case_file::write(&file, inputs.chain([("expected", &task.expected)]), &[])?;
-        let mut entrants: Vec<Entrant> = Vec::new();
+        let mut rivals: Vec<NamedCandidate> = Vec::new();
         for peer in &self.peers {
             if peer.ask(json!({ "op": task.op, "attrs": task.attrs, "file": file }))? {
-                entrants.push((peer.name, Box::new(|calls| peer.ask(json!({ "calls": calls })))));
+                rivals.push((peer.name, Box::new(|calls| peer.ask(json!({ "calls": calls })))));
             }
         }
-        Ok(entrants)
+        Ok(rivals)
     }
 }
 

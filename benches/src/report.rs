@@ -5,15 +5,15 @@ use std::{collections::BTreeMap, fmt};
 use anyhow::Result;
 use kiln::{DType, Session, tune::Figures};
 use kiln_launch::Cost;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    peers::{Entrant, Peers},
-    timing::{Contestant, Timing, race},
+    peers::{NamedCandidate, Peers},
+    timing::{Candidate, Timing, time_in_turns},
 };
 
 /// What a row measures.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Label {
     /// An operator, or a phase of the model.
     pub op: &'static str,
@@ -37,7 +37,7 @@ impl Label {
 }
 
 /// One measurement.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
     /// What was timed.
     #[serde(flatten)]
@@ -46,7 +46,8 @@ pub struct Row {
     variant: &'static str,
     /// The median time.
     pub seconds: f64,
-    spread: f64,
+    /// The distance between the quartiles, over the median.
+    pub spread: f64,
     /// The least operations that it takes.
     pub flops: usize,
     /// The least bytes that it moves.
@@ -55,10 +56,10 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<usize>,
     /// The iterations of kiln and of its peer, in a solver's rows.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub iterations: BTreeMap<&'static str, usize>,
-    /// What else was counted, in the rows on starting up.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    /// What else was counted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub counts: BTreeMap<&'static str, u64>,
     /// Each peer's median time.
     pub peers: BTreeMap<&'static str, f64>,
@@ -96,14 +97,27 @@ impl Row {
         session: &Session,
         variant: &'static str,
         cost: Cost,
-        ours: Contestant<'a>,
-        peers: Vec<Entrant<'a>>,
+        ours: Candidate<'a>,
+        peers: Vec<NamedCandidate<'a>>,
     ) -> Result<Self> {
-        let (names, mut contestants): (Vec<_>, Vec<_>) = peers.into_iter().unzip();
-        contestants.insert(0, ours);
-        let timings = race(&mut contestants)?;
+        let (names, mut candidates): (Vec<_>, Vec<_>) = peers.into_iter().unzip();
+        candidates.insert(0, ours);
+        let timings = time_in_turns(&mut candidates)?;
         let peers = names.into_iter().zip(timings[1..].iter().map(|timing| timing.median)).collect();
         Ok(Self { peers, ..Self::new(label, session, variant, cost, timings[0]) })
+    }
+
+    /// Its fastest peer, and that one's time over kiln's.
+    pub fn beside_fastest(&self) -> Option<(&'static str, f64)> {
+        let (peer, seconds) = self.peers.iter().min_by(|a, b| a.1.total_cmp(b.1))?;
+        Some((peer, seconds / self.seconds))
+    }
+
+    /// Its iterations and counts, as text.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        let iterations =
+            self.iterations.iter().map(|(name, count)| format!("{name} takes {count} iterations"));
+        iterations.chain(self.counts.iter().map(|(name, count)| format!("{count} {name}")))
     }
 
     /// Its line of the table. The rate is that of whichever limit of `roofline` is the nearer.
@@ -116,22 +130,35 @@ impl Row {
             false if self.bytes == 0 => Default::default(),
             false => (format!("{:.1} GB/s   ", bytes / 1e9), share),
         };
-        let time = match self.seconds < 1e-4 {
-            true => format!("{:.3} µs", self.seconds * 1e6),
-            false => format!("{:.3} ms", self.seconds * 1e3),
-        };
         let tokens = self.tokens.map(|tokens| format!("{:.1} tok/s", tokens as f64 / self.seconds));
         let ratios =
             self.peers.iter().map(|(name, seconds)| format!("{:.2}x {name}", seconds / self.seconds));
-        let iterations =
-            self.iterations.iter().map(|(name, count)| format!("{name} takes {count} iterations"));
-        let counts = self.counts.iter().map(|(name, count)| format!("{count} {name}"));
-        let rest =
-            tokens.into_iter().chain(ratios).chain(iterations).chain(counts).collect::<Vec<_>>().join(", ");
-        let cells =
-            [self.variant.to_string(), time, format!("{:.1}%", self.spread * 100.0), rate, share, rest];
+        let rest = tokens.into_iter().chain(ratios).chain(self.notes()).collect::<Vec<_>>().join(", ");
+        let cells = [
+            self.variant.to_string(),
+            time(self.seconds),
+            format!("{:.1}%", self.spread * 100.0),
+            rate,
+            share,
+            rest,
+        ];
         columns(&self.label.to_string(), cells.each_ref().map(String::as_str))
     }
+}
+
+/// `value`, with three significant digits or as a whole number.
+pub fn significant(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).max(0.0) as usize } else { 0 };
+    format!("{value:.decimals$}")
+}
+
+/// `seconds`, in a unit that suits them.
+pub fn time(seconds: f64) -> String {
+    let (scale, unit) = [(1.0, "s"), (1e3, "ms")]
+        .into_iter()
+        .find(|(scale, _)| seconds * scale >= 1.0)
+        .unwrap_or((1e6, "µs"));
+    format!("{} {unit}", significant(seconds * scale))
 }
 
 /// What stands above the rows.

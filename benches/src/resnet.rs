@@ -45,7 +45,7 @@ pub fn measure(session: &Session, batch: usize, peers: &Peers) -> Result<Row> {
     );
 
     let (label, inputs) = (label(batch), [("images".to_string(), images.clone())].into());
-    let entrants =
+    let rivals =
         peers.enter(&Task { op: label.op, attrs: json!({ "model": source.folder() }), inputs, expected })?;
     let ours = timing::local(|| model.logits(&images).map(drop), || Ok(session.sync()?));
     Row::measure(
@@ -54,6 +54,6 @@ pub fn measure(session: &Session, batch: usize, peers: &Peers) -> Result<Row> {
         "default",
         Cost { flops: batch * FLOPS, bytes: images.bytes() },
         ours,
-        entrants,
+        rivals,
     )
 }

@@ -19,9 +19,9 @@ use crate::{
     peers::Peers,
     perplexity,
     report::{self, Label, Row},
-    resnet,
+    resnet, runtime,
     sparse::{self, Kind, Work},
-    startup, tuning,
+    startup, tables, tuning,
 };
 
 /// The time that each limit of the roofline is measured for.
@@ -55,6 +55,9 @@ pub struct Options {
     /// The folder for the charts; by default `charts`, beside this program
     #[arg(long, value_name = "FOLDER")]
     charts: Option<PathBuf>,
+    /// Measure nothing, and fill the tables of the page beside this file from its rows
+    #[arg(long, value_name = "FILE", exclusive = true)]
+    publish: Option<PathBuf>,
     /// The language model, with float weights: a folder, or a name on the Hugging Face hub
     #[arg(long, default_value = kiln_llama::DEFAULT_MODEL)]
     model: String,
@@ -62,6 +65,9 @@ pub struct Options {
 
 /// Measures the rows that `options` choose, and prints them.
 pub fn run(options: &Options) -> Result<()> {
+    if let Some(json) = &options.publish {
+        return tables::publish(json);
+    }
     let wanted = |label: Label| label.matches(&options.filter);
     let session = Session::named(&options.backend)?;
     // The figures must not depend on what the user's cache holds.
@@ -86,11 +92,13 @@ pub fn run(options: &Options) -> Result<()> {
     let jobs: Vec<_> = Job::all().filter(|job| wanted(job.label())).collect();
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
     let loads: Vec<_> = Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
+    let pressures: Vec<_> = runtime::Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
     let starts: Vec<_> =
         startup::Work::ALL.into_iter().filter(|work| wanted(work.label(&options.model))).collect();
     ensure!(
         cases.len()
             + loads.len()
+            + pressures.len()
             + starts.len()
             + works.len()
             + batches.len()
@@ -139,8 +147,11 @@ pub fn run(options: &Options) -> Result<()> {
     for (kind, works) in works {
         sparse::measure(&session, kind, &works, &peers, &mut record)?;
     }
-    for kind in overheads {
-        record(kind.measure(&session).with_context(|| kind.label())?)?;
+    for load in pressures {
+        load.measure(&session, &peers)
+            .with_context(|| load.label())?
+            .into_iter()
+            .try_for_each(&mut record)?;
     }
     for task in tasks {
         task.measure(&session).with_context(|| task.label())?.into_iter().try_for_each(&mut record)?;
@@ -164,6 +175,10 @@ pub fn run(options: &Options) -> Result<()> {
         for &trial in trials {
             record(subject.measure(trial, &peers).with_context(|| trial.label(&options.model))?)?;
         }
+    }
+    // These start CubeCL's own CPU runtime, whose thread would poll beside any later row.
+    for kind in overheads {
+        record(kind.measure(&session).with_context(|| kind.label())?)?;
     }
     for path in charts::write(&folder, &session.device().name, roofline, &rows)? {
         println!("chart: {}", path.display());

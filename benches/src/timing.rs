@@ -1,6 +1,8 @@
-//! Timing in turns, so that a change in the machine's speed touches every contestant alike.
+//! Timing in turns, so that a change in the machine's speed touches every candidate alike.
 
 use std::{
+    hint::black_box,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -9,7 +11,7 @@ use anyhow::Result;
 
 /// The least length of a sample, in seconds.
 const SAMPLE: f64 = 0.1;
-/// The same, for a row that is made of many races.
+/// The same, for a row that is made of many comparisons.
 pub const BRIEF: f64 = 0.005;
 
 /// Rounds go on up to this number...
@@ -23,7 +25,7 @@ const BUDGET: Duration = Duration::from_secs(30);
 const SETTLE: Duration = Duration::from_millis(20);
 
 /// Makes a number of calls, and gives the seconds that they took. It leaves no thread running.
-pub type Contestant<'a> = Box<dyn FnMut(usize) -> Result<f64> + 'a>;
+pub type Candidate<'a> = Box<dyn FnMut(usize) -> Result<f64> + 'a>;
 
 /// The time of one call.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,11 +49,11 @@ impl Timing {
     }
 }
 
-/// The contestant that makes `call` in this process, and then waits with `finish`.
+/// The candidate that makes `call` in this process, and then waits with `finish`.
 pub fn local<'a>(
     mut call: impl FnMut() -> Result<()> + 'a,
     finish: impl Fn() -> Result<()> + 'a,
-) -> Contestant<'a> {
+) -> Candidate<'a> {
     Box::new(move |calls| {
         let start = Instant::now();
         (0..calls).try_for_each(|_| call())?;
@@ -62,34 +64,53 @@ pub fn local<'a>(
     })
 }
 
-/// Warms each contestant up, and then samples them in turns.
-pub fn race(contestants: &mut [Contestant]) -> Result<Vec<Timing>> {
-    race_by(contestants, SAMPLE)
+/// `candidate`, while a thread for each core spins.
+pub fn contended<'a>(mut candidate: Candidate<'a>) -> Candidate<'a> {
+    Box::new(move |calls| {
+        let (is_over, cores) = (AtomicBool::new(false), thread::available_parallelism()?.get());
+        thread::scope(|scope| {
+            (0..cores).for_each(|_| {
+                drop(scope.spawn(|| {
+                    while !is_over.load(Relaxed) {
+                        black_box(())
+                    }
+                }))
+            });
+            let seconds = candidate(calls);
+            is_over.store(true, Relaxed);
+            seconds
+        })
+    })
 }
 
-/// Like [`race`], with samples of at least `sample` seconds.
-pub fn race_by(contestants: &mut [Contestant], sample: f64) -> Result<Vec<Timing>> {
+/// Warms each candidate up, and then samples them in turns.
+pub fn time_in_turns(candidates: &mut [Candidate]) -> Result<Vec<Timing>> {
+    time_in_turns_by(candidates, SAMPLE)
+}
+
+/// Like [`time_in_turns`], with samples of at least `sample` seconds.
+pub fn time_in_turns_by(candidates: &mut [Candidate], sample: f64) -> Result<Vec<Timing>> {
     let calls =
-        contestants.iter_mut().map(|contestant| calibrate(contestant, sample)).collect::<Result<Vec<_>>>()?;
-    let mut samples = vec![Vec::new(); contestants.len()];
+        candidates.iter_mut().map(|candidate| calibrate(candidate, sample)).collect::<Result<Vec<_>>>()?;
+    let mut samples = vec![Vec::new(); candidates.len()];
     let start = Instant::now();
     for round in 0..MOST_ROUNDS {
         if round >= FEWEST_ROUNDS && start.elapsed() > BUDGET {
             break;
         }
-        for ((contestant, &calls), samples) in contestants.iter_mut().zip(&calls).zip(&mut samples) {
-            samples.push(contestant(calls)? / calls as f64);
+        for ((candidate, &calls), samples) in candidates.iter_mut().zip(&calls).zip(&mut samples) {
+            samples.push(candidate(calls)? / calls as f64);
         }
     }
     Ok(samples.into_iter().map(Timing::of).collect())
 }
 
 /// The number of calls that fill a sample.
-fn calibrate(contestant: &mut Contestant, sample: f64) -> Result<usize> {
-    contestant(1)?;
+fn calibrate(candidate: &mut Candidate, sample: f64) -> Result<usize> {
+    candidate(1)?;
     let mut calls = 1;
     loop {
-        let seconds = contestant(calls)?;
+        let seconds = candidate(calls)?;
         if seconds >= sample {
             return Ok(calls);
         }
@@ -112,14 +133,14 @@ mod tests {
     #[test]
     fn contestants_take_turns_and_are_timed_by_the_call() {
         let order = RefCell::new(Vec::new());
-        let pretend = |name: char, seconds: f64| -> Contestant {
+        let pretend = |name: char, seconds: f64| -> Candidate {
             let order = &order;
             Box::new(move |calls| {
                 order.borrow_mut().push(name);
                 Ok(seconds * calls as f64)
             })
         };
-        let timings = race(&mut [pretend('a', 2.0), pretend('b', 1.0 / 1024.0)]).unwrap();
+        let timings = time_in_turns(&mut [pretend('a', 2.0), pretend('b', 1.0 / 1024.0)]).unwrap();
         assert_eq!([timings[0].median, timings[1].median], [2.0, 1.0 / 1024.0]);
         assert!(order.borrow().iter().collect::<String>().ends_with(&"ab".repeat(MOST_ROUNDS)));
     }

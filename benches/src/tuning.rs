@@ -16,7 +16,7 @@ use kiln_launch::{Call, Cost, Operator};
 use crate::{
     child,
     report::{Label, Row},
-    timing::{self, Contestant, local},
+    timing::{self, Candidate, local},
 };
 
 /// If it is set, the benchmark's program opens that backend, prints the time that it took, and ends.
@@ -158,10 +158,11 @@ fn judge<const N: usize>(
     distinct.sort_unstable();
     distinct.dedup();
     let out = &call.run(context, &[], Some(variants[0]))?.first().clone();
-    let contestant = |&variant| {
+    let candidate = |&variant| {
         local(move || Ok(call.run(context, &[out], Some(variant)).map(drop)?), || Ok(session.sync()?))
     };
-    let timings = timing::race_by(&mut distinct.iter().map(contestant).collect::<Vec<_>>(), timing::BRIEF)?;
+    let timings =
+        timing::time_in_turns_by(&mut distinct.iter().map(candidate).collect::<Vec<_>>(), timing::BRIEF)?;
     out.to_bytes()?;
     Ok(variants.map(|variant| timings[distinct.partition_point(|other| *other < variant)].median))
 }
@@ -170,13 +171,13 @@ fn judge<const N: usize>(
 fn choice(tuned: &Session, plain: &Session) -> Result<Row> {
     let case = Case::new().random("x", DType::F32, [1, 576]).random("weight", DType::F32, [960, 576]);
     let case = case.random("bias", DType::F32, [960]).random("residual", DType::F32, [1, 960]);
-    let contestant = |session: &Session| -> Result<Contestant> {
+    let candidate = |session: &Session| -> Result<Candidate> {
         let (context, call) =
             (session.context().clone(), Operator::of::<Linear>().blank(session.context(), &case)?);
         call.choice(&context)?;
         Ok(local(move || Ok(call.choice(&context).map(drop)?), || Ok(())))
     };
-    let (ours, theirs) = (contestant(tuned)?, vec![("heuristic", contestant(plain)?)]);
+    let (ours, theirs) = (candidate(tuned)?, vec![("heuristic", candidate(plain)?)]);
     let row = Row::measure(Task::Choice.label(), tuned, "default", Cost::default(), ours, theirs)?;
     ensure!(tuned.tuner().tally().misses == 1, "the choice was not cached");
     Ok(row)
@@ -189,9 +190,9 @@ fn auto(session: &Session) -> Result<Row> {
         child::report(program.env(OPEN_VARIABLE, name).env("KILN_CACHE_DIR", folder.path()))
     };
     let (chosen, _) = open("auto")?;
-    let contestant =
-        |name| -> Contestant { Box::new(move |calls| (0..calls).map(|_| Ok(open(name)?.1)).sum()) };
-    let timings = timing::race_by(&mut [contestant("auto"), contestant(&chosen)], timing::BRIEF)?;
+    let candidate =
+        |name| -> Candidate { Box::new(move |calls| (0..calls).map(|_| Ok(open(name)?.1)).sum()) };
+    let timings = timing::time_in_turns_by(&mut [candidate("auto"), candidate(&chosen)], timing::BRIEF)?;
     let mut row = Row::new(Task::Auto.label(), session, "default", Cost::default(), timings[0]);
     row.peers.insert("open", timings[1].median);
     Ok(row)

@@ -96,7 +96,7 @@ fn the_benchmark_writes_the_rows_that_its_filter_names() {
     assert_eq!(json!(fields), json!(["matmul", "a=256x256 b=256x256", "f32", 1 << 25, {}]));
     assert!(row["backend"].is_string() && row["variant"].is_string() && row["seconds"].is_f64());
     let chart = fs::read_to_string(folder.path().join("roofline.svg")).unwrap();
-    assert!(chart.starts_with("<svg") && chart.contains("matmul f32 a=256x256 b=256x256: "), "{chart}");
+    assert!(chart.starts_with("<svg") && chart.contains("matmul") && chart.contains("<circle"), "{chart}");
     refused(bench(&["--filter", "levitate"]), "no row matches");
 }
 

@@ -47,7 +47,8 @@ pub fn cargo(subcommand: &str) -> Command {
 pub fn workspace(subcommand: &str, burn: Burn, mpi: Mpi) -> Command {
     let top = if burn == Burn::With { BURN[1] } else { "kiln" };
     let mut features: Vec<_> = BACKENDS.iter().map(|backend| format!("{top}/{backend}")).collect();
-    features.extend((mpi == Mpi::With).then(|| "kiln-bench/mpi".into()));
+    features.extend((mpi == Mpi::With).then(|| "kiln-bench/mpi,kiln-manual/mpi".into()));
+    features.extend((burn == Burn::With).then(|| "kiln-manual/burn".into()));
     let mut command = cargo(subcommand);
     command.args(["--workspace", "--features", &features.join(",")]);
     if burn == Burn::Without {

@@ -14,6 +14,7 @@ fn main() -> ExitCode {
         kiln_bench::tuning::serve()
             .or_else(kiln_bench::multi::serve)
             .or_else(kiln_bench::startup::serve)
+            .or_else(kiln_bench::runtime::serve)
             .unwrap_or_else(|| run(&Options::parse())),
     )
 }

@@ -142,14 +142,14 @@ fn cg(
     ensure!(residual <= TOLERANCE, "the result is wrong: its residual is {residual:e}");
 
     let attrs = json!({ "tolerance": TOLERANCE, "jacobi": jacobi });
-    let entrants = peers.enter(&Task { op: label.op, attrs, inputs, expected: solution.x })?;
+    let rivals = peers.enter(&Task { op: label.op, attrs, inputs, expected: solution.x })?;
     let theirs = peers.ask("iterations", json!({}))?;
     // Beside its product, a step reads and writes three vectors and reads a fourth.
     let (step, steps) = (Spmm::cost(&problem), solution.iterations);
     let cost =
         Cost { flops: steps * (step.flops + 10 * b.numel()), bytes: steps * (step.bytes + 7 * b.bytes()) };
     let ours = timing::local(|| Ok(solver.solve(&b).map(drop)?), || Ok(session.sync()?));
-    let mut row = Row::measure(label, session, "default", cost, ours, entrants)?;
+    let mut row = Row::measure(label, session, "default", cost, ours, rivals)?;
     row.iterations = [("kiln", steps)].into_iter().chain(theirs.map(|count| ("scipy", count))).collect();
     Ok(row)
 }

@@ -7,7 +7,9 @@ use std::process::Command;
 use anyhow::Result;
 use kiln::{DType, Session};
 use kiln_launch::Cost;
+use kiln_llama::{Config, Source};
 use serde::Deserialize;
+use serde_json::json;
 use work::{CONVOLUTIONS, DECODED_TOKENS, EXPRESSIONS, ORDER_VARIABLE, Order, PROMPT_TOKENS, Report};
 pub use work::{Work, serve};
 
@@ -48,11 +50,15 @@ impl Work {
 
     /// Its rows.
     pub fn measure(self, session: &Session, model: &str, peers: &Peers) -> Result<Vec<Row>> {
-        let order = serde_json::to_string(&Order {
-            work: self,
-            backend: session.backend().into(),
-            model: model.into(),
-        })?;
+        // The processes get a local path, as the peer does, so that no request to the hub is timed.
+        let mut path = model.to_string();
+        if self == Self::Generate {
+            let source = Source::open(model)?;
+            Config::read(&source).and_then(|_| source.checkpoint())?;
+            path = source.path().display().to_string();
+        }
+        let order = Order { work: self, backend: session.backend().into(), model: path.clone() };
+        let order = serde_json::to_string(&order)?;
         let (mut empty, mut warm, mut starts) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..self.rounds() {
             let folder = tempfile::tempdir()?;
@@ -65,6 +71,11 @@ impl Work {
             if self == Self::Encoder && !peers.is_empty() {
                 let attrs = encoder::attrs(&Load::Service.requests())?;
                 starts.extend(peers.ask_all::<PeerStart>("encoder_start", attrs)?);
+            }
+            if self == Self::Generate && !peers.is_empty() {
+                let prompt = Vec::from_iter(1..=PROMPT_TOKENS);
+                let attrs = json!({ "model": path, "prompt": prompt, "decoded": DECODED_TOKENS });
+                starts.extend(peers.ask_all::<PeerStart>("generate_start", attrs)?);
             }
         }
         let beside = |row: &mut Row, seconds: fn(&PeerStart) -> f64| {

@@ -122,9 +122,7 @@ fn time(
 }
 
 fn resident_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-    Some(1024 * line.split_whitespace().next()?.parse::<u64>().ok()?)
+    crate::runtime::status("/proc/self", "VmRSS").ok().map(|kibibytes| kibibytes << 10)
 }
 
 fn convolutions(session: Session) -> Server {

@@ -13,8 +13,8 @@ mod suite;
 mod support;
 mod values;
 
-pub use kiln_launch::{Allowance, Operator, compare};
 use kiln_launch::{Call, Case, Context, DType, Draw, Error, Output, Outputs, Steps, Variant};
+pub use kiln_launch::{Operator, Tolerance, compare};
 use proptest::{
     collection::vec,
     prelude::any,
@@ -170,11 +170,15 @@ fn check_case(
             .collect::<Result<Vec<_>, _>>()
     };
     for variant in variants {
-        let slack = call.slack(context.device(), variant)?;
+        let extra_tolerance = call.extra_tolerance(context.device(), variant)?;
         let judge = |call: &dyn Call, outs: &[Placed]| {
             let views: Vec<_> = outs.iter().map(|out| &out.view).collect();
             let verdict = call.run(context, &views, Some(variant)).map_err(Into::into).and_then(|results| {
-                compare_each(&results, &want, floors.iter().map(|&floor| Allowance { floor, slack }))?;
+                compare_each(
+                    &results,
+                    &want,
+                    floors.iter().map(|&floor| Tolerance { floor, extra_tolerance }),
+                )?;
                 outs.iter().try_for_each(Placed::check_surroundings)
             });
             verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {views:?}"))
@@ -234,19 +238,19 @@ fn floors(
 pub fn compare_all(
     results: &Outputs,
     want: &[f64],
-    allowance: Allowance,
+    tolerance: Tolerance,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    compare_each(results, want, std::iter::repeat(allowance))
+    compare_each(results, want, std::iter::repeat(tolerance))
 }
 
 fn compare_each(
     results: &Outputs,
     mut want: &[f64],
-    allowances: impl Iterator<Item = Allowance>,
+    allowances: impl Iterator<Item = Tolerance>,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    for ((name, result), allowance) in results.iter().zip(allowances) {
+    for ((name, result), tolerance) in results.iter().zip(allowances) {
         let own = want.split_off(..result.numel()).ok_or("the reference is too short")?;
-        compare(&result.to_f64()?, own, result.dtype(), allowance)
+        compare(&result.to_f64()?, own, result.dtype(), tolerance)
             .map_err(|reason| format!("`{name}`: {reason}"))?;
     }
     if want.is_empty() { Ok(()) } else { Err("the reference is too long".into()) }

@@ -118,8 +118,8 @@ fn disguised(context: &Context) -> Option<Context> {
     if let DeviceKind::Cpu(cpu) = &mut device.kind {
         (cpu.cores, cpu.registers, device.vector_width) =
             if device.vector_width == 16 { (3, 16, 8) } else { (3, 32, 16) };
-        if cpu.byte_dot == ByteDot::Quads && device.vector_width == 8 {
-            cpu.byte_dot = ByteDot::Pairs;
+        if cpu.byte_dot == ByteDot::Vnni && device.vector_width == 8 {
+            cpu.byte_dot = ByteDot::Avx2;
         }
     }
     (device != *context.device()).then(|| Context::on(context.runtime().clone(), device))

@@ -28,7 +28,7 @@ pub use kiln_runtime::{Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUs
 #[doc(hidden)]
 pub use kiln_runtime::{Observer, ProblemId, Ran, catch_panic};
 pub use op::{Fill, Op, Outputs, Steps, Stepwise, Summary, Variant};
-pub use registry::{Allowance, Args, Call, Case, Draw, Input, Listed, Operator, compare};
+pub use registry::{Args, Call, Case, Draw, Input, Listed, Operator, Tolerance, compare};
 pub use tensor::{
     HostBytes, HostSlice, Layout, MAX_ELEMENTS, MAX_NARROW, MAX_RANK, Output, Scope, Tensor, broadcast_shapes,
 };

@@ -9,7 +9,7 @@ use kiln_tile::spread::{Spread, share};
 
 use crate::{
     Quantization, Weight,
-    product::Right,
+    gemm::Rhs,
     quantized::{GROUP, QUADS, decode::Group},
 };
 
@@ -30,10 +30,10 @@ impl Embedding {
         Self { weight: weight.into(), index: index.clone(), dtype }
     }
 
-    fn right(&self) -> Result<Right> {
-        let (right, parts) = self.weight.right(Check(Self::NAME))?;
+    fn rhs(&self) -> Result<Rhs> {
+        let (rhs, parts) = self.weight.rhs(Check(Self::NAME))?;
         Check(Self::NAME).shape(parts == 1, || "`weight` is gated, but must be [rows, inputs]".into())?;
-        Ok(right)
+        Ok(rhs)
     }
 }
 
@@ -45,7 +45,7 @@ impl Stepwise for Embedding {
     }
 
     fn describe(&self) -> Result<Summary> {
-        let (check, (inputs, _)) = (Check(Self::NAME), self.right()?.size());
+        let (check, (inputs, _)) = (Check(Self::NAME), self.rhs()?.size());
         check.index("index", &self.index)?;
         let [tokens] = check.dims("index", &self.index, ["tokens"])?;
         check.argument(DType::FLOATS.contains(&self.dtype), || {
@@ -55,28 +55,23 @@ impl Stepwise for Embedding {
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        copy_rows(launch, &self.right()?, Some(&self.index), &outs[0])
+        copy_rows(launch, &self.rhs()?, Some(&self.index), &outs[0])
     }
 
     fn reference(&self) -> Result<Vec<f64>> {
-        let right = self.right()?;
-        let ((inputs, rows), values) = (right.size(), &right.to_f64()?);
+        let rhs = self.rhs()?;
+        let ((inputs, rows), values) = (rhs.size(), &rhs.to_f64()?);
         let row = |index: f64| (0..inputs).map(move |at| values[at * rows + index as usize]);
         Ok(self.index.to_f64()?.into_iter().flat_map(row).collect())
     }
 }
 
 /// Queues a copy of the rows `index` of a weight into `out`, or else of all rows, part after part.
-pub(crate) fn copy_rows(
-    launch: &mut Launch,
-    right: &Right,
-    index: Option<&Tensor>,
-    out: &Tensor,
-) -> Result<()> {
-    let (inputs, outputs) = right.size();
-    let panels = match right {
-        Right::Panels(panels, _) => panels.clone(),
-        Right::Matrices(matrix) => matrix.transpose(0, 1)?.reshape([outputs, 1, inputs, 1])?,
+pub(crate) fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    let (inputs, outputs) = rhs.size();
+    let panels = match rhs {
+        Rhs::Panels(panels, _) => panels.clone(),
+        Rhs::Matrices(matrix) => matrix.transpose(0, 1)?.reshape([outputs, 1, inputs, 1])?,
     };
     let rows = out.numel() / inputs;
     let spread = Spread::tasks(launch, rows * inputs.div_ceil(GROUP), out.numel(), 1)?;
@@ -94,7 +89,7 @@ pub(crate) fn copy_rows(
             rows,
             outputs,
             panels.shape()[1],
-            right.format(),
+            rhs.format(),
             spread,
             elems,
         );

@@ -2,11 +2,11 @@
 
 mod conv;
 mod embedding;
+mod gemm;
 mod linear;
 mod linear_backward;
 mod matmul;
 mod precision;
-mod product;
 mod quantized;
 mod weight;
 

@@ -9,11 +9,11 @@ use kiln_tile::expr::{Expr, Formula, NUMBERED};
 
 use crate::{
     Activation, Precision,
-    product::{Kernel, Operands, Problem, Right, check_then},
+    gemm::{Kernel, Operands, Problem, Rhs, check_then},
 };
 
 /// The most products of two i8 whose sum is sure to fit an i32.
-const MAX_EXACT_DEPTH: usize = i32::MAX as usize / (128 * 128);
+const MAX_EXACT_K: usize = i32::MAX as usize / (128 * 128);
 
 /// `a @ b`, as in PyTorch, for numbers of one type.
 ///
@@ -86,11 +86,11 @@ impl Matmul {
     }
 
     fn operands(&self) -> Result<Operands> {
-        let (left, right) = self.broadcast()?;
-        let right = Right::Matrices(right);
+        let (lhs, rhs) = self.broadcast()?;
+        let rhs = Rhs::Matrices(rhs);
         Ok(Operands {
-            left,
-            right,
+            lhs,
+            rhs,
             norm: None,
             parts: 1,
             bias: None,
@@ -123,8 +123,8 @@ impl Op for Matmul {
         Check(Self::NAME).dtype("b", &self.b, &[self.a.dtype()])?;
         let operands = self.operands()?;
         if self.a.dtype() == DType::I8 {
-            let k = operands.right.size().0;
-            Check(Self::NAME).limit(k, MAX_EXACT_DEPTH, || format!("an inner length of {k} in i8"))?;
+            let k = operands.rhs.size().0;
+            Check(Self::NAME).limit(k, MAX_EXACT_K, || format!("an inner length of {k} in i8"))?;
         }
         let mut shape = operands.result_shape();
         if let Some(then) = &self.then {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kiln_array::Cast;
 use kiln_launch::{Check, Context, DType, DeviceKind, Layout, Result, Tensor, runtime::try_vec};
 
-use crate::{Quantization, product::Right};
+use crate::{Quantization, gemm::Rhs};
 
 /// The rows in a quantized panel on a GPU: a word of each fills the least that it reads from memory.
 pub(crate) const GPU_PANEL: usize = 8;
@@ -137,14 +137,14 @@ impl Weight {
         &self.tensor
     }
 
-    /// The weight as the right operand of a product, and its number of parts.
-    pub(crate) fn right(&self, check: Check) -> Result<(Right, usize)> {
+    /// The weight as operand B of a GEMM, and its number of parts.
+    pub(crate) fn rhs(&self, check: Check) -> Result<(Rhs, usize)> {
         match self.panels {
-            Some(panels) => Ok((Right::Panels(self.tensor.clone(), panels), self.tensor.shape()[1])),
+            Some(panels) => Ok((Rhs::Panels(self.tensor.clone(), panels), self.tensor.shape()[1])),
             None => {
                 check.float("weight", &self.tensor)?;
                 let [parts, ..] = dims(check, self.tensor.shape())?;
-                Ok((Right::Matrices(self.tensor.transpose(-2, -1)?), parts))
+                Ok((Rhs::Matrices(self.tensor.transpose(-2, -1)?), parts))
             }
         }
     }

@@ -29,7 +29,7 @@ pub(crate) fn check_unbroken() -> Result<()> {
     if BROKEN.load(Relaxed) { Err(failed("an earlier call has failed")) } else { Ok(()) }
 }
 
-/// Whether two contexts are on different devices, with a way between them.
+/// Whether two contexts are on different devices, with a direct link between them.
 pub(crate) fn joins(a: &Context, b: &Context) -> bool {
     let (a, b) = (a.client(), b.client());
     let (first, second) = (a.service_id(), b.service_id());
@@ -39,7 +39,7 @@ pub(crate) fn joins(a: &Context, b: &Context) -> bool {
         && !BROKEN.load(Relaxed)
 }
 
-/// Whether there are several, and a way between any two.
+/// Whether there are several, and a direct link between any two.
 pub(crate) fn joins_all(sessions: &[Session]) -> bool {
     sessions.len() > 1 && pairs(sessions).all(|[a, b]| joins(a.context(), b.context()))
 }

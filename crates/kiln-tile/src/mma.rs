@@ -1,7 +1,7 @@
 //! Any tensor cores' multiply-add: a plane multiplies square fragments of padded [`Tile`]s.
 //!
-//! Which unit holds which element of a fragment is the device's secret, so sums are reached through a
-//! [`Tray`] in shared memory.
+//! Which unit holds which element of a fragment is the device's secret, so accumulators are reached through a
+//! [`StagingTile`] in shared memory.
 
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
@@ -13,9 +13,9 @@ use kiln_launch::{Fragment, tensor_map::Swizzle};
 pub use crate::cuda::take_all_registers;
 use crate::tile::{Tile, position};
 
-/// The fragment of a left operand that starts at `row` and `k`. `M` is `E`, or tf32 for an `f32`.
+/// The fragment of an operand A that starts at `row` and `k`. `M` is `E`, or tf32 for an `f32`.
 #[cube]
-pub fn left<E: Numeric, M: Numeric>(
+pub fn lhs<E: Numeric, M: Numeric>(
     tile: &Tile<E>,
     row: usize,
     k: usize,
@@ -24,9 +24,9 @@ pub fn left<E: Numeric, M: Numeric>(
     operand::<E, M>(tile, row, k, MatrixIdent::A, fragment)
 }
 
-/// The fragment of a right operand that starts at `k` and `col`.
+/// The fragment of an operand B that starts at `k` and `col`.
 #[cube]
-pub fn right<E: Numeric, M: Numeric>(
+pub fn rhs<E: Numeric, M: Numeric>(
     tile: &Tile<E>,
     k: usize,
     col: usize,
@@ -46,9 +46,9 @@ fn operand<E: Numeric, M: Numeric>(
     let form = comptime!(tile.form);
     comptime!(assert!(form.swizzle == Swizzle::None, "fragments are loaded from evenly spaced lines"));
     let layout = comptime!(if form.transposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor });
-    let (side, depth) = comptime!((fragment.side, fragment.depth));
+    let (side, k_len) = comptime!((fragment.side, fragment.k_len));
     // SAFETY: it is loaded at once.
-    let mut matrix = unsafe { Matrix::<M>::uninitialized(ident, side, side, depth, layout) };
+    let mut matrix = unsafe { Matrix::<M>::uninitialized(ident, side, side, k_len, layout) };
     let contents = tile.contents();
     cmma::load(
         &mut matrix,
@@ -58,29 +58,29 @@ fn operand<E: Numeric, M: Numeric>(
     matrix
 }
 
-/// `count` fragments of sums, all zero.
+/// `count` fragments of accumulators, all zero.
 #[cube]
 pub fn zeros<S: Numeric>(#[comptime] count: usize, #[comptime] fragment: Fragment) -> Sequence<Matrix<S>> {
-    let (side, depth) = comptime!((fragment.side, fragment.depth));
-    let mut sums = Sequence::<Matrix<S>>::new();
+    let (side, k_len) = comptime!((fragment.side, fragment.k_len));
+    let mut acc = Sequence::<Matrix<S>>::new();
     #[unroll]
     for _ in 0..count {
-        sums.push(Matrix::<S>::from_value(
+        acc.push(Matrix::<S>::from_value(
             MatrixIdent::Accumulator,
             side,
             side,
-            depth,
+            k_len,
             MatrixLayout::Undefined,
             S::from_int(0),
         ));
     }
-    sums
+    acc
 }
 
-/// `sums += left * right`.
+/// `sums += left * rhs`.
 #[cube]
-pub fn multiply_add<M: Numeric, S: Numeric>(sums: &Matrix<S>, left: &Matrix<M>, right: &Matrix<M>) {
-    cmma::execute(left, right, sums, sums);
+pub fn multiply_add<M: Numeric, S: Numeric>(acc: &Matrix<S>, lhs: &Matrix<M>, rhs: &Matrix<M>) {
+    cmma::execute(lhs, rhs, acc, acc);
 }
 
 /// Shows each unit of a plane the writes of the others.
@@ -97,9 +97,9 @@ pub fn sync() {
     })
 }
 
-/// For each plane, a row of fragments of sums in shared memory. Call [`sync()`] between writing and reading.
+/// For each plane, a row of fragments of accumulators in shared memory. Call [`sync()`] between writing and reading.
 #[derive(CubeType)]
-pub struct Tray<S: Numeric> {
+pub struct StagingTile<S: Numeric> {
     values: Shared<[S]>,
     #[cube(comptime)]
     side: usize,
@@ -107,48 +107,52 @@ pub struct Tray<S: Numeric> {
     pitch: usize,
 }
 
-/// The bytes of a [`Tray`] of `count` fragments.
-pub fn tray_bytes(planes: usize, count: usize, side: usize) -> usize {
+/// The bytes of a [`StagingTile`] of `count` fragments.
+pub fn staging_bytes(planes: usize, count: usize, side: usize) -> usize {
     planes * side * (count * side + 4) * 4
 }
 
 #[cube]
-impl<S: Numeric> Tray<S> {
+impl<S: Numeric> StagingTile<S> {
     /// Room for `count` fragments in each of `planes` planes.
-    pub fn new(#[comptime] planes: usize, #[comptime] count: usize, #[comptime] side: usize) -> Tray<S> {
-        let len = comptime!(tray_bytes(planes, count, side) / 4);
-        Tray::<S> {
+    pub fn new(
+        #[comptime] planes: usize,
+        #[comptime] count: usize,
+        #[comptime] side: usize,
+    ) -> StagingTile<S> {
+        let len = comptime!(staging_bytes(planes, count, side) / 4);
+        StagingTile::<S> {
             values: Shared::<[S]>::new_aligned_slice(len, 128usize),
             side,
             pitch: comptime!(len / planes / side),
         }
     }
 
-    /// Makes `sums` fragment number `index`.
-    pub fn put(&mut self, index: usize, sums: &Matrix<S>) {
+    /// Makes `acc` fragment number `index`.
+    pub fn put(&mut self, index: usize, acc: &Matrix<S>) {
         let (start, end) = (self.offset(0usize, index * self.side), self.values.len());
-        cmma::store(&mut self.values[start..end], sums, comptime!(self.pitch as u32), MatrixLayout::RowMajor);
+        cmma::store(&mut self.values[start..end], acc, comptime!(self.pitch as u32), MatrixLayout::RowMajor);
     }
 
-    /// Reads fragment number `index` into `sums`.
-    pub fn take(&self, index: usize, sums: &mut Matrix<S>) {
+    /// Reads fragment number `index` into `acc`.
+    pub fn take(&self, index: usize, acc: &mut Matrix<S>) {
         let (start, end) = (self.offset(0usize, index * self.side), self.values.len());
         cmma::load_with_layout(
-            sums,
+            acc,
             &self.values[start..end],
             comptime!(self.pitch as u32),
             MatrixLayout::RowMajor,
         );
     }
 
-    /// The sums of `row` from `col` on.
+    /// The accumulators of `row` from `col` on.
     pub fn get<N: Size>(&self, row: usize, col: usize) -> Vector<S, N> {
-        let mut sums = Vector::<S, N>::empty();
+        let mut acc = Vector::<S, N>::empty();
         #[unroll]
         for lane in 0..N::value() {
-            sums.insert(lane, self.values[self.offset(row, col) + lane]);
+            acc.insert(lane, self.values[self.offset(row, col) + lane]);
         }
-        sums
+        acc
     }
 
     /// Writes one sum.

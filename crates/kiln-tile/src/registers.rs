@@ -1,6 +1,6 @@
 //! The CPU's multiply-add: a tile of accumulators in vector registers, fed from scratch memory.
 //!
-//! A tile is `rows` vectors of two registers each. One step loads a vector of the right operand,
+//! A tile is `rows` vectors of two registers each. One step loads a vector of B,
 //! broadcasts `rows` values of the left, and does `2 * rows` fused multiply-adds.
 
 use cubecl::prelude::*;
@@ -28,31 +28,31 @@ pub fn fitting_tile_rows(rows: usize, most: usize, overhead: usize) -> usize {
     sizes.into_iter().min_by_key(|size| rows.div_ceil(*size) * (size + overhead)).unwrap_or(most)
 }
 
-/// The left operand of a tile, in scratch memory: element (row, k) is value number
-/// `start + row * row_stride + k * depth_stride`.
+/// A of a tile, in scratch memory: element (row, k) is value number
+/// `start + row * row_stride + k * k_stride`.
 #[derive(CubeType)]
-pub struct Left {
+pub struct Lhs {
     pub start: usize,
     pub row_stride: usize,
-    pub depth_stride: usize,
+    pub k_stride: usize,
 }
 
-/// Adds `left * right` to `tile`, over `depth` steps. Step k of `right` is vector `right + k` of
+/// Adds `lhs * rhs` to `tile`, over `k_len` steps. Step k of `rhs` is vector `rhs + k` of
 /// scratch memory.
 #[cube]
 pub fn multiply_add<N: Size>(
     tile: &mut Array<Vector<f32, N>>,
     scratch: &Scratch,
-    left: Left,
-    right: usize,
-    depth: usize,
+    lhs: Lhs,
+    rhs: usize,
+    k_len: usize,
 ) {
-    for k in 0..depth {
-        let vector = scratch.read::<N>(right + k);
-        let column = left.start + k * left.depth_stride;
+    for k in 0..k_len {
+        let vector = scratch.read::<N>(rhs + k);
+        let column = lhs.start + k * lhs.k_stride;
         #[unroll]
         for row in 0..tile.len() {
-            let value = Vector::new(scratch.get(column + row * left.row_stride));
+            let value = Vector::new(scratch.get(column + row * lhs.row_stride));
             tile[row] = fma(value, vector, tile[row]);
         }
     }
@@ -60,7 +60,7 @@ pub fn multiply_add<N: Size>(
 
 /// The vectors of scratch memory that [`transpose()`] works in, for each lane.
 #[doc(hidden)]
-pub const TRANSPOSE_ROOM: usize = 2;
+pub const TRANSPOSE_WORKSPACE: usize = 2;
 
 /// Writes the transpose of the `N` vectors at `room` to those from `to` on. It spoils the room.
 ///

@@ -13,10 +13,21 @@ const MAX_CUBES: usize = 1 << 15;
 /// The number of element operations below which waking more cores costs more than it saves.
 const PARALLEL_WORK: usize = 1 << 14;
 
+/// The units for each core in a [`balanced_grid`], and a core's element operations from which it has that many.
+const SHARES: usize = 4;
+const LONG_WORK: usize = 1 << 18;
+
 /// The grid of a CPU-shaped kernel with `work` element operations: one cube of one unit, or of one
 /// for each core. kiln's own kernels have the same code for both; any other is compiled for each.
 pub fn core_grid(cores: usize, work: usize) -> Grid {
     Grid { cubes: 1, units: if work < PARALLEL_WORK { 1 } else { cores } }
+}
+
+/// The same with several units for each core if `work` is long, so that a fast core can take some from a slow one.
+/// It suits kernels whose units have little to set up.
+pub fn balanced_grid(cores: usize, work: usize) -> Grid {
+    let is_long = cores > 1 && work / cores >= LONG_WORK;
+    core_grid(if is_long { SHARES * cores } else { cores }, work)
 }
 
 /// The grid of a GPU-shaped kernel that loops over work for this many cubes.
@@ -50,18 +61,19 @@ impl Spread {
     /// The plan for `elements` in vectors of `lanes`.
     pub fn plan(elements: usize, lanes: usize, device: &Device) -> Plan<Self> {
         let (variant, grid) = match device.kind {
-            DeviceKind::Cpu(cpu) => (Self::Cores, core_grid(cpu.cores, elements)),
+            DeviceKind::Cpu(cpu) => (Self::Cores, balanced_grid(cpu.cores, elements)),
             DeviceKind::Gpu(_) => (Self::Units, cube_grid(elements.div_ceil(lanes * CUBE_UNITS))),
         };
         Plan { variant, grid, lanes, scratch: 0 }
     }
 
     /// Plans the kernels that follow for `tasks` tasks, of `work` element operations in all, in vectors of
-    /// `lanes`.
+    /// `lanes`. A CPU gets at most one unit for each core.
     pub fn tasks(launch: &mut Launch, tasks: usize, work: usize, lanes: usize) -> Result<Self> {
-        let on_cores = matches!(launch.device().kind, DeviceKind::Cpu(_));
-        let size = if on_cores && tasks > 1 { work } else { tasks.saturating_mul(lanes) };
-        let plan = Self::plan(size, lanes, launch.device());
+        let mut plan = Self::plan(tasks.saturating_mul(lanes), lanes, launch.device());
+        if let DeviceKind::Cpu(cpu) = launch.device().kind {
+            plan.grid = core_grid(cpu.cores, if tasks > 1 { work } else { 0 });
+        }
         launch.replan(&plan).map(|()| plan.variant)
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     math::{Fold, combine, fold_lanes, inverse_root_mean},
-    spread::{CUBE_UNITS, Span, Spread, core_grid, cube_grid, share},
+    spread::{CUBE_UNITS, Span, Spread, balanced_grid, core_grid, cube_grid, share},
     sum::{Sum, rescaling},
 };
 
@@ -51,7 +51,7 @@ impl Team {
         let cubes = plan(Self::Cube, cube_grid(rows));
         match device.kind {
             DeviceKind::Cpu(cpu) => {
-                vec![plan(Self::Core, core_grid(cpu.cores, if rows > 1 { rows * len } else { 0 }))]
+                vec![plan(Self::Core, balanced_grid(cpu.cores, if rows > 1 { rows * len } else { 0 }))]
             }
             DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane <= CUBE_UNITS => {
                 let planes = plan(Self::Plane, cube_grid(rows.div_ceil(CUBE_UNITS / plane)));

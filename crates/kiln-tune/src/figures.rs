@@ -32,14 +32,14 @@ pub struct Figures {
 
 impl Figures {
     /// The time that kiln itself spends on each figure.
-    pub const PATIENCE: Duration = Duration::from_millis(80);
+    pub const DURATION: Duration = Duration::from_millis(80);
 
     /// Measures the device of `context`, and checks what it computes on the way. Each figure is the best
-    /// within `patience`.
-    pub fn measure(context: &Context, patience: Duration) -> Result<Self> {
+    /// within `duration`.
+    pub fn measure(context: &Context, duration: Duration) -> Result<Self> {
         let _span = tracing::info_span!("measure", device = context.device().name).entered();
         let time = |probe: &Probe| {
-            let seconds = best(context, patience, || probe.queue())?;
+            let seconds = best(context, duration, || probe.queue())?;
             probe.check().map(|()| seconds)
         };
         let launch = time(&Probe::tiny(context)?)?;
@@ -59,7 +59,7 @@ impl Figures {
         let there_and_back = || {
             context.tensor_from_bytes(values.clone(), &[TRANSFER_BYTES / 4], DType::F32)?.to_bytes().map(drop)
         };
-        let transfer = 2.0 * TRANSFER_BYTES as f64 / best(context, patience, there_and_back)?;
+        let transfer = 2.0 * TRANSFER_BYTES as f64 / best(context, duration, there_and_back)?;
         Ok(Self { flops, bytes, transfer, launch })
     }
 
@@ -97,10 +97,10 @@ fn sample(context: &Context, calls: usize, call: &impl Fn() -> Result<()>) -> Re
 }
 
 /// The least time of a call over at least three samples, after one that compiles.
-fn best(context: &Context, patience: Duration, call: impl Fn() -> Result<()>) -> Result<f64> {
+fn best(context: &Context, duration: Duration, call: impl Fn() -> Result<()>) -> Result<f64> {
     sample(context, 1, &call)?;
     let (start, mut best, mut samples) = (Instant::now(), sample(context, 1, &call)?, 1);
-    while samples < 3 || start.elapsed() < patience {
+    while samples < 3 || start.elapsed() < duration {
         let calls = ((SAMPLE / best).ceil() as usize).clamp(1, 1024);
         best = best.min(sample(context, calls, &call)? / calls as f64);
         samples += 1;

@@ -1,9 +1,10 @@
 //! Picks the device and the kernel variants by measurement, and counts what runs.
 //!
 //! A [`Survey`] ranks devices by their [`Figures`]. A [`Tuner`] checks an operator's variants against its
-//! baseline on scratch data, races those that agree, and keeps the winner in a [`Cache`].
+//! baseline on scratch data, times those that agree, and keeps the winner in a [`Cache`].
 //! [`PerformanceCounters`] say where the time went.
 
+mod autotune;
 mod cache;
 mod counters;
 mod drift;
@@ -12,7 +13,6 @@ mod figures;
 mod key;
 mod policy;
 mod probe;
-mod race;
 mod slot;
 mod survey;
 mod trial;

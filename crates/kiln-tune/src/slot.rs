@@ -7,8 +7,8 @@ use crate::{Key, Policy, drift::Drift};
 /// The fewest calls of a hot problem, however long they take.
 const HOT_CALLS: usize = 8;
 
-/// The most races that a problem gets in a row, if they end unfinished.
-const MOST_RACES: usize = 3;
+/// The most autotuning runs that a problem gets in a row, if they end unfinished.
+const MAX_ATTEMPTS: usize = 3;
 
 pub(crate) struct Slot {
     pub key: Key,
@@ -16,7 +16,7 @@ pub(crate) struct Slot {
     pub variant: &'static str,
     pub state: State,
     pub drift: Drift,
-    /// Its calls since the last race, and the time that they took by the roofline.
+    /// Its calls since the last autotuning run, and the time that they took by the roofline.
     calls: usize,
     heat: f64,
     races: usize,
@@ -30,13 +30,13 @@ pub(crate) enum State {
     /// It runs a checked variant, but others are untried or its time has drifted.
     Open,
     /// A thread is measuring it. The others go on as before.
-    Racing,
+    Tuning,
     Settled,
     /// It cannot be measured.
     Refused,
 }
 
-/// How long a race may take.
+/// How long an autotuning run may take.
 #[derive(Clone, Copy)]
 pub(crate) enum Budget {
     Within(Duration),
@@ -57,7 +57,7 @@ impl Slot {
         }
     }
 
-    /// Notes `calls` calls of about `seconds` each. If that makes it due, it is racing from now on.
+    /// Notes `calls` calls of about `seconds` each. If that makes it due, it is being tuned from now on.
     pub fn call(&mut self, policy: Policy, calls: usize, seconds: f64) -> Option<Budget> {
         if !matches!(self.state, State::Guessed | State::Open) {
             return None;
@@ -66,18 +66,19 @@ impl Slot {
         self.heat += calls as f64 * seconds;
         let is_hot = |after: Duration| self.calls >= HOT_CALLS && self.heat >= after.as_secs_f64();
         let budget = match policy {
-            Policy::Hot { after, budget } if is_hot(after) && self.races < MOST_RACES => {
+            Policy::Hot { after, budget } if is_hot(after) && self.races < MAX_ATTEMPTS => {
                 Budget::Within(budget)
             }
             Policy::Measure { budget } if self.races == 0 => Budget::Within(budget),
             Policy::Exhaustive => Budget::Unlimited,
             _ => return None,
         };
-        (self.state, self.calls, self.heat, self.races) = (State::Racing, 0, 0.0, self.races + 1);
+        (self.state, self.calls, self.heat, self.races) = (State::Tuning, 0, 0.0, self.races + 1);
         Some(budget)
     }
 
-    /// Whether it has just come half way to being hot, which leaves time to compile its variants before the race.
+    /// Whether it has just come half way to being hot, which leaves time to compile its variants before the autotuning
+    /// run.
     pub fn turns_warm(&mut self, policy: Policy) -> bool {
         let is_warm = matches!(policy, Policy::Hot { after, .. }
             if !after.is_zero() && self.calls >= HOT_CALLS / 2 && self.heat >= after.as_secs_f64() / 2.0);

@@ -157,7 +157,7 @@ impl<'a> Rival<'a> {
         let mut figures = known.figures;
         if measure && figures.is_none() {
             figures = Some(
-                Figures::measure(&self.open()?, Figures::PATIENCE)
+                Figures::measure(&self.open()?, Figures::DURATION)
                     .map_err(|error| failed(error.to_string()))?,
             );
             cache.update(identity, |record| record.figures = figures);

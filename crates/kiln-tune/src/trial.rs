@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use kiln_launch::{Allowance, Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor};
+use kiln_launch::{Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor, Tolerance};
 
 use crate::{Figures, Verdict};
 
@@ -23,11 +23,11 @@ pub(crate) struct Trial<'a> {
     buffers: Vec<Buffer>,
     placeholders: Vec<Placeholder>,
     want: Vec<Vec<u8>>,
-    /// Whether a bad variant has left the stand-ins unfit even for timing: a failure sticks to a buffer.
+    /// Whether a bad variant has left the placeholders unfit even for timing: a failure sticks to a buffer.
     unfit: bool,
 }
 
-/// What a stand-in holds before a run.
+/// What a placeholder holds before a run.
 struct Buffer {
     /// The inputs that lie in it.
     inputs: Vec<&'static str>,
@@ -81,7 +81,7 @@ impl<'a> Trial<'a> {
         self.candidates.trial_run(variant, &self.placeholders, launches).inspect_err(|_| self.unfit = true)
     }
 
-    /// Replaces the stand-ins that a run may have changed.
+    /// Replaces the placeholders that a run may have changed.
     fn refresh(&mut self) -> Result<()> {
         for (buffer, pair) in
             self.buffers.iter_mut().zip(&mut self.placeholders).filter(|(buffer, _)| buffer.spoiled)
@@ -99,15 +99,16 @@ impl<'a> Trial<'a> {
                 .find(|buffer| buffer.inputs.contains(&name))
                 .map_or(0.0, |buffer| buffer.largest)
         };
-        let slack = self.candidates.slack(variant, &largest) + self.candidates.slack(self.baseline, &largest);
-        let allowance = Allowance { floor: self.candidates.error_floor, slack };
+        let extra_tolerance = self.candidates.extra_tolerance(variant, &largest)
+            + self.candidates.extra_tolerance(self.baseline, &largest);
+        let tolerance = Tolerance { floor: self.candidates.error_floor, extra_tolerance };
         let mut results = got.iter().zip(&self.want).zip(self.candidates.outs.iter());
         results
-            .try_for_each(|((got, want), (_, out))| allowance.agree(got, want, out.dtype()))
+            .try_for_each(|((got, want), (_, out))| tolerance.agree(got, want, out.dtype()))
             .map_err(|how| format!("beside `{}`, {how}", self.baseline))
     }
 
-    /// The results of `variant` on the stand-ins, which must be fresh, or else where it wrote that it must not.
+    /// The results of `variant` on the placeholders, which must be fresh, or else where it wrote that it must not.
     fn result(&mut self, variant: &str) -> Result<Result<Vec<Vec<u8>>, String>> {
         self.buffers.iter_mut().for_each(|buffer| buffer.spoiled = true);
         self.candidates.trial_run(variant, &self.placeholders, 1)?;
@@ -137,7 +138,7 @@ impl<'a> Trial<'a> {
 }
 
 impl Buffer {
-    /// The contents of the stand-in for `real`: values for the inputs in it, and poison for the output.
+    /// The contents of the placeholder for `real`: values for the inputs in it, and poison for the output.
     fn new(candidates: &Candidates, real: &Tensor, seed: u64) -> Self {
         let inputs = candidates.inputs.iter().filter(|(_, input)| lies_in(input, real));
         let mut parts: Vec<_> =
@@ -169,7 +170,7 @@ fn lies_in(tensor: &Tensor, buffer: &Tensor) -> bool {
     tensor.buffer().is_ok_and(|own| own.is(buffer))
 }
 
-/// The buffers of a call that need a stand-in.
+/// The buffers of a call that need a placeholder.
 fn reals(candidates: &Candidates) -> Result<Vec<Tensor>> {
     let mut reals: Vec<Tensor> = Vec::new();
     for (_, tensor) in candidates.outs.iter().chain(candidates.inputs.iter().copied()) {
@@ -181,7 +182,8 @@ fn reals(candidates: &Candidates) -> Result<Vec<Tensor>> {
     Ok(reals)
 }
 
-/// The least time of a race: one upload, and the check and three samples of the baseline and one other variant.
+/// The least time of an autotuning run: one upload, and the check and three samples of the baseline and one other
+/// variant.
 pub(crate) fn least_seconds(candidates: &Candidates, figures: &Figures) -> f64 {
     let bytes = reals(candidates).map_or(0.0, |reals| reals.iter().map(|real| real.bytes() as f64).sum());
     8.0 * figures.seconds(candidates.cost) + 3.0 * bytes / figures.transfer

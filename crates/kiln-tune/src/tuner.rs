@@ -11,9 +11,9 @@ use serde::Serialize;
 
 use crate::{
     Cache, Entry, Figures, Identity, Key, Policy,
+    autotune::{self, Autotune},
     key::{self, Grain},
     lock,
-    race::{self, Race},
     slot::{Budget, Slot, State},
     trial::{self, Trial},
 };
@@ -38,7 +38,7 @@ pub struct Tally {
     pub hits: u64,
     /// Choices that were guessed, or measured on the spot.
     pub misses: u64,
-    /// Races that were run.
+    /// The number of autotuning runs.
     pub races: u64,
     /// The time that they took.
     pub seconds: f64,
@@ -113,7 +113,7 @@ impl Tuner {
         if let Some(figures) = lock(&self.inner).figures {
             return Ok(figures);
         }
-        let figures = Figures::measure(context, Figures::PATIENCE)?;
+        let figures = Figures::measure(context, Figures::DURATION)?;
         let mut inner = lock(&self.inner);
         inner.figures = Some(figures);
         inner.cache.update(&self.identity, |record| record.figures = Some(figures));
@@ -134,23 +134,23 @@ impl Tuner {
         }
     }
 
-    /// Runs a race with no lock held, and gives the variant to use. If it cannot be run, that is `fallback`.
+    /// Autotunes a problem with no lock held, and gives the variant to use. If it cannot be run, that is `fallback`.
     fn settle(
         &self,
         candidates: &Candidates,
         problem: ProblemId,
-        race: Race,
+        autotune: Autotune,
         figures: &Figures,
         fallback: &'static str,
     ) -> &'static str {
-        let _span = tracing::info_span!("tune", problem = %race.key).entered();
-        let (start, key, baseline) = (Instant::now(), race.key.clone(), race.baseline);
-        let left = race.deadline.map(|deadline| deadline.saturating_duration_since(start).as_secs_f64());
+        let _span = tracing::info_span!("tune", problem = %autotune.key).entered();
+        let (start, key, baseline) = (Instant::now(), autotune.key.clone(), autotune.baseline);
+        let left = autotune.deadline.map(|deadline| deadline.saturating_duration_since(start).as_secs_f64());
         let outcome = match left.is_some_and(|left| left < trial::least_seconds(candidates, figures)) {
-            true => Err((fallback, "its shortest race would not fit the budget".to_string())),
+            true => Err((fallback, "its shortest trial would not fit the budget".to_string())),
             false => match Trial::new(candidates, baseline) {
                 Ok(mut trial) => {
-                    race.run(&mut trial).ok_or_else(|| (baseline, "no variant can be timed".into()))
+                    autotune.run(&mut trial).ok_or_else(|| (baseline, "no variant can be timed".into()))
                 }
                 Err(error) => {
                     Err((fallback, format!("the baseline `{baseline}` cannot run on scratch data: {error}")))
@@ -224,19 +224,19 @@ impl Chooser for Tuner {
         };
 
         let (key, favourite) = (slot.key.clone(), slot.variant);
-        let (field, deadline) = match budget {
+        let (shortlist, deadline) = match budget {
             Budget::Within(budget) => (
-                race::field(&variants, favourite, inner.entries.get(&key), inner.neighbour(&key)),
+                autotune::shortlist(&variants, favourite, inner.entries.get(&key), inner.neighbour(&key)),
                 Some(Instant::now() + budget.min(Duration::from_secs(u32::MAX.into()))),
             ),
-            Budget::Unlimited => (race::field(&variants, favourite, None, None), None),
+            Budget::Unlimited => (autotune::shortlist(&variants, favourite, None, None), None),
         };
         let checked = inner.entries.get(&key).and_then(|entry| entry.choice_among(&variants));
         drop(guard);
         let plain = variants.iter().copied().find(|variant| candidates.baselines.contains(variant));
-        let race = Race { key, field, baseline: plain.unwrap_or(guess), deadline };
+        let autotune = Autotune { key, shortlist, baseline: plain.unwrap_or(guess), deadline };
         Some(Choice {
-            variant: self.settle(candidates, problem, race, &figures, checked.unwrap_or(guess)),
+            variant: self.settle(candidates, problem, autotune, &figures, checked.unwrap_or(guess)),
             problem,
         })
     }

@@ -1,6 +1,6 @@
 //! Opening the best device.
 
-use kiln_launch::{Allowance, Context, Error, Op, Result, compare};
+use kiln_launch::{Context, Error, Op, Result, Tolerance, compare};
 use kiln_tune::{Cache, Depth, Policy, Survey, Workload};
 
 use crate::{
@@ -128,6 +128,6 @@ fn self_test(context: &Context) -> Result<()> {
 
 fn check<O: Op>(context: &Context, op: &O) -> Result<()> {
     let (got, want) = (context.run(op, None, None)?, op.reference(&op.problem()?)?);
-    compare(&got.to_f64()?, &want, got.dtype(), Allowance { floor: O::ERROR_FLOOR, slack: 0.0 })
+    compare(&got.to_f64()?, &want, got.dtype(), Tolerance { floor: O::ERROR_FLOOR, extra_tolerance: 0.0 })
         .map_err(|reason| Error::Device { op: O::NAME, reason })
 }

@@ -46,7 +46,7 @@ pub(crate) enum Shape {
     Paged { tokens: usize, sequences: usize, pages: usize },
 }
 
-/// The way of some tokens through the model.
+/// One forward pass.
 pub(crate) struct Pass {
     pub shape: Shape,
     /// Their ids, their positions and their rows in the pool, and then what `shape` says.
@@ -202,7 +202,7 @@ impl<'a> Workspace<'a> {
         rows.reshape([1, count, width / head_dim, head_dim])?.transpose(1, 2)
     }
 
-    /// Turns the queries of `qkv` into `queries`, and its keys on their way into `pool`, with the values.
+    /// Rotates the queries of `qkv` into `queries`, and its keys on their way into `pool`, with the values.
     fn turn(
         &self,
         recording: &mut Recording,

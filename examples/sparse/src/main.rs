@@ -27,6 +27,13 @@ fn main() -> ExitCode {
     match run(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            let is_exhaustion = |cause: &(dyn std::error::Error + 'static)| {
+                let inner = cause.downcast_ref().and_then(|error| {
+                    if let SolveError::Other(inner) = error { Some(&**inner) } else { None }
+                });
+                matches!(inner.or(cause.downcast_ref()), Some(kiln::Error::OutOfMemory { .. }))
+            };
+            memory::require(!error.chain().any(is_exhaustion));
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }

@@ -1,6 +1,6 @@
 //! An error in place of an abort, when memory runs out.
 //!
-//! Rust and LLVM abort where an allocation fails, and a solve allocates all through CubeCL. So the allocator itself
+//! Rust and LLVM abort where an allocation fails, and only kiln's own buffers give an error. So the allocator
 //! reports the failure. It stops at a large allocation that would leave too little for those that it does not see:
 //! the compilers', the driver's, and the stacks of new threads.
 
@@ -34,7 +34,8 @@ pub fn on_exhaustion(message: String) {
     require(has_headroom());
 }
 
-fn require(has_memory: bool) {
+/// Ends the process with that message, unless it `has_memory`.
+pub fn require(has_memory: bool) {
     if let Some(message) = MESSAGE.get().filter(|_| !has_memory) {
         let _ = io::stderr().write_all(message.as_bytes());
         _exit(1);

@@ -112,7 +112,7 @@ fn run(options: &Options) -> Result<()> {
             options.plot.display()
         )?,
     }
-    fs::write(&options.plot, report::plot(&runs)).with_context(cannot_write)
+    fs::write(&options.plot, report::plot(&runs)?).with_context(cannot_write)
 }
 
 fn read(source: impl Read, options: &Options) -> Result<Vec<u8>> {

@@ -2,10 +2,12 @@
 
 use std::fmt::Write;
 
+use plotters::prelude::*;
+
 use crate::run::Run;
 
-/// A colour and a dash for each run, so that curves that coincide all show.
-const PENS: [(&str, &str); 3] = [("#d9480f", "none"), ("#1864ab", "8 8"), ("#2b8a3e", "2 6")];
+/// A colour and a width for each run, so that curves that coincide all show.
+const PENS: [(RGBColor, u32); 3] = [(RGBColor(230, 159, 0), 7), (RGBColor(0, 114, 178), 4), (BLACK, 1)];
 
 /// The greatest difference between the losses of one step, as a share of that of `other`.
 pub fn distance(run: &Run, other: &Run) -> f32 {
@@ -39,35 +41,39 @@ pub fn table(runs: &[Run]) -> String {
 }
 
 /// The losses by step, as an SVG file.
-pub fn plot(runs: &[Run]) -> String {
+pub fn plot(runs: &[Run]) -> anyhow::Result<String> {
     let top =
         runs.iter().flat_map(|run| &run.losses).fold(1.0f32, |top, loss| top.max(loss.ceil())).min(20.0);
-    let steps = runs[0].losses.len();
-    let x = |step: usize| 50.0 + 560.0 * step as f32 / (steps - 1).max(1) as f32;
-    let y = |loss: f32| 310.0 - 280.0 * loss.min(top) / top;
-    let mut svg = String::from(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 360" font-family="sans-serif" font-size="13">
-<rect width="640" height="360" fill="white"/><text x="50" y="18">loss, in nats a byte</text>
-<text x="330" y="350" text-anchor="middle">step</text>
-"#,
-    );
-    for loss in 0..=top as u8 {
-        let y = y(loss.into());
-        let _ = writeln!(
-            svg,
-            r##"<path d="M50 {y}h560" stroke="#ddd"/><text x="28" y="{}">{loss}</text>"##,
-            y + 4.0
+    let mut svg = String::new();
+    let area = SVGBackend::with_string(&mut svg, (640, 360)).into_drawing_area();
+    area.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(&area)
+        .margin(16)
+        .set_label_area_size(LabelAreaPosition::Left, 44)
+        .set_label_area_size(LabelAreaPosition::Bottom, 36)
+        .build_cartesian_2d(1.0..runs[0].losses.len().max(2) as f32, 0.0..top)?;
+    // With no light lines, plotters never returns from an axis of integers.
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .x_label_formatter(&f32::to_string)
+        .x_desc("step")
+        .y_desc("loss, in nats a byte")
+        .draw()?;
+    for (run, (colour, width)) in runs.iter().zip(PENS) {
+        let (pen, points) = (
+            colour.stroke_width(width),
+            (1..).map(|step| step as f32).zip(run.losses.iter().map(|loss| loss.min(top))),
         );
+        let curve = chart.draw_series([PathElement::new(points.collect::<Vec<_>>(), pen)])?;
+        curve.label(run.contestant.name()).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], pen));
     }
-    for step in (0..=4).map(|quarter| (quarter * steps / 4).max(1)) {
-        let _ = writeln!(svg, r#"<text x="{}" y="330" text-anchor="middle">{step}</text>"#, x(step - 1));
-    }
-    for (at, (run, (colour, dash))) in runs.iter().zip(PENS).enumerate() {
-        let point = |(step, &loss)| format!("{:.1},{:.1} ", x(step), y(loss));
-        let (points, left) = (run.losses.iter().enumerate().map(point).collect::<String>(), 370 + 85 * at);
-        let pen = format!(r#"fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dash}""#);
-        let _ = writeln!(svg, r#"<polyline points="{points}" {pen}/><path d="M{left} 14h26" {pen}/>"#);
-        let _ = writeln!(svg, r#"<text x="{}" y="18">{}</text>"#, left + 32, run.contestant.name());
-    }
-    svg + "</svg>\n"
+    chart
+        .configure_series_labels()
+        .position(SeriesLabelPosition::UpperRight)
+        .background_style(WHITE)
+        .draw()?;
+    area.present()?;
+    drop((chart, area));
+    Ok(svg)
 }

@@ -21,7 +21,11 @@ fn kilns_losses_fall_as_burns_do() {
     let loss = |run: usize, step: usize| report["runs"][run]["losses"][step].as_f64().unwrap();
     assert!((0..30).all(|step| (loss(0, step) / loss(1, step) - 1.0).abs() < 1e-3), "{report}");
     assert!(loss(0, 29) < 0.75 * loss(0, 0), "{report}");
-    assert_eq!(plot.matches("<polyline").count(), 2);
+    // Each run has a curve with a point for each step.
+    assert_eq!(
+        plot.lines().filter(|line| line.starts_with("<polyline") && line.matches(',').count() == 30).count(),
+        2
+    );
 }
 
 #[test]

@@ -10,6 +10,7 @@ const POOLED_REGISTERS: usize = 168;
 
 /// A kernel, compiled.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct MachineCode {
     /// Its name.
     pub name: String,

@@ -35,6 +35,7 @@ pub enum Coverage {
 
 /// One plan of one case, compiled.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Finding {
     /// The operator.
     pub op: &'static str,

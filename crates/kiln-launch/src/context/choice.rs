@@ -78,9 +78,9 @@ impl Candidates<'_> {
         self.call.sample(input)
     }
 
-    /// [`Op::slack`].
-    pub fn slack(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64 {
-        self.call.slack(variant, largest)
+    /// [`Op::extra_tolerance`].
+    pub fn extra_tolerance(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64 {
+        self.call.extra_tolerance(variant, largest)
     }
 
     /// Starts to compile the kernels of `variants` in the background, if they are for the CPU. A failure shows in a
@@ -128,7 +128,7 @@ impl Candidates<'_> {
 /// The parts of [`Candidates`] that need the operator's type.
 trait Erased {
     fn sample(&self, input: &str) -> Option<Fill>;
-    fn slack(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64;
+    fn extra_tolerance(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64;
     fn job(&self, variant: &str) -> Result<Job>;
 }
 
@@ -145,9 +145,9 @@ impl<O: Op> Erased for Typed<'_, O> {
         self.op.sample(self.problem, input)
     }
 
-    fn slack(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64 {
+    fn extra_tolerance(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64 {
         let index = find::<O>(self.plans, Some(variant));
-        index.map_or(0.0, |index| O::slack(self.problem, &self.plans[index].variant, largest))
+        index.map_or(0.0, |index| O::extra_tolerance(self.problem, &self.plans[index].variant, largest))
     }
 
     fn job(&self, variant: &str) -> Result<Job> {

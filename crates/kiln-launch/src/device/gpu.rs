@@ -63,7 +63,7 @@ impl MmaInput {
         }
     }
 
-    /// Its type in kernels, and that of its sums.
+    /// Its type in kernels, and that of its accumulators.
     pub fn elems(self) -> [ElemType; 2] {
         let float = |kind| [kind, FloatKind::F32].map(ElemType::Float);
         match self {
@@ -75,13 +75,14 @@ impl MmaInput {
     }
 }
 
-/// The product that a plane makes on tensor cores: [side, depth] by [depth, side].
+/// The matmul that a plane makes on tensor cores: [side, k_len] by [k_len, side].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Fragment {
     pub input: MmaInput,
     pub side: usize,
-    pub depth: usize,
+    pub k_len: usize,
 }
 
 impl Gpu {
@@ -93,7 +94,7 @@ impl Gpu {
             let typed =
                 square.filter(|config| (config.a_type, config.b_type, config.cd_type) == (elem, elem, sum));
             let largest = typed.max_by_key(|config| (config.m, config.k))?;
-            Some(Fragment { input, side: largest.m as usize, depth: largest.k as usize })
+            Some(Fragment { input, side: largest.m as usize, k_len: largest.k as usize })
         };
         let tma = features.tma.contains(Tma::Base);
         Self {
@@ -109,7 +110,7 @@ impl Gpu {
         }
     }
 
-    /// The largest square product that its tensor cores make of `input`.
+    /// The largest square matmul that its tensor cores make of `input`.
     pub fn fragment(&self, input: MmaInput) -> Option<Fragment> {
         self.fragments[input as usize]
     }

@@ -42,9 +42,9 @@ pub enum ByteDot {
     /// None that kiln knows: each byte is widened. That is slower than floats.
     Widened,
     /// AVX2's, which add up pairs in 16 bits.
-    Pairs,
+    Avx2,
     /// VNNI's, which add up four in 32 bits.
-    Quads,
+    Vnni,
 }
 
 impl ByteDot {
@@ -54,9 +54,9 @@ impl ByteDot {
         #[cfg(all(feature = "cpu", target_arch = "x86_64"))]
         if is_x86_feature_detected!("avx512f") {
             let has_vnni = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl");
-            return if has_vnni { Self::Quads } else { Self::Pairs };
+            return if has_vnni { Self::Vnni } else { Self::Avx2 };
         } else if is_x86_feature_detected!("avx2") {
-            return if is_x86_feature_detected!("avxvnni") { Self::Quads } else { Self::Pairs };
+            return if is_x86_feature_detected!("avxvnni") { Self::Vnni } else { Self::Avx2 };
         }
         Self::Widened
     }

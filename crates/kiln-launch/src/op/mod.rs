@@ -26,9 +26,9 @@ pub trait Op: Sized + 'static {
     const ERROR_FLOOR: f64 = 0.0;
 
     /// The inputs that an output may be, as exactly the same view. Such an output is *state*: it keeps its values if
-    /// the call fails before a kernel has written it, so check indices in a kernel of their own. Each of their elements must be
-    /// read only to compute the element that replaces it, by the unit that stores that one: kernels
-    /// are compiled as if their buffers were distinct.
+    /// the call fails before a kernel has written it, so check indices in a kernel of their own. Each of their elements
+    /// must be read only to compute the element that replaces it, by the unit that stores that one: kernels are
+    /// compiled as if their buffers were distinct.
     const IN_PLACE: &[&str] = &[];
 
     /// Whether [`Problem`](Self::Problem) holds every option, so that two calls with equal problems and
@@ -84,7 +84,11 @@ pub trait Op: Sized + 'static {
 
     /// A bound on the error of each element that `variant` adds by rounding values on the way, as its
     /// operator's doc states. `largest` gives the greatest magnitude in the input of a name.
-    fn slack(_problem: &Self::Problem, _variant: &Self::Variant, _largest: &dyn Fn(&str) -> f64) -> f64 {
+    fn extra_tolerance(
+        _problem: &Self::Problem,
+        _variant: &Self::Variant,
+        _largest: &dyn Fn(&str) -> f64,
+    ) -> f64 {
         0.0
     }
 

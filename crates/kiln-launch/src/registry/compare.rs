@@ -12,25 +12,25 @@ const ARITHMETIC: f64 = 2e-5;
 
 /// What an operator and its variant state about their error.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Allowance {
+pub struct Tolerance {
     /// [`Op::ERROR_FLOOR`](crate::Op::ERROR_FLOOR).
     pub floor: f64,
-    /// [`Op::slack`](crate::Op::slack).
-    pub slack: f64,
+    /// [`Op::extra_tolerance`](crate::Op::extra_tolerance).
+    pub extra_tolerance: f64,
 }
 
 /// Judges `got`, a result of type `dtype`, against the `f64` reference `want`.
 ///
 /// Integers, NaN and infinities must match. Other values may be off by one rounding to `dtype`, plus
 /// 2e-5 times the sum of their own size and the mean size, which is taken to be at least the floor.
-/// Half types get no more than that, since kernels compute in `f32`, unless a variant states a slack.
-pub fn compare(got: &[f64], want: &[f64], dtype: DType, allowance: Allowance) -> Result<(), String> {
-    judge(got, want, dtype, allowance, 1.0)
+/// Half types get no more than that, since kernels compute in `f32`, unless a variant states an extra one.
+pub fn compare(got: &[f64], want: &[f64], dtype: DType, tolerance: Tolerance) -> Result<(), String> {
+    judge(got, want, dtype, tolerance, 1.0)
 }
 
-impl Allowance {
+impl Tolerance {
     /// Judges two results against each other, as native-endian elements of `dtype`. Each may have the
-    /// error that [`compare`] allows, and `slack` is that of both.
+    /// error that [`compare`] allows, and `extra_tolerance` is that of both.
     #[doc(hidden)]
     pub fn agree(self, got: &[u8], want: &[u8], dtype: DType) -> Result<(), String> {
         fn elements<T: bytemuck::Pod>(bytes: &[u8]) -> Vec<T> {
@@ -45,7 +45,7 @@ fn judge<T: AsPrimitive<f64>>(
     got: &[T],
     want: &[T],
     dtype: DType,
-    Allowance { floor, slack }: Allowance,
+    Tolerance { floor, extra_tolerance }: Tolerance,
     errors: f64,
 ) -> Result<(), String> {
     if got.len() != want.len() {
@@ -70,7 +70,7 @@ fn judge<T: AsPrimitive<f64>>(
             got == want * f64::INFINITY
         } else {
             let bound = rounding * want.abs() + arithmetic * (want.abs() + mean.max(floor)) + tiny;
-            (got - want).abs() <= errors * bound + slack
+            (got - want).abs() <= errors * bound + extra_tolerance
         }
     };
     let mut wrong = (0..want.len()).filter(|&at| !is_right(got[at].as_(), want[at].as_()));
@@ -89,7 +89,7 @@ mod tests {
     use super::*;
 
     fn accepts(got: f64, want: f64, dtype: DType) -> bool {
-        compare(&[got], &[want], dtype, Allowance::default()).is_ok()
+        compare(&[got], &[want], dtype, Tolerance::default()).is_ok()
     }
 
     #[test]
@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn two_results_may_round_apart_by_one_step_and_no_more() {
         let agree =
-            |a: u16, b: u16| Allowance::default().agree(&a.to_ne_bytes(), &b.to_ne_bytes(), DType::BF16);
+            |a: u16, b: u16| Tolerance::default().agree(&a.to_ne_bytes(), &b.to_ne_bytes(), DType::BF16);
         assert!(agree(0x3f81, 0x3f80).is_ok());
         assert!(agree(0x3f82, 0x3f80).is_err());
     }

@@ -8,6 +8,6 @@ mod operator;
 
 pub use args::Args;
 pub use case::{Case, Draw, Input};
-pub use compare::{Allowance, compare};
+pub use compare::{Tolerance, compare};
 pub use listed::Listed;
 pub use operator::{Call, Operator};

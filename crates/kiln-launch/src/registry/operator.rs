@@ -111,8 +111,8 @@ pub trait Call {
     fn variants(&self, device: &Device) -> Vec<&'static str>;
     /// Those variants with their block sizes, as text.
     fn blocks(&self, device: &Device) -> Vec<String>;
-    /// [`Op::slack`] of the variant of this name.
-    fn slack(&self, device: &Device, variant: &str) -> Result<f64>;
+    /// [`Op::extra_tolerance`] of the variant of this name.
+    fn extra_tolerance(&self, device: &Device, variant: &str) -> Result<f64>;
     /// [`Context::run_all`].
     fn run(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs>;
     /// What runs it into `outs` again and again, through a [`KernelHandle`](crate::KernelHandle).
@@ -149,7 +149,7 @@ impl<O: Op> Call for Checked<O> {
         O::plans(&self.problem, device).iter().map(|plan| format!("{:?}", plan.variant)).collect()
     }
 
-    fn slack(&self, device: &Device, variant: &str) -> Result<f64> {
+    fn extra_tolerance(&self, device: &Device, variant: &str) -> Result<f64> {
         let plan = O::plans(&self.problem, device).into_iter().find(|plan| plan.variant.name() == variant);
         let failure = Cell::new(None);
         let largest = |name: &str| {
@@ -158,8 +158,9 @@ impl<O: Op> Call for Checked<O> {
                 inputs.flat_map(|(_, input)| input.to_f64().map_err(|error| failure.set(Some(error))));
             values.flatten().fold(0.0, |largest, value| value.abs().max(largest))
         };
-        let slack = plan.map_or(0.0, |plan| O::slack(&self.problem, &plan.variant, &largest));
-        failure.take().map_or(Ok(slack), Err)
+        let extra_tolerance =
+            plan.map_or(0.0, |plan| O::extra_tolerance(&self.problem, &plan.variant, &largest));
+        failure.take().map_or(Ok(extra_tolerance), Err)
     }
 
     fn run(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs> {

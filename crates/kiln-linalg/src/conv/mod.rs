@@ -5,8 +5,8 @@
 
 mod backward;
 mod cases;
-mod cores;
-mod tiles;
+mod cpu;
+mod gpu;
 
 pub use backward::ConvBackward;
 use kiln_array::Cast;
@@ -19,7 +19,7 @@ use kiln_tile::{
     window::{Gather, Window},
 };
 
-use crate::product::check_then;
+use crate::gemm::check_then;
 
 /// `conv1d` or `conv2d`, as in PyTorch: `x` is [batch, channels, length] or [batch, channels, height, width],
 /// and `weight` [outputs, channels of a group, taps..].
@@ -297,8 +297,8 @@ impl Stepwise for Conv {
             geometry.by_group(&out)?,
         );
         match launch.device().kind {
-            DeviceKind::Cpu(cpu) => cores::launch(launch, cpu, &geometry, then, &out),
-            DeviceKind::Gpu(_) => tiles::launch(launch, &geometry, &then, &out),
+            DeviceKind::Cpu(cpu) => cpu::launch(launch, cpu, &geometry, then, &out),
+            DeviceKind::Gpu(_) => gpu::launch(launch, &geometry, &then, &out),
         }
     }
 

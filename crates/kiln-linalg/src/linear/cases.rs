@@ -5,7 +5,7 @@ use kiln_launch::{Args, Case, Check, DType, Device, Draw, Fill, Listed, Op, Resu
 use super::Linear;
 use crate::{
     Quantization, Weight,
-    product::{Kernel, Norm},
+    gemm::{Kernel, Norm},
 };
 
 impl Listed for Linear {

@@ -7,7 +7,7 @@ use kiln_tile::expr::{Expr, Formula};
 
 use crate::{
     Activation, Precision, Weight,
-    product::{Kernel, Norm, Operands, Problem, check_then},
+    gemm::{Kernel, Norm, Operands, Problem, check_then},
 };
 
 /// `activation(norm(x) @ weight.T + bias) + residual`, in one kernel.
@@ -99,18 +99,18 @@ impl Linear {
 
     fn operands(&self) -> Result<Operands> {
         let check = Check(Self::NAME);
-        let (right, parts) = self.weight.right(check)?;
+        let (rhs, parts) = self.weight.rhs(check)?;
         check.shape(self.gated == (parts == 2), || {
-            let (outputs, inputs) = (right.size().1, right.size().0);
+            let (outputs, inputs) = (rhs.size().1, rhs.size().0);
             match self.gated {
                 true => format!("`weight` has shape [{outputs}, {inputs}], but a gated one must be [2, outputs, inputs]"),
                 false => format!("`weight` has shape [2, {outputs}, {inputs}], but must be [outputs, inputs] unless it is gated"),
             }
         })?;
         Ok(Operands {
-            left: self.x.clone(),
+            lhs: self.x.clone(),
             norm: self.norm.clone(),
-            right,
+            rhs,
             parts,
             bias: self.bias.clone(),
             residual: self.residual.clone(),
@@ -143,7 +143,7 @@ impl Op for Linear {
         let check = Check(Self::NAME);
         check.float("x", &self.x)?;
         let operands = self.operands()?;
-        let (inputs, outputs) = operands.right.size();
+        let (inputs, outputs) = operands.rhs.size();
         check.shape(self.x.shape().last() == Some(&inputs), || {
             format!("`x` has shape {:?}, but `weight` takes {inputs} inputs", self.x.shape())
         })?;
@@ -192,7 +192,7 @@ impl Op for Linear {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let mut operands = self.operands()?;
         if let Some(source) = &self.unpacked {
-            operands.right = Weight::from(source).right(Check(Self::NAME))?.0;
+            operands.rhs = Weight::from(source).rhs(Check(Self::NAME))?.0;
         }
         operands.reference(problem)
     }

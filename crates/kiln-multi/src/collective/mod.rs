@@ -44,7 +44,7 @@ pub struct Communicator {
     link: Mutex<Box<dyn Link>>,
 }
 
-/// A way between ranks.
+/// A transport between ranks.
 trait Link: Send {
     /// Carries out `call` if all ranks have the same `description` and no failure. `input` is row-major, of no half type if
     /// it is to be summed, and may be overwritten by a call that works in place.

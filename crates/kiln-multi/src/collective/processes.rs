@@ -24,7 +24,7 @@ const HEADER_BYTES: usize = 256;
 /// The most bytes in one call of an all-reduce or a broadcast. The copy that MPI sums from stays in the cache.
 const PIECE_BYTES: usize = 1 << 20;
 
-/// The most bytes of a whole that is gathered or scattered, since MPI counts in `i32`.
+/// The most bytes of a tensor that all-gather gives or reduce-scatter takes, since MPI counts in `i32`.
 const MAX_BYTES: usize = i32::MAX as usize;
 
 impl Communicator {
@@ -114,7 +114,7 @@ impl Link for Processes {
                 Call::ReduceScatter(_) => input.bytes(),
                 _ => 0,
             };
-            Check(call.name()).limit(whole, MAX_BYTES, || format!("a whole of {whole} bytes"))?;
+            Check(call.name()).limit(whole, MAX_BYTES, || format!("a tensor of {whole} bytes"))?;
             Ok((input, Held::of(input)?))
         });
         let headers = self.headers(&Header::of(&description, &held));

@@ -1,4 +1,4 @@
-//! A matrix product over several devices.
+//! A matmul over several devices.
 
 use kiln::{DType, Result, Session, Tensor};
 use kiln_launch::{Check, Cost};
@@ -11,7 +11,7 @@ use crate::{
 
 const CHECK: Check = Check("sharded_matmul");
 
-/// Where the product of `a`, which is `[m, k]`, and `b`, which is `[k, n]`, is cut.
+/// Where the matmul of `a`, which is `[m, k]`, and `b`, which is `[k, n]`, is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Split {
@@ -24,7 +24,7 @@ pub enum Split {
     Inner,
 }
 
-/// Products with one right matrix, of which the devices keep copies.
+/// Matmuls with one matrix B, of which the devices keep copies.
 #[derive(Clone, Debug)]
 pub struct ShardedMatmul<'a> {
     group: &'a DeviceGroup,
@@ -37,7 +37,7 @@ pub struct ShardedMatmul<'a> {
 }
 
 impl<'a> ShardedMatmul<'a> {
-    /// Shares out `b` by measured speed, for left matrices of about this many `rows` on the device of `b`. A device
+    /// Shares out `b` by measured speed, for matrices A of about this many `rows` on the device of `b`. A device
     /// whose copies would cost more than it saves gets no share.
     pub fn new(group: &'a DeviceGroup, b: &Tensor, rows: usize, split: Split) -> Result<Self> {
         let [depth, columns] = CHECK.dims("b", b, ["k", "n"])?;

@@ -1,7 +1,7 @@
 //! The gradients of attention, for a band of queries at a time, so that memory stays linear in the length.
 //!
-//! Two products give a band's scores and the gradient of its weights. A kernel over their rows makes of these the
-//! weights and the gradient of the scores, in place. Three more products give the results.
+//! Two matmuls give a band's scores and the gradient of its weights. A kernel over their rows makes of these the
+//! weights and the gradient of the scores, in place. Three more matmuls give the results.
 
 use std::{cmp::Reverse, ops::Range};
 
@@ -20,7 +20,7 @@ use kiln_tile::{
 
 use super::{
     Attention, Host, Problem, cases,
-    sizes::{Sight, Sizes},
+    mask::{Sizes, VisibleKeys},
 };
 
 /// The queries in a band, on a CPU and on a GPU.
@@ -31,9 +31,10 @@ const ALIGNMENT: usize = 32;
 
 /// The gradients `grad_q`, `grad_k` and `grad_v` of an [`Attention`] with no `lengths` and no `lse`.
 ///
-/// The weights are computed again, and all is in `f32` until each result is rounded once. Beside copies of the tensors, it
-/// takes 8 bytes for each score of one band of queries, in every head. A band has up to 256 queries; it is taller only for
-/// many more queries than keys, so memory stays linear. A query that sees no key adds nothing. All four tensors must be finite.
+/// The weights are computed again, and all is in `f32` until each result is rounded once. Beside copies of the tensors,
+/// it takes 8 bytes for each score of one band of queries, in every head. A band has up to 256 queries; it is taller
+/// only for many more queries than keys, so memory stays linear. A query that sees no key adds nothing. All four
+/// tensors must be finite.
 #[derive(Clone, Debug)]
 pub struct AttentionBackward {
     forward: Attention,
@@ -59,14 +60,14 @@ impl Problem {
 }
 
 impl AttentionBackward {
-    /// `wide` is `k` and `v` as `f32`, and `sums` their gradients so far.
+    /// `wide` is `k` and `v` as `f32`, and `acc` their gradients so far.
     fn band(
         &self,
         launch: &mut Launch,
         problem: &Problem,
         band: Range<usize>,
         wide: &[Tensor; 2],
-        sums: &[Tensor; 2],
+        acc: &[Tensor; 2],
         grad_q: &Tensor,
     ) -> Result<()> {
         let (keys, grad_q) = (problem.keys_of(&band), grad_q.slice(2, band.clone())?);
@@ -74,7 +75,7 @@ impl AttentionBackward {
             return launch.run(&Map::like(0, &grad_q), &[&grad_q]).map(drop);
         }
         let [k, v, grad_k, grad_v] =
-            [&wide[0], &wide[1], &sums[0], &sums[1]].map(|all| all.slice(2, keys.clone()));
+            [&wide[0], &wide[1], &acc[0], &acc[1]].map(|all| all.slice(2, keys.clone()));
         let (k, rows) = (k?, problem.group * band.len());
         // The queries of a group's heads are the rows of one matrix.
         let [q, grad] = [&self.forward.q, &self.grad].map(|all| {
@@ -110,9 +111,9 @@ impl AttentionBackward {
 
         let wide_grad_q = launch.run(&Matmul::new(&slopes, &k), &[])?;
         Cast::store(launch, &wide_grad_q.reshape(grad_q.shape())?, &grad_q)?;
-        [(slopes, q, grad_k?), (scores, grad, grad_v?)].iter().try_for_each(|(left, right, sums)| {
+        [(slopes, q, grad_k?), (scores, grad, grad_v?)].iter().try_for_each(|(left, right, acc)| {
             launch
-                .run(&Matmul::new(&left.transpose(2, 3)?, right).then(Expr::product() + sums), &[sums])
+                .run(&Matmul::new(&left.transpose(2, 3)?, right).then(Expr::product() + acc), &[acc])
                 .map(drop)
         })
     }
@@ -143,9 +144,10 @@ impl Stepwise for AttentionBackward {
         let (problem, Attention { q, k, v, .. }) = (self.forward.problem()?, &self.forward);
         let wide = [Cast::dense(launch, k, DType::F32)?, Cast::dense(launch, v, DType::F32)?];
         let [grad_k, grad_v] = [k, v].map(|like| launch.run(&Map::new(0).shape(like.shape()), &[]));
-        let (sums, height) =
+        let (acc, height) =
             ([grad_k?, grad_v?], BANDS[usize::from(matches!(launch.device().kind, DeviceKind::Gpu(_)))]);
-        // Each band adds a term to the sums, so very many queries take taller ones, as far as memory stays linear.
+        // Each band adds a term to the gradients' sums, so very many queries take taller ones, as far as memory stays
+        // linear.
         let tallest = height.saturating_mul(problem.queries) / problem.keys.max(1);
         let height = height.max(problem.queries.div_ceil(PLAIN_TERMS / 2).min(tallest));
         let ends = (1..=problem.queries).rev().step_by(height).filter(|_| q.numel() > 0);
@@ -153,9 +155,9 @@ impl Stepwise for AttentionBackward {
         // The largest goes first, so that the others fit its temporaries.
         bands.sort_by_key(|band| Reverse(band.len() * problem.keys_of(band).len()));
         for band in bands {
-            launch.scope(|launch| self.band(launch, &problem, band, &wide, &sums, &outs[0]))?;
+            launch.scope(|launch| self.band(launch, &problem, band, &wide, &acc, &outs[0]))?;
         }
-        sums.iter().zip(&outs[1..]).try_for_each(|(sums, out)| Cast::store(launch, sums, out))
+        acc.iter().zip(&outs[1..]).try_for_each(|(acc, out)| Cast::store(launch, acc, out))
     }
 
     fn reference(&self) -> Result<Vec<f64>> {
@@ -165,16 +167,21 @@ impl Stepwise for AttentionBackward {
 
 /// The scores of the keys from `key` on, given their dot products.
 #[cube]
-fn scores_of<N: Size>(sizes: &Sizes, sight: &Sight, products: Vector<f32, N>, key: usize) -> Vector<f32, N> {
-    let scores = sizes.adjusted::<N>(products * Vector::new(sizes.scale), sight, key);
+fn scores_of<N: Size>(
+    sizes: &Sizes,
+    visible: &VisibleKeys,
+    products: Vector<f32, N>,
+    key: usize,
+) -> Vector<f32, N> {
+    let scores = sizes.adjusted::<N>(products * Vector::new(sizes.scale), visible, key);
     select_many(
-        counting::<N>(key).less_than(&Vector::new(sight.seen as u32)),
+        counting::<N>(key).less_than(&Vector::new(visible.seen as u32)),
         scores,
         Vector::new(minus_infinity()),
     )
 }
 
-/// A team takes a row. `products` become the weights as they meet `v`, and `slopes` the gradient of the products.
+/// A team takes a row. `products` become the weights as they meet `v`, and `slopes` the gradient of those dot products.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn weights_kernel<N: Size>(
     products: &mut View<f32>,
@@ -189,33 +196,36 @@ fn weights_kernel<N: Size>(
         (team::rows(sizes.key_heads * sizes.group * height, team), team::columns::<N>(products.len, team));
     for row in range_stepped(rows.start, rows.end, rows.step) {
         let (head, position, start) = (row / height, top + row % height, products.start(row));
-        let sight = sizes.sight(head / sizes.group, position, head * sizes.queries + position);
+        let visible = sizes.visible(head / sizes.group, position, head * sizes.queries + position);
         let (query, boost) =
-            (Vector::<u32, N>::new(sight.query as u32), Vector::<f32, N>::new(sizes.boost()));
-        let mut peaks = Vector::<f32, N>::min_value();
+            (Vector::<u32, N>::new(visible.query as u32), Vector::<f32, N>::new(sizes.boost()));
+        let mut row_maxes = Vector::<f32, N>::min_value();
         for col in range_stepped(cols.start, cols.end, cols.step) {
-            peaks = max(peaks, scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col));
+            row_maxes =
+                max(row_maxes, scores_of::<N>(sizes, &visible, products.load::<N>(start, col), first + col));
         }
-        let peak = Vector::new(team::reduce::<f32, N>(peaks, Fold::Max, team));
-        let mut totals = Sum::<f32, N>::new(true);
-        let mut sums = Sum::<f32, N>::new(true);
+        let row_max = Vector::new(team::reduce::<f32, N>(row_maxes, Fold::Max, team));
+        let mut denominators = Sum::<f32, N>::new(true);
+        let mut acc = Sum::<f32, N>::new(true);
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let weights = decay::<N>(
-                scores_of::<N>(sizes, &sight, products.load::<N>(start, col), first + col) - peak,
+                scores_of::<N>(sizes, &visible, products.load::<N>(start, col), first + col) - row_max,
                 team,
             );
-            totals.add(weights);
-            sums.add_product(
+            denominators.add(weights);
+            acc.add_product(
                 sizes.kept::<N>(weights, query, counting::<N>(first + col)),
                 slopes.load::<N>(start, col),
             );
         }
-        let inverse =
-            Vector::new(sizes.inverse(&sight, team::reduce::<f32, N>(totals.value(), Fold::Sum, team)));
-        let mean = Vector::new(team::reduce::<f32, N>(sums.value(), Fold::Sum, team)) * inverse * boost;
+        let inverse = Vector::new(
+            sizes.inverse(&visible, team::reduce::<f32, N>(denominators.value(), Fold::Sum, team)),
+        );
+        let mean = Vector::new(team::reduce::<f32, N>(acc.value(), Fold::Sum, team)) * inverse * boost;
         for col in range_stepped(cols.start, cols.end, cols.step) {
             let (own, scale) = (products.load::<N>(start, col), Vector::new(sizes.scale));
-            let weights = decay::<N>(scores_of::<N>(sizes, &sight, own, first + col) - peak, team) * inverse;
+            let weights =
+                decay::<N>(scores_of::<N>(sizes, &visible, own, first + col) - row_max, team) * inverse;
             let kept = sizes.kept::<N>(weights, query, counting::<N>(first + col)) * boost;
             let slope = (kept * slopes.load::<N>(start, col) - weights * mean)
                 * sizes.cap_slope::<N>(own * scale)

@@ -2,19 +2,16 @@
 
 mod backward;
 mod cases;
-mod cores;
-mod hopper;
-mod mma;
+mod cpu;
+mod gpu;
+mod mask;
 mod options;
 mod paged;
-mod plans;
+mod plan;
 mod reference;
-mod sizes;
-mod step_cores;
-mod step_cubes;
-mod tiles;
 
 pub use backward::AttentionBackward;
+use gpu::{hopper, mma, tiles};
 use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
     Tensor,
@@ -22,7 +19,7 @@ use kiln_launch::{
 use kiln_tile::hopper::boxes;
 use options::Options;
 pub use paged::{PageTable, PagedAppend, PagedAttention};
-use plans::Kernel;
+use plan::Kernel;
 use reference::Host;
 
 use crate::named;
@@ -247,12 +244,12 @@ impl Op for Attention {
 
     fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
         match *kernel {
-            Kernel::Cores { tile_rows } => cores::launch(launch, self, problem, tile_rows, out),
-            Kernel::StepCores => step_cores::launch(launch, self, problem, out),
+            Kernel::Cores { tile_rows } => cpu::prefill::launch(launch, self, problem, tile_rows, out),
+            Kernel::StepCores => cpu::decode::launch(launch, self, problem, out),
             Kernel::Tiles(transfer) => tiles::launch(launch, self, problem, transfer, out),
             Kernel::Mma(blocks, transfer) => mma::launch(launch, self, problem, blocks, transfer, out),
             Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
-            Kernel::StepCubes { shares } => step_cubes::launch(launch, self, problem, shares, out),
+            Kernel::StepCubes { splits } => gpu::decode::launch(launch, self, problem, splits, out),
         }
     }
 
@@ -266,7 +263,7 @@ impl Op for Attention {
         !problem.ragged && problem.options.window.is_none()
     }
 
-    fn slack(problem: &Problem, kernel: &Kernel, largest: &dyn Fn(&str) -> f64) -> f64 {
+    fn extra_tolerance(problem: &Problem, kernel: &Kernel, largest: &dyn Fn(&str) -> f64) -> f64 {
         let rounding = match (kernel, problem.output.dtype) {
             // A weight below f16's normal range is off by up to 2^-25 of the greatest.
             (Kernel::Mma(..) | Kernel::Hopper(_), DType::F16) => {

@@ -31,8 +31,8 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn add_scaled(sums: &mut [f64], factor: f64, values: &[f64]) {
-    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+fn add_scaled(acc: &mut [f64], factor: f64, values: &[f64]) {
+    acc.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
 }
 
 impl<'a> Host<'a> {
@@ -81,10 +81,10 @@ impl<'a> Host<'a> {
             })
         };
         let mut terms: Vec<_> = (0..length).filter_map(term).collect();
-        let peak = terms.iter().map(|term| term.weight).fold(f64::NEG_INFINITY, f64::max);
-        let total: f64 = terms.iter().map(|term| (term.weight - peak).exp()).sum();
-        terms.iter_mut().for_each(|term| term.weight = (term.weight - peak).exp() / total);
-        (terms, peak + total.ln())
+        let row_max = terms.iter().map(|term| term.weight).fold(f64::NEG_INFINITY, f64::max);
+        let denominator: f64 = terms.iter().map(|term| (term.weight - row_max).exp()).sum();
+        terms.iter_mut().for_each(|term| term.weight = (term.weight - row_max).exp() / denominator);
+        (terms, row_max + denominator.ln())
     }
 
     pub fn forward(&self) -> Vec<f64> {

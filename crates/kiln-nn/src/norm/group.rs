@@ -1,5 +1,5 @@
 //! Group normalization and its gradients, from reductions and expressions. These take any layout, and fill the
-//! device however few the groups are. Dense channels on a CPU have [kernels of their own](group_cores).
+//! device however few the groups are. Dense channels on a CPU have [kernels of their own](group_cpu).
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use kiln_launch::{
     Summary, Tensor,
 };
 
-use super::{Host, backward::summary, check_affine, group_cores};
+use super::{Host, backward::summary, check_affine, group_cpu};
 use crate::named;
 
 /// `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over each group of channels of each sample.
@@ -128,8 +128,8 @@ impl Stepwise for GroupNorm {
     }
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        if let Some(rows) = group_cores::rows(launch, self, [&self.x, &outs[0]]) {
-            return group_cores::forward(launch, self, &rows);
+        if let Some(rows) = group_cpu::rows(launch, self, [&self.x, &outs[0]]) {
+            return group_cpu::forward(launch, self, &rows);
         }
         let ([normalized, _], out) = (self.normalized(launch)?, self.grouped(&outs[0])?);
         let mut result = self.weighted(normalized)?;
@@ -191,11 +191,11 @@ impl Stepwise for GroupNormBackward {
 
     fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
         let norm = &self.norm;
-        let [products, sums] = match group_cores::rows(launch, norm, [&norm.x, &self.grad, &outs[0]]) {
+        let [products, sums] = match group_cpu::rows(launch, norm, [&norm.x, &self.grad, &outs[0]]) {
             Some(rows) => {
                 let [batch, channels] = [0, 1].map(|dim| norm.x.shape()[dim]);
                 let totals = launch.temporary(&[2, batch * channels], DType::F32)?;
-                group_cores::backward(launch, norm, &rows, &totals)?;
+                group_cpu::backward(launch, norm, &rows, &totals)?;
                 let shape = [vec![batch, channels], vec![1; norm.x.rank() - 2]].concat();
                 let part = |at: usize| norm.grouped(&totals.slice(0, at..at + 1)?.reshape(&shape)?);
                 [part(0)?, part(1)?]

@@ -2,7 +2,7 @@
 
 mod backward;
 mod group;
-mod group_cores;
+mod group_cpu;
 mod kernels;
 mod reference;
 

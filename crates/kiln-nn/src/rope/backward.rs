@@ -6,7 +6,7 @@ use kiln_launch::{
 
 use super::{Rope, case};
 
-/// The gradient `grad_x` of a [`Rope`] with no cache: `grad`, turned back. Its error and its checks of positions
+/// The gradient `grad_x` of a [`Rope`] with no cache: `grad`, rotated back. Its error and its checks of positions
 /// are those of the forward pass.
 #[derive(Clone, Debug)]
 pub struct RopeBackward {

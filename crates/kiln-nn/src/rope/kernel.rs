@@ -28,7 +28,7 @@ fn place<I: Numeric>(
     result
 }
 
-/// Elementwise over the first features of the pairs; each lane also turns its partner.
+/// Elementwise over the first features of the pairs; each lane also rotates its partner.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     x: &View<E>,
@@ -63,13 +63,13 @@ pub(super) fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
             out_row = piece.row / length * capacity + slot;
         }
         let (from, to) = (x.start(piece.row), out.start(out_row));
-        let turns = piece.row / length % heads < turned_heads;
+        let rotates = piece.row / length % heads < turned_heads;
         for col in range_stepped(piece.start, piece.end, N::value()) {
             let (a, b) = (x.load::<N>(from, col), x.load::<N>(from + x_partner, col));
             let (cos, sin) =
                 (cos.load::<N>(cos_row, col), sin.load::<N>(sin_row, col) * Vector::new(direction));
-            out.store::<f32, N>(to, col, select(turns, a * cos - b * sin, a));
-            out.store::<f32, N>(to + out_partner, col, select(turns, b * cos + a * sin, b));
+            out.store::<f32, N>(to, col, select(rotates, a * cos - b * sin, a));
+            out.store::<f32, N>(to + out_partner, col, select(rotates, b * cos + a * sin, b));
         }
     }
 }

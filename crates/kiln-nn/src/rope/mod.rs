@@ -17,7 +17,7 @@ use kiln_tile::{
 
 use crate::named;
 
-/// Which features [`Rope`] turns together.
+/// Which features [`Rope`] rotates together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pairing {
@@ -28,7 +28,7 @@ pub enum Pairing {
     Interleaved,
 }
 
-/// Turns each pair of features of `x` by the angle of its position.
+/// Rotates each pair of features of `x` by the angle of its position.
 ///
 /// `x` is [batch, heads, length, dim]. `cos` and `sin` are [position, pair], of any one float type.
 /// `positions` is i32 or i64, and broadcasts to [batch, length]. Features past the tables' pairs pass
@@ -44,17 +44,17 @@ pub struct Rope {
     turned_heads: Option<usize>,
     cache: Option<Tensor>,
     slots: Option<Tensor>,
-    /// What the sines are multiplied by: -1 turns back.
+    /// What the sines are multiplied by: -1 rotates back.
     direction: f32,
 }
 
 impl Rope {
-    /// `x`, turned by the rows `positions` of the tables.
+    /// `x`, rotated by the rows `positions` of the tables.
     pub fn new(x: &Tensor, cos: &Tensor, sin: &Tensor, positions: &Tensor) -> Self {
         Self { positions: Some(positions.clone()), ..Self::in_order(x, cos, sin) }
     }
 
-    /// `x`, with token `i` turned by row `i` of the tables. Slice them to start at a later position.
+    /// `x`, with token `i` rotated by row `i` of the tables. Slice them to start at a later position.
     pub fn in_order(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Self {
         let [x, cos, sin] = [x, cos, sin].map(Tensor::clone);
         Self {
@@ -70,12 +70,12 @@ impl Rope {
         }
     }
 
-    /// Chooses which features turn together.
+    /// Chooses which features rotate together.
     pub fn pairing(self, pairing: Pairing) -> Self {
         Self { pairing, ..self }
     }
 
-    /// Turns only the first `count` heads, and passes the others through: keys and values can then go
+    /// Rotates only the first `count` heads, and passes the others through: keys and values can then go
     /// into a cache together.
     pub fn turned_heads(self, count: usize) -> Self {
         Self { turned_heads: Some(count), ..self }
@@ -83,7 +83,7 @@ impl Rope {
 
     /// Makes the result `cache`, with each token's features put in the row of its position. `cache` is
     /// [batch, heads, capacity, dim]; run into `cache` itself, only those rows are touched. The tables
-    /// must turn every feature, and the positions of a sequence must differ.
+    /// must rotate every feature, and the positions of a sequence must differ.
     pub fn cache(self, cache: &Tensor) -> Self {
         Self { cache: Some(cache.clone()), ..self }
     }
@@ -156,8 +156,8 @@ impl Op for Rope {
         check.shape(2 * pairs <= dim, || {
             format!("the tables have {pairs} pairs, but `x` has only {dim} features")
         })?;
-        let turned = self.turned_heads.unwrap_or(heads);
-        check.shape(turned <= heads, || format!("{turned} heads are to turn, but `x` has only {heads}"))?;
+        let rotated = self.turned_heads.unwrap_or(heads);
+        check.shape(rotated <= heads, || format!("{rotated} heads are to turn, but `x` has only {heads}"))?;
         if let (Some(slots), Some(positions)) = (&self.slots, &self.positions) {
             check.dtype("slots", slots, &[positions.dtype()])?;
             check.broadcast("slots", slots, &[batch, length])?;
@@ -198,8 +198,8 @@ impl Op for Rope {
             return Ok(());
         }
         let capacity = self.cache.as_ref().map(|cache| cache.shape()[2]);
-        let room = capacity.unwrap_or(usize::MAX);
-        let bound = self.cos.shape()[0].min(if self.slots.is_some() { usize::MAX } else { room });
+        let max_slots = capacity.unwrap_or(usize::MAX);
+        let bound = self.cos.shape()[0].min(if self.slots.is_some() { usize::MAX } else { max_slots });
         let elem = launch.elem(self.positions.as_ref().unwrap_or(out))?;
         let mut places = |name, given: &Option<Tensor>, bound| -> Result<_> {
             let Some(given) = given else { return Ok((None, None)) };
@@ -210,7 +210,7 @@ impl Op for Rope {
             Ok((Some(launch.rows(&given).scalar()), Some(launch.index_fault(name, bound)?)))
         };
         let (positions, bad_position) = places("positions", &self.positions, bound)?;
-        let (slots, bad_slot) = places("slots", &self.slots, room)?;
+        let (slots, bad_slot) = places("slots", &self.slots, max_slots)?;
         let ((x, x_partner), (out, out_partner)) = (self.firsts(&self.x, pairs)?, self.firsts(out, pairs)?);
         // SAFETY: `problem` checked that both features of every pair lie inside `x` and `out`, and
         // it or the faults keep every position and slot inside the tables and the cache.
@@ -261,8 +261,8 @@ impl Op for Rope {
         for (row, features) in x.chunks_mut(dim).enumerate() {
             let token = row / (heads * length) * length + row % length;
             let (position, slot) = (positions[token] as usize, slots[token] as usize);
-            let turns = row / length % heads < self.turned_heads.unwrap_or(heads);
-            for pair in (0..pairs).filter(|_| turns) {
+            let rotates = row / length % heads < self.turned_heads.unwrap_or(heads);
+            for pair in (0..pairs).filter(|_| rotates) {
                 let (i, j) = match self.pairing {
                     Pairing::Halves => (pair, pair + pairs),
                     Pairing::Interleaved => (2 * pair, 2 * pair + 1),

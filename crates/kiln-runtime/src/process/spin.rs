@@ -2,14 +2,13 @@
 
 use std::{
     hint::spin_loop,
-    thread,
     time::{Duration, Instant},
 };
 
 /// The polls between two looks at the clock.
 const POLLS: u32 = 128;
 
-/// Polls for up to `timeout`, and offers this core to other threads now and then.
+/// Polls for up to `timeout`. It never yields, since a busy neighbour would then keep the core for a whole time slice.
 pub(crate) fn spin_for<T>(timeout: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
     let mut start = None;
     loop {
@@ -22,6 +21,5 @@ pub(crate) fn spin_for<T>(timeout: Duration, mut poll: impl FnMut() -> Option<T>
         if start.get_or_insert_with(Instant::now).elapsed() > timeout {
             return None;
         }
-        thread::yield_now();
     }
 }

@@ -145,7 +145,7 @@ fn binary<N: Size>(#[comptime] which: Intrinsic, a: Vector<u32, N>, b: Vector<u3
 /// What [`dot_bytes()`] takes from each unsigned byte of `bits` bits before it multiplies.
 pub fn byte_bias(how: ByteDot, bits: usize) -> i32 {
     // Two products of whole bytes overflow 16 bits, unless both sides are signed.
-    if how == ByteDot::Pairs && bits == 8 { 128 } else { 0 }
+    if how == ByteDot::Avx2 && bits == 8 { 128 } else { 0 }
 }
 
 /// Adds to each of `sums`, which wrap, the four products of the bytes of a word of `unsigned`, less
@@ -161,13 +161,13 @@ pub fn dot_bytes<N: Size>(
     #[comptime] how: ByteDot,
 ) -> Vector<u32, N> {
     let native = is_native();
-    if comptime!(native && how == ByteDot::Quads) {
+    if comptime!(native && how == ByteDot::Vnni) {
         let mut operands = Sequence::<Vector<u32, N>>::new();
         operands.push(sums);
         operands.push(unsigned);
         operands.push(signed);
         call::<N>(Intrinsic::DotBytes, operands)
-    } else if comptime!(native && how == ByteDot::Pairs) {
+    } else if comptime!(native && how == ByteDot::Avx2) {
         let pairs = if comptime!(bits == 8) {
             let centred = unsigned ^ Vector::new(0x8080_8080u32);
             let sizes = binary::<N>(Intrinsic::SignBytes, centred, centred);
@@ -201,7 +201,7 @@ pub fn dot_many_bytes<N: Size>(
 ) -> Vector<u32, N> {
     let (native, lanes, words) = (is_native(), N::value(), unsigned.len());
     let mut total = sums;
-    if comptime!(native && how == ByteDot::Pairs && bits < 8) {
+    if comptime!(native && how == ByteDot::Avx2 && bits < 8) {
         // So many pairs of products add up in 16 bits before they are widened.
         let together = comptime!(i16::MAX as usize / (2 * 127 * ((1 << bits) - 1)));
         let size!(Halves) = comptime!(2 * lanes);

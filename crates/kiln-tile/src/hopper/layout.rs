@@ -1,4 +1,4 @@
-//! The arithmetic of `wgmma`: its matrix descriptors, and where its sums lie in registers.
+//! The arithmetic of `wgmma`: its matrix descriptors, and where its accumulators lie in registers.
 //!
 //! The rules are those of the PTX ISA, under "Asynchronous Warpgroup Level Matrix Instructions".
 
@@ -9,7 +9,7 @@ use super::SIDE;
 /// The bytes in a box.
 pub const BOX_BYTES: u32 = (SIDE * SIDE * 2) as u32;
 
-/// The depth of one instruction.
+/// K of one instruction.
 pub const STEP: usize = 16;
 
 /// The upper half of every descriptor: 1024 bytes between groups of eight lines, and the 128-byte swizzle.
@@ -18,7 +18,7 @@ pub const UPPER: u32 = (1024 >> 4) | (1 << 30);
 /// Which way the lines of an operand's boxes run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Major {
-    /// Along the depth of the product.
+    /// Along K of the product.
     Depth,
     /// Along its rows or its columns.
     Across,

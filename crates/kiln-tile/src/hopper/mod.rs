@@ -23,7 +23,7 @@ pub const SIDE: usize = 64;
 /// The units in a consumer.
 pub const GROUP: usize = 128;
 
-/// The sums of one box that a unit holds.
+/// The accumulators of one box that a unit holds.
 pub const OWN: usize = SIDE * SIDE / GROUP;
 
 /// The map of the matrices of `tensor`, in boxes for a [`Ring`].

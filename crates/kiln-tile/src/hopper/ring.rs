@@ -194,7 +194,7 @@ impl<E: Numeric> Ring<E> {
         self.sync_consumer();
     }
 
-    /// Writes the sums `index` and `index + 1` of this unit into box number `to`, which has `form`.
+    /// Writes the accumulators `index` and `index + 1` of this unit into box number `to`, which has `form`.
     pub fn put(&mut self, to: usize, index: usize, pair: Vector<f32, Const<2>>, #[comptime] form: Form) {
         let unit = UNIT_POS as usize % GROUP;
         let (row, col) = (sum_row(unit, index), sum_col(unit, index));

@@ -1,6 +1,6 @@
-//! A consumer's multiply-add: 64 rows by a depth of 64, across as many boxes as it has sums for.
+//! A consumer's multiply-add: 64 rows by a K of 64, across as many boxes as it has accumulators for.
 //!
-//! Each unit holds 32 sums for each box across. The work is asynchronous until [`finish`].
+//! Each unit holds 32 accumulators for each box across. The work is asynchronous until [`finish`].
 
 use cubecl::{
     intrinsic,
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A loop that ends at once, but that the compiler must keep. Within one basic block ptxas 13.0 may move a
-/// conversion of the sums above the wait for them, and so read them unfinished.
+/// conversion of the accumulators above the wait for them, and so read them unfinished.
 const END_OF_BLOCK: &str = ".reg .pred zero; .reg .u32 time; AGAIN: mov.u32 time, %%clock; setp.eq.u32 zero, time, 0; @zero bra AGAIN;";
 
 /// Boxes of a ring that lie side by side across a product.
@@ -34,14 +34,14 @@ pub struct Operand {
 
 #[cube]
 impl Operand {
-    /// The left operand, from boxes of a map that is `transposed` or not.
-    pub fn left(first: usize, #[comptime] transposed: bool) -> Operand {
+    /// A, from boxes of a map that is `transposed` or not.
+    pub fn lhs(first: usize, #[comptime] transposed: bool) -> Operand {
         Operand { first, major: comptime!(if transposed { Major::Across } else { Major::Depth }) }
     }
 
     /// The right one.
-    pub fn right(first: usize, #[comptime] transposed: bool) -> Operand {
-        Operand::left(first, comptime!(!transposed))
+    pub fn rhs(first: usize, #[comptime] transposed: bool) -> Operand {
+        Operand::lhs(first, comptime!(!transposed))
     }
 
     fn descriptor(&self, base: u32, #[comptime] step: usize) -> u32 {
@@ -49,23 +49,17 @@ impl Operand {
     }
 }
 
-/// Starts `sums = left * right`, or if `keep` is set `sums += left * right`, as one batch.
+/// Starts `sums = left * rhs`, or if `keep` is set `sums += left * rhs`, as one batch.
 #[cube]
-pub fn multiply<E: Numeric>(
-    ring: &Ring<E>,
-    sums: &mut Array<f32>,
-    left: &Operand,
-    right: &Operand,
-    keep: bool,
-) {
-    let len = sums.len();
+pub fn multiply<E: Numeric>(ring: &Ring<E>, acc: &mut Array<f32>, lhs: &Operand, rhs: &Operand, keep: bool) {
+    let len = acc.len();
     if comptime!(ring.staging.wgmma == Wgmma::Hardware) {
-        holding(sums, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
+        holding(acc, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
         #[unroll]
         for step in 0..SIDE / STEP {
-            let (a, b) = (left.descriptor(ring.base, step), right.descriptor(ring.base, step));
+            let (a, b) = (lhs.descriptor(ring.base, step), rhs.descriptor(ring.base, step));
             let keep = u32::cast_from(keep || step > 0);
-            from_shared::<E>(sums, len, a, b, keep, comptime!([left.major, right.major]));
+            from_shared::<E>(acc, len, a, b, keep, comptime!([lhs.major, rhs.major]));
         }
         instruction("wgmma.commit_group.sync.aligned;");
     } else {
@@ -75,58 +69,58 @@ pub fn multiply<E: Numeric>(
             for at in 0..opaque(2 * STEP) {
                 let row = sum_row(UNIT_POS as usize % GROUP, at / STEP * 2);
                 rows[at / STEP * SIDE + step * STEP + at % STEP] =
-                    element::<E>(ring, left, row, at % STEP, step);
+                    element::<E>(ring, lhs, row, at % STEP, step);
             }
         }
-        model::<E>(ring, sums, &rows, right, keep);
+        model::<E>(ring, acc, &rows, rhs, keep);
     }
 }
 
-/// Like [`multiply()`], with a left operand that lies in registers as sums do: 16 pairs from `first` on.
+/// Like [`multiply()`], with an operand A that lies in registers as accumulators do: 16 pairs from `first` on.
 #[cube]
 pub fn multiply_registers<E: Numeric>(
     ring: &Ring<E>,
-    sums: &mut Array<f32>,
-    left: &Array<Vector<E, Const<2>>>,
+    acc: &mut Array<f32>,
+    lhs: &Array<Vector<E, Const<2>>>,
     #[comptime] first: usize,
-    right: &Operand,
+    rhs: &Operand,
 ) {
-    let len = sums.len();
+    let len = acc.len();
     if comptime!(ring.staging.wgmma == Wgmma::Hardware) {
-        holding(sums, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
+        holding(acc, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
         #[unroll]
         for step in 0..SIDE / STEP {
-            let b = right.descriptor(ring.base, step);
-            from_registers::<E>(sums, len, left, comptime!(first + 4 * step), b, comptime!(right.major));
+            let b = rhs.descriptor(ring.base, step);
+            from_registers::<E>(acc, len, lhs, comptime!(first + 4 * step), b, comptime!(rhs.major));
         }
         instruction("wgmma.commit_group.sync.aligned;");
     } else {
         let mut rows = Array::<f32>::new(2 * SIDE);
         for at in 0..opaque(2 * SIDE) {
             let (index, neighbour) = (at / 4, at % 4);
-            let own = convert::<E, f32, Const<2>>(left[first + index / 2]).extract_dynamic(index % 2);
+            let own = convert::<E, f32, Const<2>>(lhs[first + index / 2]).extract_dynamic(index % 2);
             let col = sum_col(UNIT_POS as usize ^ neighbour, index);
             rows[index / 2 % 2 * SIDE + col] = plane_shuffle_xor(own, neighbour as u32);
         }
-        model::<E>(ring, sums, &rows, right, true);
+        model::<E>(ring, acc, &rows, rhs, true);
     }
 }
 
-/// Waits until at most `pending` batches are unfinished. Sums may be touched only with none.
+/// Waits until at most `pending` batches are unfinished. Accumulators may be touched only with none.
 #[cube]
-pub fn finish(sums: &mut Array<f32>, #[comptime] pending: usize, #[comptime] wgmma: Wgmma) {
-    let len = sums.len();
+pub fn finish(acc: &mut Array<f32>, #[comptime] pending: usize, #[comptime] wgmma: Wgmma) {
+    let len = acc.len();
     if comptime!(wgmma == Wgmma::Hardware) {
         let after = comptime!(if pending == 0 { END_OF_BLOCK } else { "" });
-        holding(sums, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending}; {after}")));
+        holding(acc, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending}; {after}")));
     }
 }
 
-/// The sums `at` and `at + 1`, which are neighbours in a row.
+/// The accumulators `at` and `at + 1`, which are neighbours in a row.
 #[cube]
-pub fn pair(sums: &Array<f32>, at: usize) -> Vector<f32, Const<2>> {
-    let mut pair = Vector::<f32, Const<2>>::new(sums[at]);
-    pair.insert(1usize, sums[at + 1]);
+pub fn pair(acc: &Array<f32>, at: usize) -> Vector<f32, Const<2>> {
+    let mut pair = Vector::<f32, Const<2>>::new(acc[at]);
+    pair.insert(1usize, acc[at + 1]);
     pair
 }
 
@@ -145,7 +139,7 @@ fn ex2(x: f32) -> f32 {
     })
 }
 
-/// The sums in operand 0, as registers that are read and written.
+/// The accumulators in operand 0, as registers that are read and written.
 fn registers(len: usize) -> Vec<String> {
     (0..len).map(|index| format!(r#""+f"(((float*)$0)[{index}])"#)).collect()
 }
@@ -155,24 +149,24 @@ pub(super) fn half_name(elem: ElemType) -> &'static str {
     if elem == ElemType::Float(FloatKind::F16) { "f16" } else { "bf16" }
 }
 
-/// The instruction up to its left operand, for `len` sums of a product of `elem`.
+/// The instruction up to its operand A, for `len` accumulators of a product of `elem`.
 fn opening(len: usize, elem: ElemType) -> String {
     let input = half_name(elem);
-    let sums: Vec<_> = (0..len).map(|index| format!("%{index}")).collect();
-    format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{input}.{input} {{{}}}", 2 * len, sums.join(", "))
+    let acc: Vec<_> = (0..len).map(|index| format!("%{index}")).collect();
+    format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{input}.{input} {{{}}}", 2 * len, acc.join(", "))
 }
 
-/// Runs PTX past which the compiler may move no use of the sums.
+/// Runs PTX past which the compiler may move no use of the accumulators.
 #[cube]
 #[allow(unused_variables, reason = "only the expansion uses them")]
-fn holding(sums: &mut Array<f32>, #[comptime] len: usize, #[comptime] text: String) {
-    intrinsic!(|scope| statement(scope, asm(&text, &registers(len), &[]), vec![pointer(scope, sums)]))
+fn holding(acc: &mut Array<f32>, #[comptime] len: usize, #[comptime] text: String) {
+    intrinsic!(|scope| statement(scope, asm(&text, &registers(len), &[]), vec![pointer(scope, acc)]))
 }
 
 #[cube]
 #[allow(unused_variables, clippy::extra_unused_type_parameters, reason = "only the expansion uses them")]
 fn from_shared<E: Numeric>(
-    sums: &mut Array<f32>,
+    acc: &mut Array<f32>,
     #[comptime] len: usize,
     a: u32,
     b: u32,
@@ -192,7 +186,7 @@ fn from_shared<E: Numeric>(
         statement(
             scope,
             asm(&text, &registers(len), &words(1..4)),
-            [&[pointer(scope, sums)], &operands[..]].concat(),
+            [&[pointer(scope, acc)], &operands[..]].concat(),
         )
     })
 }
@@ -200,9 +194,9 @@ fn from_shared<E: Numeric>(
 #[cube]
 #[allow(unused_variables, reason = "only the expansion uses them")]
 fn from_registers<E: Numeric>(
-    sums: &mut Array<f32>,
+    acc: &mut Array<f32>,
     #[comptime] len: usize,
-    left: &Array<Vector<E, Const<2>>>,
+    lhs: &Array<Vector<E, Const<2>>>,
     #[comptime] first: usize,
     b: u32,
     #[comptime] major: Major,
@@ -217,24 +211,24 @@ fn from_registers<E: Numeric>(
             a.join(", "),
             u8::from(major == Major::Across)
         );
-        let operands = vec![pointer(scope, sums), b.read_value(scope), pointer(scope, left)];
+        let operands = vec![pointer(scope, acc), b.read_value(scope), pointer(scope, lhs)];
         statement(scope, asm(&text, &registers(len), &read), operands)
     })
 }
 
-/// The model's product. `rows` holds this unit's two rows of the left operand.
+/// The model's product. `rows` holds this unit's two rows of A.
 #[cube]
-fn model<E: Numeric>(ring: &Ring<E>, sums: &mut Array<f32>, rows: &Array<f32>, right: &Operand, keep: bool) {
-    for index in 0..opaque(sums.len()) {
-        let mut sum = select(keep, sums[index], 0.0f32);
+fn model<E: Numeric>(ring: &Ring<E>, acc: &mut Array<f32>, rows: &Array<f32>, rhs: &Operand, keep: bool) {
+    for index in 0..opaque(acc.len()) {
+        let mut sum = select(keep, acc[index], 0.0f32);
         #[unroll]
         for step in 0..SIDE / STEP {
             for k in 0..opaque(STEP) {
-                let value = element::<E>(ring, right, sum_col(UNIT_POS as usize, index), k, step);
+                let value = element::<E>(ring, rhs, sum_col(UNIT_POS as usize, index), k, step);
                 sum = fma(rows[index / 2 % 2 * SIDE + step * STEP + k], value, sum);
             }
         }
-        sums[index] = sum;
+        acc[index] = sum;
     }
 }
 

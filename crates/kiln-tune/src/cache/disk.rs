@@ -57,8 +57,8 @@ pub(super) fn merge(path: &Path, news: &Contents, _: Turn) -> io::Result<Content
     fs::rename(draft, path).map(|()| contents)
 }
 
-/// Waits up to `patience` for a turn at the file `path`, and then fails with [`ErrorKind::WouldBlock`].
-pub(super) fn take_turn(path: &Path, patience: Duration) -> io::Result<Turn> {
+/// Waits up to `duration` for a turn at the file `path`, and then fails with [`ErrorKind::WouldBlock`].
+pub(super) fn take_turn(path: &Path, duration: Duration) -> io::Result<Turn> {
     cache_folder::make(path.parent().unwrap_or(path))?;
     let path = &path.with_extension("lock");
     // Another user's lock file can still be locked.
@@ -67,7 +67,7 @@ pub(super) fn take_turn(path: &Path, patience: Duration) -> io::Result<Turn> {
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(Turn(file)),
-            Err(TryLockError::WouldBlock) if start.elapsed() < patience => {
+            Err(TryLockError::WouldBlock) if start.elapsed() < duration => {
                 thread::sleep(Duration::from_millis(1))
             }
             Err(TryLockError::WouldBlock) => {

@@ -45,7 +45,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// Adds `entry`, in place of any for the same problem. An unfinished race does not displace a finished
+    /// Adds `entry`, in place of any for the same problem. An unfinished autotuning run does not displace a finished
     /// one, unless it found that one's choice wrong.
     pub fn add(&mut self, entry: Entry) {
         let stands = |old: &Entry| {

@@ -6,7 +6,7 @@ use kiln::{
         prelude::{Im2colArgs, TensorMapFormat, TensorMapSwizzle, TiledArgs},
         server::{KernelResource, TensorMapBinding},
     },
-    ops::{Activation, Attention, Linear, Matmul},
+    ops::{Activation, AdamW, AdamWSettings, Attention, IndexSelect, Linear, Matmul},
 };
 use kiln_check::cuda::{Arch, Offline, Toolkit, compile, faults};
 use kiln_launch::{
@@ -147,4 +147,26 @@ fn an_unproven_variant_runs_only_by_name() {
     assert_eq!(context.prepare(&attention, None).unwrap().variant(), "mma");
     assert_eq!(context.prepare(&product, Some("hopper")).unwrap().plan().grid.cubes, 132);
     assert_eq!(context.prepare(&attention, Some("hopper")).unwrap().plan().grid.units, 384);
+}
+
+#[test]
+fn an_update_after_a_checked_index_compiles_with_its_guard() -> kiln::Result<()> {
+    let Some(toolkit) = toolkit() else { return Ok(()) };
+    let gpu = Offline::new(Arch::Sm90a);
+    let context = gpu.context();
+    let [table, weight, m, v] = [(); 4].map(|()| context.empty(&[64, 64], DType::F32).unwrap());
+    let grad = context.run(&IndexSelect::new(&table, 0, &context.empty(&[64], DType::I32)?), None, None)?;
+    let adamw = AdamW::new(AdamWSettings::default(), 1).tensor(&weight, &grad, &m, &v);
+    context.run_all(&adamw, &adamw.state(), None)?;
+    let launches = gpu.launches();
+    let codes: Vec<_> =
+        launches.iter().map(|launch| compile(&*launch.kernel, Arch::Sm90a, &toolkit).unwrap()).collect();
+    assert_eq!(faults(&codes, &[], Arch::Sm90a), [""; 0]);
+    let (update, source) = (launches.last().unwrap(), &codes.last().unwrap().source);
+    // The driver gets the buffers in order, so the guard must be the last of the kernel's, and the first to be read.
+    let (head, _) = source.split_once("return;").expect("a guarded kernel returns early");
+    let last = head.split("__restrict__ ").nth(update.arguments.resources.len()).unwrap();
+    let guard = last.split([',', ')']).next().unwrap();
+    assert!(head.contains(&format!("&{guard}[")), "{head}");
+    Ok(())
 }

@@ -153,7 +153,7 @@ fn agrees(s: &Session, op: Words) -> bool {
 
 #[test]
 fn every_way_to_multiply_bytes_is_exact_at_the_extremes() {
-    let ways = [ByteDot::Widened, ByteDot::Pairs, ByteDot::Quads];
+    let ways = [ByteDot::Widened, ByteDot::Avx2, ByteDot::Vnni];
     let known = ways.iter().position(|&how| how == ByteDot::of_host()).unwrap_or(0) + 1;
     ways[known..].iter().for_each(|how| say(&format!("\nNOT RUN: this processor has no {how:?} of bytes")));
     for s in SESSIONS.iter() {

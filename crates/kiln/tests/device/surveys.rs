@@ -131,6 +131,6 @@ fn a_workload_that_makes_no_sense_is_an_error() {
 
 #[test]
 fn a_device_that_skips_its_work_gets_no_figures() {
-    let error = Figures::measure(&dead(), Figures::PATIENCE).unwrap_err();
+    let error = Figures::measure(&dead(), Figures::DURATION).unwrap_err();
     assert!(error.to_string().contains("a sum is 0"), "{error}");
 }

@@ -64,7 +64,7 @@ pub struct Options {
     /// Make sampling repeatable
     #[arg(long)]
     pub seed: Option<u64>,
-    /// Run as so many processes on this machine, each with its share of each layer
+    /// Tensor parallelism over so many processes on this machine
     #[arg(long, value_name = "N", conflicts_with = "profile")]
     pub ranks: Option<NonZeroUsize>,
     /// Print a line of JSON for each prompt at the end, in place of the stream of text

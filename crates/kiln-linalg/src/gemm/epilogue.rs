@@ -1,0 +1,104 @@
+//! What happens to a finished sum on its way to memory.
+
+use cubecl::prelude::*;
+use kiln_launch::{Check, DType, Launch, Result, Tensor, View};
+use kiln_tile::{
+    activation::{Activation, activate},
+    expr::{Formula, Fused},
+};
+
+use super::Operands;
+
+/// The result of a GEMM, with the steps that are fused into its stores.
+#[derive(CubeType, CubeLaunch)]
+pub struct Epilogue<E: Numeric, B: Numeric> {
+    bias: ComptimeOption<View<B>>,
+    residual: ComptimeOption<View<E>>,
+    then: ComptimeOption<Fused>,
+    #[cube(comptime)]
+    activation: Activation,
+    /// Two if the GEMM is gated, else one.
+    #[cube(comptime)]
+    pub parts: usize,
+}
+
+#[cube]
+impl<E: Numeric, B: Numeric> Epilogue<E, B> {
+    /// Finishes the accumulators from `col` on of row number `row`, and writes them to `out`. `first` and
+    /// `last` are the accumulators of the first and the last part, which may be the same.
+    pub fn store<N: Size>(
+        &self,
+        out: &mut View<E>,
+        row: usize,
+        col: usize,
+        first: Vector<f32, N>,
+        last: Vector<f32, N>,
+    ) {
+        out.store::<f32, N>(out.start(row), col, self.finish::<N>(row, col, first, last));
+    }
+
+    /// What [`store`](Self::store) writes.
+    pub fn finish<N: Size>(
+        &self,
+        row: usize,
+        col: usize,
+        first: Vector<f32, N>,
+        last: Vector<f32, N>,
+    ) -> Vector<f32, N> {
+        let mut value = activate::<N>(self.biased::<N>(first, 0usize, col), self.activation);
+        if comptime!(self.parts > 1) {
+            value *= self.biased::<N>(last, 1usize, col);
+        }
+        #[comptime]
+        if let ComptimeOption::Some(residual) = &self.residual {
+            value += residual.load::<N>(residual.start(row), col);
+        }
+        #[comptime]
+        if let ComptimeOption::Some(then) = &self.then {
+            value = then.value::<f32, N>(&then.starts(row), col, value);
+        }
+        value
+    }
+
+    fn biased<N: Size>(&self, acc: Vector<f32, N>, part: usize, col: usize) -> Vector<f32, N> {
+        let mut value = acc;
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &self.bias {
+            value += bias.load::<N>(bias.start(part), col);
+        }
+        value
+    }
+}
+
+/// Checks the expression that follows a GEMM whose result has `shape` and `dtype`.
+pub(crate) fn check_then(check: Check, then: &Formula, shape: &[usize], dtype: DType) -> Result<()> {
+    check.argument(DType::FLOATS.contains(&dtype), || format!("a product of {dtype} takes no expression"))?;
+    then.check_leaves(check, true, false)?;
+    then.check(check, DType::F32)?;
+    then.inputs().try_for_each(|(name, tensor)| {
+        check.dtype(name, tensor, &[DType::FLOATS, &[DType::Bool]].concat())?;
+        check.broadcast(name, tensor, shape).map(drop)
+    })
+}
+
+impl Operands {
+    /// The launch argument of the epilogue, for a kernel that stores vectors of `lanes`.
+    pub(super) fn epilogue<E: Numeric, B: Numeric>(
+        &self,
+        launch: &Launch,
+        lanes: usize,
+    ) -> Result<EpilogueLaunch<E, B>> {
+        let (shape, view) = (self.result_shape(), |tensor: &Tensor| launch.rows_of(tensor, lanes));
+        let residual = self.residual.as_ref().map(|residual| residual.broadcast_to(&shape));
+        let (bias, residual) = (self.bias.as_ref().map(view), residual.transpose()?.as_ref().map(view));
+        let then =
+            self.then.as_ref().map(|then| then.epilogue(&shape, |tensor| launch.any_rows_of(&tensor, lanes)));
+        Ok(EpilogueLaunch::new(
+            bias.into(),
+            residual.into(),
+            then.transpose()?.into(),
+            self.activation,
+            self.parts,
+        ))
+    }
+}

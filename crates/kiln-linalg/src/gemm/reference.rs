@@ -1,0 +1,77 @@
+//! The GEMM on the host, in `f64`.
+
+use kiln_launch::Result;
+
+use super::{Norm, Operands, Problem, Rhs};
+use crate::weight::Panels;
+
+/// The rows that take their turns with one row of B, while it is in the cache.
+const ROWS: usize = 16;
+
+impl Operands {
+    pub fn reference(&self, &Problem { m, k, n, parts, .. }: &Problem) -> Result<Vec<f64>> {
+        let (lhs, rhs) = (self.normed_lhs(k)?, self.rhs.to_f64()?);
+        let shape = self.result_shape();
+        let bias = self.bias.as_ref().map_or(Ok(vec![0.0; parts * n]), |bias| bias.to_f64())?;
+        let product = |part: usize| {
+            let mut acc = bias[part * n..][..n].repeat(shape.iter().product::<usize>() / n);
+            for (block, acc) in acc.chunks_mut(ROWS * n).enumerate() {
+                for at in 0..k {
+                    for (row, acc) in (block * ROWS..).zip(acc.chunks_mut(n)) {
+                        let (a, line) = (lhs[row * k + at], &rhs[((row / m * parts + part) * k + at) * n..]);
+                        acc.iter_mut().zip(line).for_each(|(sum, b)| *sum += a * b);
+                    }
+                }
+            }
+            acc
+        };
+        let mut out: Vec<f64> = product(0).into_iter().map(|sum| self.activation.reference(sum)).collect();
+        if parts > 1 {
+            out.iter_mut().zip(product(1)).for_each(|(value, factor)| *value *= factor);
+        }
+        if let Some(residual) = &self.residual {
+            let terms = residual.broadcast_to(&shape)?.to_f64()?;
+            out.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
+        }
+        self.then.as_ref().map_or(Ok(out.clone()), |then| then.reference(&shape, &out))
+    }
+
+    fn normed_lhs(&self, k: usize) -> Result<Vec<f64>> {
+        let mut lhs = self.lhs.to_f64()?;
+        if let Some(Norm { weight, eps }) = &self.norm {
+            let weight = weight.to_f64()?;
+            for row in lhs.chunks_mut(k.max(1)) {
+                let size = (row.iter().map(|x| x * x).sum::<f64>() / k as f64 + f64::from(*eps)).sqrt();
+                row.iter_mut().zip(&weight).for_each(|(x, weight)| *x *= weight / size);
+            }
+        }
+        Ok(lhs)
+    }
+}
+
+impl Rhs {
+    /// Its matrices, each [k, n].
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
+        let Self::Panels(panels, Panels { outputs, inputs, format }) = self else {
+            return self.tensor().to_f64();
+        };
+        let [count, parts, words, lanes] = std::array::from_fn(|dim| panels.shape()[dim]);
+        let Some(format) = format else {
+            let rows = panels.permute([1, 2, 0, 3])?.to_f64()?;
+            return Ok(rows
+                .chunks((count * lanes).max(1))
+                .flat_map(|row| &row[..*outputs])
+                .copied()
+                .collect());
+        };
+        let (rows, mut values) =
+            (panels.permute([1, 0, 3, 2])?.to_vec::<i32>()?, vec![0.0; parts * inputs * outputs]);
+        for (part, output) in (0..parts).flat_map(|part| (0..*outputs).map(move |output| (part, output))) {
+            let row = bytemuck::cast_slice(&rows[(part * count * lanes + output) * words..]);
+            (0..*inputs).for_each(|at| {
+                values[(part * inputs + at) * outputs + output] = format.value(row, at).into()
+            });
+        }
+        Ok(values)
+    }
+}

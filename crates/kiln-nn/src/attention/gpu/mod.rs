@@ -1,0 +1,6 @@
+//! The GPUs' attention kernels: one for decoding, and three for many queries.
+
+pub(super) mod decode;
+pub(super) mod hopper;
+pub(super) mod mma;
+pub(super) mod tiles;

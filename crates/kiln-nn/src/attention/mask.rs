@@ -1,0 +1,339 @@
+//! What all of attention's kernels agree on: how rows are numbered, which keys each one sees and where they are,
+//! and what the options do to a score. An option that is not set compiles to nothing.
+
+use cubecl::prelude::*;
+use kiln_launch::{AnyView, DType, IndexFault, Launch, Result, Tensor, View};
+use kiln_tile::{
+    expr::{log, tanh},
+    math::{counting, minus_infinity},
+    random::{uniform, words},
+};
+
+use super::{
+    Attention, Problem,
+    paged::{Pages, Resolved},
+};
+
+/// The sizes and options of a problem.
+///
+/// The *rows* of a key head are the queries of all the heads in its group, in order of position.
+/// Neighbouring rows so share their keys and see nearly the same number of them.
+#[derive(CubeType, CubeLaunch)]
+pub struct Sizes {
+    pub key_heads: usize,
+    pub rows: usize,
+    pub scale: f32,
+    pub group: usize,
+    pub queries: usize,
+    keys: usize,
+    /// How many keys past its own position a query sees, plus `queries`, less the number of keys.
+    reach: usize,
+    lengths: ComptimeOption<Lengths>,
+    pages: ComptimeOption<Pages>,
+    window: ComptimeOption<usize>,
+    softcap: ComptimeOption<f32>,
+    mask: ComptimeOption<Mask>,
+    dropout: ComptimeOption<Dropout>,
+    lse: ComptimeOption<View<f32>>,
+    /// Whether a mask or a window may hide keys.
+    #[cube(comptime)]
+    pub hides: bool,
+    #[cube(comptime)]
+    pub masked: bool,
+}
+
+/// The number of keys of each sequence, where that is on the device.
+#[derive(CubeType, CubeLaunch)]
+pub struct Lengths {
+    values: View<i32>,
+    fault: IndexFault,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Mask {
+    values: AnyView,
+    #[cube(comptime)]
+    boolean: bool,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Dropout {
+    rate: f32,
+    boost: f32,
+    seed_low: u32,
+    seed_high: u32,
+}
+
+/// The visible key range of one query: the keys from `first` up to `seen`, but for those that its row of the mask
+/// hides.
+#[derive(CubeType)]
+pub struct VisibleKeys {
+    /// Its number among all the rows of `q` and of the result.
+    pub query: usize,
+    pub first: usize,
+    pub seen: usize,
+    mask_row: usize,
+}
+
+impl Attention {
+    pub(super) fn sizes(&self, launch: &mut Launch, problem: &Problem) -> Result<SizesLaunch> {
+        let Problem { key_heads, scale, group, queries, keys, causal, masked, options, .. } = *problem;
+        let lengths = match &self.lengths {
+            Some(lengths) => Some(LengthsLaunch::new(
+                launch.rows(lengths).scalar(),
+                launch.index_fault("lengths", keys + 1)?,
+            )),
+            None => None,
+        };
+        let mask = |mask: &Tensor| {
+            let all = mask.broadcast_to([&problem.output.shape[..3], &[keys]].concat())?;
+            Ok(MaskLaunch::new(launch.any_rows(&all)?.scalar(), mask.dtype() == DType::Bool))
+        };
+        let dropout = options.dropout.map(|(rate, seed)| {
+            DropoutLaunch::new(rate, options.boost() as f32, words(seed)[0], words(seed)[1])
+        });
+        let lse = |lse: &Tensor| Ok(launch.rows(&lse.reshape([lse.shape(), &[1]].concat())?).scalar());
+        Ok(SizesLaunch::new(
+            key_heads,
+            problem.rows(),
+            scale,
+            group,
+            queries,
+            keys,
+            if causal { 1 } else { queries },
+            lengths.into(),
+            self.pages.as_ref().map(|pages: &Resolved| pages.argument(launch, &self.k)).into(),
+            options.window.map(|window| window.min(keys)).into(),
+            options.softcap.into(),
+            self.mask.as_ref().map(mask).transpose()?.into(),
+            dropout.into(),
+            options.lse.then(|| lse(&launch.outputs()[1])).transpose()?.into(),
+            masked || options.window.is_some(),
+            masked,
+        ))
+    }
+}
+
+#[cube]
+impl Sizes {
+    /// Reports any length that is out of range. Every unit must call it.
+    pub fn verify(&mut self) {
+        #[comptime]
+        if let ComptimeOption::Some(lengths) = &mut self.lengths {
+            for at in range_stepped(ABSOLUTE_POS, lengths.values.len, CUBE_COUNT * CUBE_DIM as usize) {
+                lengths.fault.checked::<i32>(lengths.values.get::<i32>(lengths.values.start(0usize), at), at);
+            }
+        }
+    }
+
+    /// Whether sequences have lengths of their own.
+    pub fn is_ragged(&self) -> bool {
+        let mut ragged = false;
+        #[comptime]
+        if let ComptimeOption::Some(_lengths) = &self.lengths {
+            ragged = true;
+        }
+        ragged
+    }
+
+    /// The number, among all the rows of `q` and of the result, of `row` of `key_head`.
+    pub fn query(&self, key_head: usize, row: usize) -> usize {
+        (key_head * self.group + row % self.group) * self.queries + row / self.group
+    }
+
+    fn length(&self, key_head: usize) -> usize {
+        let mut keys = self.keys;
+        #[comptime]
+        if let ComptimeOption::Some(lengths) = &self.lengths {
+            let sequence = key_head / (self.key_heads / lengths.values.len);
+            let length = lengths.values.get::<i32>(lengths.values.start(0usize), sequence);
+            keys = min(max(length, 0i32) as usize, keys);
+        }
+        keys
+    }
+
+    /// The end of the keys that `row` of `key_head` sees.
+    pub fn seen(&self, key_head: usize, row: usize) -> usize {
+        self.seen_by(key_head, row / self.group)
+    }
+
+    /// The end of the keys that the queries at `position` see.
+    pub fn seen_by(&self, key_head: usize, position: usize) -> usize {
+        let keys = self.length(key_head);
+        min(max(position + keys + self.reach, self.queries) - self.queries, keys)
+    }
+
+    /// Their start, rounded down to a multiple of `block`.
+    pub fn first_by(&self, key_head: usize, position: usize, block: usize) -> usize {
+        let mut first = 0usize;
+        #[comptime]
+        if let ComptimeOption::Some(window) = &self.window {
+            let behind = self.queries + *window;
+            first = (max(position + self.length(key_head) + 1, behind) - behind) / block * block;
+        }
+        first
+    }
+
+    /// What query number `query`, which is at `position` and of `key_head`, sees.
+    pub fn visible(&self, key_head: usize, position: usize, query: usize) -> VisibleKeys {
+        let mut mask_row = 0usize;
+        #[comptime]
+        if let ComptimeOption::Some(mask) = &self.mask {
+            mask_row = mask.values.start(query);
+        }
+        VisibleKeys {
+            query,
+            first: self.first_by(key_head, position, 1usize),
+            seen: self.seen_by(key_head, position),
+            mask_row,
+        }
+    }
+
+    /// What `row` of `key_head` sees.
+    pub fn row_visible(&self, key_head: usize, row: usize) -> VisibleKeys {
+        self.visible(key_head, row / self.group, self.query(key_head, row))
+    }
+
+    /// What [`key_row`](Self::key_row) needs to know of the keys or values of `key_head`.
+    pub fn top<E: Numeric>(&self, view: &View<E>, key_head: usize) -> usize {
+        #[comptime]
+        match &self.pages {
+            ComptimeOption::Some(pages) => pages.top(key_head),
+            ComptimeOption::None => view.start(key_head),
+        }
+    }
+
+    /// Where key or value number `key` starts.
+    pub fn key_row<E: Numeric>(&self, view: &View<E>, top: usize, key_head: usize, key: usize) -> usize {
+        #[comptime]
+        match &self.pages {
+            ComptimeOption::Some(pages) => pages.row::<E>(view, top, key_head, key),
+            ComptimeOption::None => top + key * view.pitch,
+        }
+    }
+
+    /// Whether key number `key` may lie anywhere, and not just after the one before it.
+    pub fn starts_page(&self, key: usize) -> bool {
+        let mut starts = false;
+        #[comptime]
+        if let ComptimeOption::Some(pages) = &self.pages {
+            starts = key.is_multiple_of(comptime!(pages.slots));
+        }
+        starts
+    }
+
+    /// Scaled scores, under any cap.
+    pub fn capped<N: Size>(&self, scores: Vector<f32, N>) -> Vector<f32, N> {
+        #[comptime]
+        match &self.softcap {
+            ComptimeOption::Some(cap) => tanh::<N>(scores * Vector::new(1.0f32 / *cap)) * Vector::new(*cap),
+            ComptimeOption::None => scores,
+        }
+    }
+
+    /// The slope of [`capped`](Self::capped) at `scores`.
+    pub fn cap_slope<N: Size>(&self, scores: Vector<f32, N>) -> Vector<f32, N> {
+        let mut slope = Vector::<f32, N>::new(1.0f32);
+        #[comptime]
+        if let ComptimeOption::Some(cap) = &self.softcap {
+            let bent = tanh::<N>(scores * Vector::new(1.0f32 / *cap));
+            slope -= bent * bent;
+        }
+        slope
+    }
+
+    /// What the mask and the window add to the scores of the keys from `key` on: minus infinity hides one.
+    pub fn bias<N: Size>(&self, visible: &VisibleKeys, key: usize) -> Vector<f32, N> {
+        let (zeros, hidden) = (Vector::<f32, N>::new(0.0f32), Vector::<f32, N>::new(minus_infinity()));
+        let mut bias = zeros;
+        #[comptime]
+        if let ComptimeOption::Some(mask) = &self.mask {
+            let values = mask.values.load::<f32, N>(visible.mask_row, key);
+            bias = if comptime!(mask.boolean) {
+                select_many(values.equal(&zeros), hidden, zeros)
+            } else {
+                values
+            };
+        }
+        select_many(counting::<N>(key).less_than(&Vector::new(visible.first as u32)), hidden, bias)
+    }
+
+    /// The scaled scores of the keys from `key` on, once the options have had their say.
+    pub fn adjusted<N: Size>(
+        &self,
+        scores: Vector<f32, N>,
+        visible: &VisibleKeys,
+        key: usize,
+    ) -> Vector<f32, N> {
+        let capped = self.capped::<N>(scores);
+        if comptime!(self.hides) { biased::<N>(capped, self.bias::<N>(visible, key)) } else { capped }
+    }
+
+    /// One of those.
+    pub fn adjust(&self, score: f32, visible: &VisibleKeys, key: usize) -> f32 {
+        self.adjusted::<Const<1>>(Vector::new(score), visible, key).extract(0usize)
+    }
+
+    /// `weights`, with zeros where dropout takes that of a key for a query.
+    pub fn kept<N: Size>(
+        &self,
+        weights: Vector<f32, N>,
+        queries: Vector<u32, N>,
+        keys: Vector<u32, N>,
+    ) -> Vector<f32, N> {
+        let mut kept = weights;
+        #[comptime]
+        if let ComptimeOption::Some(dropout) = &self.dropout {
+            let draws = uniform::<N>(dropout.seed_low, dropout.seed_high, keys, queries);
+            kept *= select_many(
+                draws.less_than(&Vector::new(dropout.rate)),
+                Vector::new(0.0f32),
+                Vector::new(1.0f32),
+            );
+        }
+        kept
+    }
+
+    /// One of those.
+    pub fn keep(&self, weight: f32, visible: &VisibleKeys, key: usize) -> f32 {
+        self.kept::<Const<1>>(Vector::new(weight), Vector::new(visible.query as u32), Vector::new(key as u32))
+            .extract(0usize)
+    }
+
+    /// What the weights that dropout keeps are multiplied by.
+    pub fn boost(&self) -> f32 {
+        let mut boost = 1.0f32;
+        #[comptime]
+        if let ComptimeOption::Some(dropout) = &self.dropout {
+            boost = dropout.boost;
+        }
+        boost
+    }
+
+    /// One over the `denominator` of a query's weights, or zero if it sees no key.
+    pub fn inverse(&self, visible: &VisibleKeys, denominator: f32) -> f32 {
+        let blind =
+            if comptime!(self.hides) { u32::reinterpret(denominator) == 0 } else { visible.seen == 0 };
+        select(blind, 0.0f32, 1.0f32 / denominator)
+    }
+
+    /// What a query's accumulators are multiplied by.
+    pub fn normalizer(&self, visible: &VisibleKeys, denominator: f32) -> f32 {
+        self.inverse(visible, denominator) * self.boost()
+    }
+
+    /// Stores a query's log-sum-exp, if that is wanted.
+    pub fn record(&mut self, visible: &VisibleKeys, row_max: f32, denominator: f32) {
+        #[comptime]
+        if let ComptimeOption::Some(lse) = &mut self.lse {
+            let to = lse.start(visible.query);
+            lse.set::<f32>(to, 0usize, row_max + log::<Const<1>>(Vector::new(denominator)).extract(0usize));
+        }
+    }
+}
+
+/// `scores + bias`, but minus infinity where `bias` is, even for NaN.
+#[cube]
+pub fn biased<N: Size>(scores: Vector<f32, N>, bias: Vector<f32, N>) -> Vector<f32, N> {
+    select_many(Vector::<u32, N>::reinterpret(bias).equal(&Vector::new(0xff80_0000u32)), bias, scores + bias)
+}
