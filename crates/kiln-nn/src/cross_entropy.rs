@@ -14,7 +14,7 @@ use kiln_tile::{
     team,
 };
 
-use crate::softmax::{one_dominant, peak_of};
+use crate::softmax::{one_dominant, row_max_of};
 
 /// `-log_softmax(logits)[target]`: one loss for each row of `logits`, whose last dimension has the classes.
 ///
@@ -103,13 +103,13 @@ impl CrossEntropy {
         let (logits, smoothing) = (self.logits.to_f64()?, f64::from(self.smoothing));
         let classes = logits.len() / self.target.numel();
         let row = |(row, target): (&[f64], f64)| {
-            let peak = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let shift = row.iter().map(|x| (x - peak).exp()).sum::<f64>().ln();
+            let row_max = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let shift = row.iter().map(|x| (x - row_max).exp()).sum::<f64>().ln();
             let weight =
                 |class| f64::from(class as f64 == target) * (1.0 - smoothing) + smoothing / classes as f64;
             (0..classes)
                 .filter(|_| target != f64::from(self.ignore_index))
-                .map(|class| (row[class] - peak - shift, weight(class)))
+                .map(|class| (row[class] - row_max - shift, weight(class)))
                 .collect()
         };
         Ok(logits.chunks(classes).zip(self.target.to_f64()?).map(row).collect())
@@ -214,22 +214,22 @@ fn cross_entropy_kernel<E: Numeric, I: Numeric, N: Size>(
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (row, smoothing) =
             (Row::<N>::new::<E>(logits, number, minus_infinity(), passes), targets.smoothing);
-        let peak = peak_of::<E, N>(&row, logits, held);
+        let row_max = row_max_of::<E, N>(&row, logits, held);
         let mut loss =
-            log_1p::<Const<1>>(Vector::new(row.weight_beside_peak::<E>(logits, peak))).extract(0usize);
+            log_1p::<Const<1>>(Vector::new(row.weight_beside_peak::<E>(logits, row_max))).extract(0usize);
         if smoothing > 0.0f32 {
             let share = Vector::new(smoothing / f32::cast_from(logits.len));
             let mut gaps = row.sum();
             #[unroll(held)]
             for index in 0..row.count() {
-                gaps.add(row.inside(index, (peak - row.get::<E>(logits, index)) * share));
+                gaps.add(row.inside(index, (row_max - row.get::<E>(logits, index)) * share));
             }
             loss += row.total(&gaps);
         }
         if team::member(comptime!(passes.team)) == 0 {
             let (counts, class) = targets.of(number);
             if smoothing < 1.0f32 {
-                loss += (peak.extract(0usize) - single.get::<f32>(single.start(number), class))
+                loss += (row_max.extract(0usize) - single.get::<f32>(single.start(number), class))
                     * (1.0f32 - smoothing);
             }
             out.set::<f32>(out.start(number), 0usize, select(counts, loss, 0.0f32));
@@ -251,8 +251,8 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
     let rows = team::rows(count, comptime!(passes.team));
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (row, to) = (Row::<N>::new::<E>(logits, number, minus_infinity(), passes), out.start(number));
-        let peak = peak_of::<E, N>(&row, logits, held);
-        let others = row.weight_beside_peak::<E>(logits, peak);
+        let row_max = row_max_of::<E, N>(&row, logits, held);
+        let others = row.weight_beside_peak::<E>(logits, row_max);
         let scale = Vector::new(1.0f32 / (1.0f32 + others));
         let (counts, class) = targets.of(in_bounds(number, count));
         let (given, even) = (
@@ -266,7 +266,7 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
                 let wanted =
                     select_many(is_target, Vector::new(1.0f32 - targets.smoothing + even), Vector::new(even));
                 // In this order a probability near 1 keeps its distance from 1.
-                let excess = row.weights::<E>(logits, index, peak) - wanted - wanted * Vector::new(others);
+                let excess = row.weights::<E>(logits, index, row_max) - wanted - wanted * Vector::new(others);
                 let results = excess * scale * given;
                 out.store::<f32, N>(to, row.col(index), select(counts, results, Vector::new(0.0f32)));
             }

@@ -64,7 +64,7 @@ impl Sddmm {
 /// A checked [`Sddmm`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
-    depth: usize,
+    k_len: usize,
     /// The size of the two factors.
     bytes: usize,
     output: Output,
@@ -106,8 +106,8 @@ impl Op for Sddmm {
         let (check, Self { a, b, .. }, [rows, cols]) = (Check(Self::NAME), self, self.pattern.shape());
         check.dtype("a", a, NUMBERS)?;
         check.dtype("b", b, &[a.dtype()])?;
-        let depth = a.shape().last().copied().unwrap_or(0);
-        check.shape(a.shape().ends_with(&[rows, depth]) && b.shape().ends_with(&[depth, cols]), || {
+        let k_len = a.shape().last().copied().unwrap_or(0);
+        check.shape(a.shape().ends_with(&[rows, k_len]) && b.shape().ends_with(&[k_len, cols]), || {
             format!(
                 "`a` has shape {:?} and `b` {:?}, but the pattern needs [{rows}, k] and [k, {cols}]",
                 a.shape(),
@@ -115,31 +115,31 @@ impl Op for Sddmm {
             )
         })?;
         let shape = [dense::batch(check, [("a", a, 2), ("b", b, 2)])?, vec![self.pattern.entries()]].concat();
-        Ok(Problem { depth, bytes: a.bytes() + b.bytes(), output: Output::new(shape, self.dtype)? })
+        Ok(Problem { k_len, bytes: a.bytes() + b.bytes(), output: Output::new(shape, self.dtype)? })
     }
 
     fn output(problem: &Problem) -> Output {
         problem.output.clone()
     }
 
-    fn plans(Problem { depth, output, .. }: &Problem, device: &Device) -> Vec<Plan<Worker>> {
-        let (count, lanes) = (output.numel(), 1 << (*depth).clamp(1, device.lanes()).ilog2());
+    fn plans(Problem { k_len, output, .. }: &Problem, device: &Device) -> Vec<Plan<Worker>> {
+        let (count, lanes) = (output.numel(), 1 << (*k_len).clamp(1, device.lanes()).ilog2());
         let plan = |variant, grid| Plan { variant, grid, lanes, scratch: 0 };
         let units = plan(Worker::Unit, cube_grid(count.div_ceil(CUBE_UNITS)));
         match device.kind {
             DeviceKind::Cpu(cpu) => {
-                vec![plan(Worker::Core, core_grid(cpu.cores, count.saturating_mul(*depth)))]
+                vec![plan(Worker::Core, core_grid(cpu.cores, count.saturating_mul(*k_len)))]
             }
             DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane <= CUBE_UNITS => {
                 let planes = plan(Worker::Plane, cube_grid(count.div_ceil(CUBE_UNITS / plane)));
-                if 2 * depth >= plane * lanes { vec![planes, units] } else { vec![units, planes] }
+                if 2 * k_len >= plane * lanes { vec![planes, units] } else { vec![units, planes] }
             }
             DeviceKind::Gpu(_) => vec![units],
         }
     }
 
     fn launch(&self, launch: &mut Launch, problem: &Problem, worker: &Worker, out: &Tensor) -> Result<()> {
-        if problem.depth == 0 {
+        if problem.k_len == 0 {
             return dense::clear(launch, out);
         }
         let batch = &out.shape()[..out.rank() - 1];
@@ -161,29 +161,29 @@ impl Op for Sddmm {
                 launch.rows_of(out, 1),
                 out.numel(),
                 *worker,
-                problem.depth > RUN * launch.lanes(),
+                problem.k_len > RUN * launch.lanes(),
                 elems
             );
         }
         Ok(())
     }
 
-    fn cost(Problem { depth, bytes, output }: &Problem) -> Cost {
+    fn cost(Problem { k_len, bytes, output }: &Problem) -> Cost {
         Cost {
-            flops: output.numel().saturating_mul(2 * depth),
+            flops: output.numel().saturating_mul(2 * k_len),
             bytes: bytes + output.bytes() + output.numel() * size_of::<i32>(),
         }
     }
 
-    fn reference(&self, &Problem { depth, ref output, .. }: &Problem) -> Result<Vec<f64>> {
+    fn reference(&self, &Problem { k_len, ref output, .. }: &Problem) -> Result<Vec<f64>> {
         let (batch, [rows, cols]) = (&output.shape[..output.shape.len() - 1], self.pattern.shape());
         let (a, b) =
             (batched(&self.a, 2, batch)?.to_f64()?, batched(&self.b.transpose(-1, -2)?, 2, batch)?.to_f64()?);
         let places = self.pattern.download()?;
         let dot = |at: usize| {
             let (matrix, [row, col]) = (at / places.len(), places[at % places.len()]);
-            (0..depth)
-                .map(|k| a[(matrix * rows + row) * depth + k] * b[(matrix * cols + col) * depth + k])
+            (0..k_len)
+                .map(|k| a[(matrix * rows + row) * k_len + k] * b[(matrix * cols + col) * k_len + k])
                 .sum()
         };
         Ok((0..output.numel()).map(dot).collect())
@@ -234,9 +234,9 @@ fn sample_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     let cols = team::columns::<N>(a.len, team);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (matrix, entry) = (task / out.len, settled(task % out.len));
-        let (left, right) = (a.start(matrix) + listed(row_idx, entry) * a.pitch, b.start(matrix));
+        let (lhs, rhs) = (a.start(matrix) + listed(row_idx, entry) * a.pitch, b.start(matrix));
         let (own, later) = (listed(col_idx, entry), listed(col_idx, min(entry + AHEAD, out.len - 1)));
-        let starts = Starts { a: left, b: right + own * b.pitch, later: right + later * b.pitch };
+        let starts = Starts { a: lhs, b: rhs + own * b.pitch, later: rhs + later * b.pitch };
         let sum = if comptime!(is_deep) {
             let mut runs = Sum::<T, N>::new(true);
             for start in range_stepped(cols.start, cols.end, RUN * cols.step) {
@@ -272,9 +272,9 @@ impl Listed for Sddmm {
     }
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
-        let (rows, cols, depth) = (draw.size(1..=40), draw.size(1..=40), draw.width());
-        let a = [vec![2; draw.size(0..=1)], vec![rows, depth]].concat();
-        case(dtype, &Rows::arbitrary(rows, cols, draw), &a, &[depth, cols])
+        let (rows, cols, k_len) = (draw.size(1..=40), draw.size(1..=40), draw.width());
+        let a = [vec![2; draw.size(0..=1)], vec![rows, k_len]].concat();
+        case(dtype, &Rows::arbitrary(rows, cols, draw), &a, &[k_len, cols])
     }
 }
 

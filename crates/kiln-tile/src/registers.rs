@@ -62,17 +62,17 @@ pub fn multiply_add<N: Size>(
 #[doc(hidden)]
 pub const TRANSPOSE_WORKSPACE: usize = 2;
 
-/// Writes the transpose of the `N` vectors at `room` to those from `to` on. It spoils the room.
+/// Writes the transpose of the `N` vectors at `workspace` to those from `to` on. It overwrites the workspace.
 ///
 /// Each pass interleaves the first half of the vectors with the second, which turns the bits of an element's
 /// position by one place.
 #[cube]
-pub fn transpose<N: Size>(scratch: &mut Scratch, room: usize, to: usize) {
+pub fn transpose<N: Size>(scratch: &mut Scratch, workspace: usize, to: usize) {
     let lanes = N::value();
     let passes = comptime!(lanes.ilog2() as usize);
     for pass in 0..passes {
-        let from = room + pass % 2 * lanes;
-        let into = select(pass + 1 == passes, to, room + (pass + 1) % 2 * lanes);
+        let from = workspace + pass % 2 * lanes;
+        let into = select(pass + 1 == passes, to, workspace + (pass + 1) % 2 * lanes);
         for pair in 0..comptime!(lanes / 2) {
             let (a, b) = (scratch.read::<N>(from + pair), scratch.read::<N>(from + pair + lanes / 2));
             #[unroll]

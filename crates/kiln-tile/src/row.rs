@@ -121,9 +121,9 @@ impl<N: Size> Row<N> {
         }
     }
 
-    /// `exp(value - peak)` of vector number `index`, where `peak` is the row's greatest value.
-    pub fn weights<E: Numeric>(&self, x: &View<E>, index: usize, peak: Vector<f32, N>) -> Vector<f32, N> {
-        decay::<N>(self.get::<E>(x, index) - peak, comptime!(self.passes.team))
+    /// `exp(value - row_max)` of vector number `index`, where `row_max` is the row's greatest value.
+    pub fn weights<E: Numeric>(&self, x: &View<E>, index: usize, row_max: Vector<f32, N>) -> Vector<f32, N> {
+        decay::<N>(self.get::<E>(x, index) - row_max, comptime!(self.passes.team))
     }
 
     /// `value`, with zeros in the lanes of vector number `index` that lie past the end of the row.
@@ -141,19 +141,20 @@ impl<N: Size> Row<N> {
         self.reduce(sum.value(), Fold::Sum)
     }
 
-    /// `sum(exp(value - peak)) - 1`. The weight of the peak is left out, since next to it the others would round away.
-    pub fn weight_beside_peak<E: Numeric>(&self, x: &View<E>, peak: Vector<f32, N>) -> f32 {
+    /// `sum(exp(value - row_max)) - 1`. The weight of the maximum is left out, since next to it the others would
+    /// round away.
+    pub fn weight_beside_peak<E: Numeric>(&self, x: &View<E>, row_max: Vector<f32, N>) -> f32 {
         let held = comptime!(self.passes.held.is_some());
-        let mut peaks = Vector::<f32, N>::new(0.0f32);
+        let mut max_weights = Vector::<f32, N>::new(0.0f32);
         let mut others = self.sum();
         #[unroll(held)]
         for index in 0..self.count() {
-            let weights = self.weights::<E>(x, index, peak);
-            peaks += weights.floor();
+            let weights = self.weights::<E>(x, index, row_max);
+            max_weights += weights.floor();
             others.add(weights - weights.floor());
         }
         // `max` is a barrier, without which a shader compiler may subtract last.
-        max(self.reduce(peaks, Fold::Sum) - 1.0f32, 0.0f32) + self.total(&others)
+        max(self.reduce(max_weights, Fold::Sum) - 1.0f32, 0.0f32) + self.total(&others)
     }
 
     /// Combines every lane of every member's `value` as [`team::reduce()`] does, with fewer barriers.

@@ -25,31 +25,31 @@ pub fn own_col(index: usize) -> usize {
     UNIT_POS as usize % GRID_COLS + index * GRID_COLS
 }
 
-/// Adds this unit's part of column `k` of `left` times row `k` of `right`, times `factor`, to
-/// `sums[first..]`, which holds it row by row.
+/// Adds this unit's part of column `k` of `lhs` times row `k` of `rhs`, times `factor`, to
+/// `acc[first..]`, which holds it row by row.
 #[cube]
 pub fn multiply_add<A: Numeric, B: Numeric>(
-    sums: &mut Array<f32>,
+    acc: &mut Array<f32>,
     #[comptime] first: usize,
-    left: &Tile<A>,
-    right: &Tile<B>,
+    lhs: &Tile<A>,
+    rhs: &Tile<B>,
     k: usize,
     factor: f32,
 ) {
-    let rows = comptime!(left.form.matrix().0 / GRID_ROWS);
-    let cols = comptime!(right.form.matrix().1 / GRID_COLS);
+    let rows = comptime!(lhs.form.matrix().0 / GRID_ROWS);
+    let cols = comptime!(rhs.form.matrix().1 / GRID_COLS);
     let mut line = Array::<f32>::new(cols);
     #[unroll]
     for col in 0..cols {
-        line[col] = right.get::<f32>(k, own_col(col)) * factor;
+        line[col] = rhs.get::<f32>(k, own_col(col)) * factor;
     }
     #[unroll]
     for row in 0..rows {
-        let value = left.get::<f32>(own_row(row), k);
+        let value = lhs.get::<f32>(own_row(row), k);
         #[unroll]
         for col in 0..cols {
             let at = comptime!(first + row * cols + col);
-            sums[at] = fma(value, line[col], sums[at]);
+            acc[at] = fma(value, line[col], acc[at]);
         }
     }
 }
@@ -57,10 +57,10 @@ pub fn multiply_add<A: Numeric, B: Numeric>(
 /// An array of `len` zeros.
 #[cube]
 pub fn zeros(#[comptime] len: usize) -> Array<f32> {
-    let mut sums = Array::<f32>::new(len);
+    let mut acc = Array::<f32>::new(len);
     #[unroll]
     for at in 0..len {
-        sums[at] = 0.0f32;
+        acc[at] = 0.0f32;
     }
-    sums
+    acc
 }

@@ -51,7 +51,7 @@ fn run(options: &Options) -> Result<()> {
             problem::poisson(options.side)
         }
     };
-    let a = { triplets }.upload(session.context(), dtype)?.to_csr()?;
+    let a = { triplets }.upload(&session, dtype)?.to_csr()?;
     let ([rows, _], entries) = (a.shape(), a.pattern().entries());
     let b = session.run(&Map::new(1).shape([rows]).dtype(dtype))?;
 

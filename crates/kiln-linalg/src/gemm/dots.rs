@@ -18,7 +18,7 @@ use super::{
     row_group::Group,
 };
 
-/// How far ahead a processor asks for the columns, in bytes.
+/// How far ahead a processor prefetches the columns, in bytes.
 const LEAD: usize = 4096;
 
 pub(super) fn plans(problem: &Problem, device: &Device) -> impl Iterator<Item = Plan<Kernel>> {

@@ -30,7 +30,7 @@ pub struct ShardedMatmul<'a> {
     group: &'a DeviceGroup,
     split: Split,
     shares: Shares,
-    depth: usize,
+    k_len: usize,
     dtype: DType,
     /// What each device holds of `b`.
     parts: Vec<Option<Tensor>>,
@@ -40,16 +40,16 @@ impl<'a> ShardedMatmul<'a> {
     /// Shares out `b` by measured speed, for matrices A of about this many `rows` on the device of `b`. A device
     /// whose copies would cost more than it saves gets no share.
     pub fn new(group: &'a DeviceGroup, b: &Tensor, rows: usize, split: Split) -> Result<Self> {
-        let [depth, columns] = CHECK.dims("b", b, ["k", "n"])?;
-        let [left, out] = [depth, columns].map(|width| rows.saturating_mul(width * b.dtype().size()));
+        let [k_len, columns] = CHECK.dims("b", b, ["k", "n"])?;
+        let [lhs, out] = [k_len, columns].map(|width| rows.saturating_mul(width * b.dtype().size()));
         let (whole_bytes, split_bytes) = match split {
-            Split::Rows => (0, left.saturating_add(out)),
-            Split::Columns => (left, out),
-            Split::Inner => (out, left),
+            Split::Rows => (0, lhs.saturating_add(out)),
+            Split::Columns => (lhs, out),
+            Split::Inner => (out, lhs),
         };
         let cost = Cost {
             flops: rows.saturating_mul(2 * b.numel()),
-            bytes: left.saturating_add(out).saturating_add(b.bytes()),
+            bytes: lhs.saturating_add(out).saturating_add(b.bytes()),
         };
         let job = Job {
             home: group.home(CHECK.0, "b", b)?,
@@ -63,9 +63,9 @@ impl<'a> ShardedMatmul<'a> {
 
     /// Shares out `b` as told.
     pub fn with_shares(group: &'a DeviceGroup, b: &Tensor, split: Split, shares: Shares) -> Result<Self> {
-        let ([depth, columns], mut parts) =
+        let ([k_len, columns], mut parts) =
             (CHECK.dims("b", b, ["k", "n"])?, vec![None; group.members.len()]);
-        let ranges = shares.ranges(group, if split == Split::Inner { depth } else { columns })?;
+        let ranges = shares.ranges(group, if split == Split::Inner { k_len } else { columns })?;
         if split == Split::Rows {
             for (device, _) in shares.fractions().iter().enumerate().filter(|(_, share)| **share > 0.0) {
                 parts[device] = Some(group.copy(b, device)?);
@@ -78,7 +78,7 @@ impl<'a> ShardedMatmul<'a> {
                 parts[device] = Some(dense(&group.copy(&part, device)?, dtype)?);
             }
         }
-        Ok(Self { group, split, shares, depth, dtype: b.dtype(), parts })
+        Ok(Self { group, split, shares, k_len, dtype: b.dtype(), parts })
     }
 
     /// The share of each device.
@@ -89,7 +89,7 @@ impl<'a> ShardedMatmul<'a> {
     /// `a @ b`, on the device of `a`.
     pub fn run(&self, a: &Tensor) -> Result<Tensor> {
         let ([rows, _], home) = (CHECK.dims("a", a, ["m", "k"])?, self.group.home(CHECK.0, "a", a)?);
-        CHECK.has_shape("a", a, &[rows, self.depth])?;
+        CHECK.has_shape("a", a, &[rows, self.k_len])?;
         CHECK.dtype("a", a, &[self.dtype])?;
         let cut = |dim: usize| -> Result<Vec<_>> {
             let ranges = self.shares.ranges(self.group, a.shape()[dim])?.into_iter();

@@ -16,7 +16,7 @@ use kiln_tile::{
 #[derive(CubeType)]
 struct Row {
     start: usize,
-    peak: f32,
+    row_max: f32,
     coldness: f32,
     #[cube(comptime)]
     team: Team,
@@ -40,7 +40,7 @@ impl Row {
             let mut weights = Vector::<f32, N>::new(1.0f32);
             if weighed {
                 weights =
-                    decay::<N>((values - Vector::new(self.peak)) * Vector::new(self.coldness), self.team);
+                    decay::<N>((values - Vector::new(self.row_max)) * Vector::new(self.coldness), self.team);
             }
             let inside =
                 (counting::<N>(col) - Vector::new(low as u32)).less_than(&Vector::new((high - low) as u32));
@@ -88,16 +88,16 @@ impl Row {
 #[cube]
 fn greatest<E: Numeric, N: Size>(logits: &View<E>, start: usize, #[comptime] team: Team) -> (i32, usize) {
     let cols = team::columns::<N>(logits.len, team);
-    let mut peaks = Vector::<i32, N>::min_value();
+    let mut lane_max = Vector::<i32, N>::min_value();
     let mut tokens = Vector::<u32, N>::new(0u32);
     for col in range_stepped(cols.start, cols.end, cols.step) {
         let ranks = rank::<f32, i32, N>(logits.load_or::<f32, N>(start, col, minus_infinity()));
-        tokens = select_many(ranks.greater_than(&peaks), counting::<N>(col), tokens);
-        peaks = max(peaks, ranks);
+        tokens = select_many(ranks.greater_than(&lane_max), counting::<N>(col), tokens);
+        lane_max = max(lane_max, ranks);
     }
-    let peak = team::reduce::<i32, N>(peaks, Fold::Max, team);
-    let holders = select_many(peaks.equal(&Vector::new(peak)), tokens, Vector::max_value());
-    (peak, team::reduce::<u32, N>(holders, Fold::Min, team) as usize)
+    let row_max = team::reduce::<i32, N>(lane_max, Fold::Max, team);
+    let holders = select_many(lane_max.equal(&Vector::new(row_max)), tokens, Vector::max_value());
+    (row_max, team::reduce::<u32, N>(holders, Fold::Min, team) as usize)
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
@@ -119,7 +119,7 @@ pub(super) fn sample_kernel<E: Numeric, N: Size>(
         #[comptime]
         if let ComptimeOption::Some(uniform) = uniform {
             let size = f32::reinterpret(top.abs());
-            let row = Row { start, peak: select(top < 0, -size, size), coldness, team };
+            let row = Row { start, row_max: select(top < 0, -size, size), coldness, team };
             let mut least = i32::MIN.runtime();
             if top_k < logits.len {
                 least = row.threshold::<E, N>(logits, f32::cast_from(top_k), false);

@@ -148,13 +148,13 @@ impl Op for Sample {
             if row.iter().any(|logit| logit.is_nan()) || !kept[0].is_finite() {
                 return -1.0;
             }
-            let peak = kept[0];
+            let row_max = kept[0];
             if settings.temperature == 0.0 {
-                return row.iter().take_while(|&&logit| logit < peak).count() as f64;
+                return row.iter().take_while(|&&logit| logit < row_max).count() as f64;
             }
             // A token whose weight `f32` cannot hold is never drawn.
             let weight = |logit: f64| {
-                let weight = ((logit - peak) / f64::from(settings.temperature)).exp();
+                let weight = ((logit - row_max) / f64::from(settings.temperature)).exp();
                 if weight < f64::from(f32::MIN_POSITIVE) { 0.0 } else { weight }
             };
             // The sums of the weights so far, where a logit below `least` has none.

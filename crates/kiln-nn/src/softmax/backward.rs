@@ -12,7 +12,7 @@ use kiln_tile::{
     team,
 };
 
-use super::{Softmax, case, logged, peak_of};
+use super::{Softmax, case, logged, row_max_of};
 
 /// The gradient `grad_x` of a [`Softmax`]. It is computed from `x` in `f32`, and rounded once. A row whose
 /// softmax is NaN gives NaN.
@@ -110,7 +110,7 @@ impl Listed for SoftmaxBackward {
     }
 }
 
-/// A team takes a row, and passes over it for the peak, for the two sums, and for the result. As in the forward
+/// A team takes a row, and passes over it for the maximum, for the two sums, and for the result. As in the forward
 /// pass, the exponentials replace a row that is held, and a core parks them in an `f32` result.
 ///
 /// A softmax's gradient is centred on the weighted mean of `grad`. In `f32` one more pass corrects that mean's rounding,
@@ -132,29 +132,29 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let mut row = Row::<N>::new::<E>(x, number, minus_infinity(), passes);
         let grads = Row::<N>::new::<E>(grad, number, 0.0f32, passes);
-        let (peak, to) = (peak_of::<E, N>(&row, x, held), out.start(number));
-        let mut peaks = Vector::<f32, N>::new(0.0f32);
-        let mut totals = row.sum();
+        let (row_max, to) = (row_max_of::<E, N>(&row, x, held), out.start(number));
+        let mut max_weights = Vector::<f32, N>::new(0.0f32);
+        let mut denominator = row.sum();
         let mut sums = row.sum();
         #[unroll(held)]
         for index in 0..row.count() {
-            let (weights, given) = (row.weights::<E>(x, index, peak), grads.get::<E>(grad, index));
+            let (weights, given) = (row.weights::<E>(x, index, row_max), grads.get::<E>(grad, index));
             if comptime!(held) {
                 row.set(index, weights);
             } else if comptime!(park) {
                 out.store::<f32, N>(to, row.col(index), weights);
             }
             if comptime!(logs) {
-                // The peak's weight is kept apart, since beside it the others would round away.
-                peaks += weights.floor();
-                totals.add(weights - weights.floor());
+                // The maximum's weight is kept apart, since beside it the others would round away.
+                max_weights += weights.floor();
+                denominator.add(weights - weights.floor());
                 sums.add(given);
             } else {
-                totals.add(weights);
+                denominator.add(weights);
                 sums.add_product(given, weights);
             }
         }
-        let scale = Vector::new(1.0f32 / row.reduce(peaks + totals.value(), Fold::Sum));
+        let scale = Vector::new(1.0f32 / row.reduce(max_weights + denominator.value(), Fold::Sum));
         let sum = Vector::new(row.total(&sums));
         let mean = sum * scale;
         let mut correction = Vector::<f32, N>::new(0.0f32);
@@ -162,7 +162,7 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
             let mut distances = row.sum();
             #[unroll(held)]
             for index in 0..row.count() {
-                let weights = kept_weights::<E, N>(&row, x, &*out, to, index, peak, held, park);
+                let weights = kept_weights::<E, N>(&row, x, &*out, to, index, row_max, held, park);
                 distances.add_product(weights, grads.get::<E>(grad, index) - mean);
             }
             let offset = Vector::new(row.total(&distances)) * scale;
@@ -170,7 +170,7 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
         }
         #[unroll(held)]
         for index in 0..row.count() {
-            let weights = kept_weights::<E, N>(&row, x, &*out, to, index, peak, held, park) * scale;
+            let weights = kept_weights::<E, N>(&row, x, &*out, to, index, row_max, held, park) * scale;
             let given = grads.get::<E>(grad, index);
             let results =
                 if comptime!(logs) { given - weights * sum } else { weights * (given - mean - correction) };
@@ -189,7 +189,7 @@ fn kept_weights<E: Numeric, N: Size>(
     out: &View<E>,
     to: usize,
     index: usize,
-    peak: Vector<f32, N>,
+    row_max: Vector<f32, N>,
     #[comptime] held: bool,
     #[comptime] park: bool,
 ) -> Vector<f32, N> {
@@ -198,6 +198,6 @@ fn kept_weights<E: Numeric, N: Size>(
     } else if comptime!(park) {
         out.load_or::<f32, N>(to, row.col(index), 0.0f32)
     } else {
-        row.weights::<E>(x, index, peak)
+        row.weights::<E>(x, index, row_max)
     }
 }

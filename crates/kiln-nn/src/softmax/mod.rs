@@ -103,9 +103,11 @@ impl Op for Softmax {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let mut x = self.x.to_f64()?;
         for row in problem.axis.positions() {
-            let peak = row.iter().map(|&at| x[at]).fold(f64::NEG_INFINITY, f64::max);
-            let total: f64 = row.iter().map(|&at| (x[at] - peak).exp()).sum();
-            let result = |x: f64| if self.log { x - peak - total.ln() } else { (x - peak).exp() / total };
+            let row_max = row.iter().map(|&at| x[at]).fold(f64::NEG_INFINITY, f64::max);
+            let denominator: f64 = row.iter().map(|&at| (x[at] - row_max).exp()).sum();
+            let result = |x: f64| {
+                if self.log { x - row_max - denominator.ln() } else { (x - row_max).exp() / denominator }
+            };
             row.iter().for_each(|&at| x[at] = result(x[at]));
         }
         Ok(x)
@@ -173,20 +175,20 @@ fn logged(case: Case) -> Case {
 
 /// The greatest value of a row of `x`, in every lane.
 #[cube]
-pub(crate) fn peak_of<E: Numeric, N: Size>(
+pub(crate) fn row_max_of<E: Numeric, N: Size>(
     row: &Row<N>,
     x: &View<E>,
     #[comptime] held: bool,
 ) -> Vector<f32, N> {
-    let mut peaks = Vector::<f32, N>::new(minus_infinity());
+    let mut lane_max = Vector::<f32, N>::new(minus_infinity());
     #[unroll(held)]
     for index in 0..row.count() {
-        peaks = max(peaks, row.get::<E>(x, index));
+        lane_max = max(lane_max, row.get::<E>(x, index));
     }
-    Vector::new(row.reduce(peaks, Fold::Max))
+    Vector::new(row.reduce(lane_max, Fold::Max))
 }
 
-/// A team takes a row, and passes over it for the peak, the sum and the result. The exponentials
+/// A team takes a row, and passes over it for the maximum, the sum and the result. The exponentials
 /// replace a row that is held. A core parks them in an `f32` result, since it is short of arithmetic and
 /// not of cache.
 #[cube(launch_unchecked, address_type = "dynamic")]
@@ -204,15 +206,15 @@ fn softmax_kernel<E: Numeric, N: Size>(
     let rows = team::rows(count, team);
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (mut row, to) = (Row::<N>::new::<E>(x, number, minus_infinity(), passes), out.start(number));
-        let peak = peak_of::<E, N>(&row, x, held);
+        let row_max = row_max_of::<E, N>(&row, x, held);
         // What the logits are lessened by for the logarithm, and else what the weights are multiplied by.
         let normalizer = if comptime!(logs) {
-            log_1p::<N>(Vector::new(row.weight_beside_peak::<E>(x, peak)))
+            log_1p::<N>(Vector::new(row.weight_beside_peak::<E>(x, row_max)))
         } else {
             let mut sum = row.sum();
             #[unroll(held)]
             for index in 0..row.count() {
-                let weights = row.weights::<E>(x, index, peak);
+                let weights = row.weights::<E>(x, index, row_max);
                 sum.add(weights);
                 if comptime!(held) {
                     row.set(index, weights);
@@ -225,13 +227,13 @@ fn softmax_kernel<E: Numeric, N: Size>(
         #[unroll(held)]
         for index in 0..row.count() {
             let results = if comptime!(logs) {
-                row.get::<E>(x, index) - peak - normalizer
+                row.get::<E>(x, index) - row_max - normalizer
             } else if comptime!(held) {
                 row.get::<E>(x, index) * normalizer
             } else if comptime!(park) {
                 out.load::<N>(to, row.col(index)) * normalizer
             } else {
-                row.weights::<E>(x, index, peak) * normalizer
+                row.weights::<E>(x, index, row_max) * normalizer
             };
             if row.has(index) {
                 out.store::<f32, N>(to, row.col(index), results);

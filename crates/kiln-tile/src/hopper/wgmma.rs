@@ -39,7 +39,7 @@ impl Operand {
         Operand { first, major: comptime!(if transposed { Major::Across } else { Major::Depth }) }
     }
 
-    /// The right one.
+    /// B, from boxes of a map that is `transposed` or not.
     pub fn rhs(first: usize, #[comptime] transposed: bool) -> Operand {
         Operand::lhs(first, comptime!(!transposed))
     }
@@ -49,7 +49,7 @@ impl Operand {
     }
 }
 
-/// Starts `sums = left * rhs`, or if `keep` is set `sums += left * rhs`, as one batch.
+/// Starts `acc = lhs * rhs`, or if `keep` is set `acc += lhs * rhs`, as one batch.
 #[cube]
 pub fn multiply<E: Numeric>(ring: &Ring<E>, acc: &mut Array<f32>, lhs: &Operand, rhs: &Operand, keep: bool) {
     let len = acc.len();

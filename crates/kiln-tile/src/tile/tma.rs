@@ -7,7 +7,7 @@ use super::place::{corner, described, pixel};
 use crate::cuda::{asm, instruction, ptx, statement, words};
 
 /// The longest that a unit waits at a barrier before it ends the kernel with an error, in nanoseconds.
-const PATIENCE: u64 = 10_000_000_000;
+const TIMEOUT_NS: u64 = 10_000_000_000;
 
 /// Makes a barrier whose phases each take `arrivals`. The cube must sync before it is used.
 #[cube]
@@ -37,7 +37,7 @@ pub fn wait_for(barrier: u32, parity: u32) {
         let attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;";
         format!(
             ".reg .pred p; .reg .u64 start, now; {attempt} mov.u64 start, %%globaltimer; AGAIN: {attempt} \
-             mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.s64 p, now, {PATIENCE}; \
+             mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.s64 p, now, {TIMEOUT_NS}; \
              @p bra AGAIN; trap; DONE:"
         )
     };

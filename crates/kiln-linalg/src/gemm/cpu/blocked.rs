@@ -30,7 +30,7 @@ use crate::quantized;
 const MAX_COLS: usize = 1024;
 const LEAST_MAX_ROWS: usize = 256;
 
-/// The vectors for each lane that transposing takes: its room, and a square for its result.
+/// The vectors for each lane that transposing takes: its workspace, and a square for its result.
 const WORKSPACE: usize = TRANSPOSE_WORKSPACE + 1;
 
 /// The time to pack one value, in multiply-adds.

@@ -47,7 +47,7 @@ impl SplitK {
         self.k_len(problem) <= MAX_TENSOR_CORE_K
     }
 
-    /// Whether a share's accumulators need high parts.
+    /// Whether a split's accumulators need high parts.
     pub(crate) fn is_long(self, problem: &Problem) -> bool {
         self.k_len(problem) > PLAIN_TERMS
     }
@@ -70,23 +70,23 @@ impl Problem {
 }
 
 impl Operands {
-    /// Queues `product`, which writes each share's rows after those of the one before, for `out`.
+    /// Queues `gemm`, which writes each split's rows after those of the one before, for `out`.
     pub(crate) fn run_split(
         &self,
         launch: &mut Launch,
         split: SplitK,
         out: &Tensor,
-        product: impl FnOnce(&mut Launch, &Operands, &Tensor) -> Result<()>,
+        gemm: impl FnOnce(&mut Launch, &Operands, &Tensor) -> Result<()>,
     ) -> Result<()> {
         if split == SplitK::WHOLE {
-            return product(launch, self, out);
+            return gemm(launch, self, out);
         }
         let n = self.rhs.size().1;
         let (rows, splits) = (out.numel() / n, split.0);
         let partial = launch.scratch_tensor(&[splits * rows, n])?;
         let plain =
             Self { bias: None, residual: None, then: None, activation: Activation::Identity, ..self.clone() };
-        product(launch, &plain, &partial)?;
+        gemm(launch, &plain, &partial)?;
         launch.regrid(cube_grid(out.numel().div_ceil(launch.lanes() * CUBE_UNITS)))?;
         // SAFETY: `partial` has `splits` times the rows of `out`, and the kernel stays inside those.
         unsafe {
@@ -119,8 +119,8 @@ fn gather_kernel<E: Numeric, B: Numeric, N: Size>(
     for item in range_stepped(items.start, items.end, items.step) {
         let piece = piece::<N>(item, out.len, Spread::Units);
         let mut acc = Vector::<f32, N>::new(0.0f32);
-        for share in 0..splits {
-            acc += partial.load::<N>(partial.start(share * rows + piece.row), piece.start);
+        for split in 0..splits {
+            acc += partial.load::<N>(partial.start(split * rows + piece.row), piece.start);
         }
         epilogue.store::<N>(out, piece.row, piece.start, acc, acc);
     }

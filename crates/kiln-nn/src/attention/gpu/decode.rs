@@ -21,7 +21,7 @@ use crate::attention::{Attention, Kernel, MAX_HEAD_DIM, Problem, cpu::decode::do
 /// The features that a unit adds up.
 const OWN: usize = MAX_HEAD_DIM / CUBE_UNITS;
 
-/// The fewest keys in a share, and the most shares.
+/// The fewest keys in a KV split, and the most splits.
 const LEAST_KEYS: usize = CUBE_UNITS;
 const MAX_SPLITS: usize = 128;
 
@@ -98,21 +98,22 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
     let mut weights = Shared::<[f32]>::new_slice(CUBE_UNITS);
     for task in range_stepped(CUBE_POS, sizes.key_heads * splits * sizes.rows, CUBE_COUNT) {
         // Neighbouring cubes read the same keys.
-        let (head, share, row) = (task / sizes.rows / splits, task / sizes.rows % splits, task % sizes.rows);
+        let (head, kv_split, row) =
+            (task / sizes.rows / splits, task / sizes.rows % splits, task % sizes.rows);
         let visible = sizes.row_visible(head, row);
         let (query, all) = (visible.query, visible.seen);
         let each = all.div_ceil(splits * CUBE_UNITS) * CUBE_UNITS;
-        let seen = min(all, share * each + each);
+        let seen = min(all, kv_split * each + each);
         let (q_row, k_top, v_top) = (q.start(query), sizes.top::<E>(k, head), sizes.top::<E>(v, head));
         let mut row_max = f32::min_value();
         let mut own_denominator = Sum::<f32, Const<1>>::new(true);
         let mut acc = zeros(OWN);
         let mut carries = Carries::<Const<1>>::new(OWN, true);
-        for first in range_stepped(max(share * each, visible.first), seen, CUBE_UNITS) {
+        for first in range_stepped(max(kv_split * each, visible.first), seen, CUBE_UNITS) {
             let mut score = minus_infinity();
             if first + unit < seen {
-                let product = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + unit));
-                score = sizes.adjust(product * sizes.scale, &visible, first + unit);
+                let qk = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + unit));
+                score = sizes.adjust(qk * sizes.scale, &visible, first + unit);
             }
             // The barriers in this reduction also keep the last block's weights until all are read.
             let own_max = Vector::new(max(score, row_max));
@@ -143,7 +144,7 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
         }
         carries.finish::<f32>(&mut acc);
         let denominator = team::reduce::<f32, Const<1>>(own_denominator.value(), Fold::Sum, Team::Cube);
-        let to = out.start(query * splits + share);
+        let to = out.start(query * splits + kv_split);
         let mut factor = sizes.normalizer(&visible, denominator);
         if unit == 0 {
             sizes.record(&visible, row_max, denominator);
@@ -181,14 +182,14 @@ fn join_kernel<E: Numeric>(
     for row in range_stepped(CUBE_POS, rows, CUBE_COUNT) {
         let top = partial.start(row);
         let mut row_max = f32::min_value();
-        for share in 0..splits {
-            row_max = max(row_max, partial.get::<f32>(top + share * partial.pitch, out.len));
+        for kv_split in 0..splits {
+            row_max = max(row_max, partial.get::<f32>(top + kv_split * partial.pitch, out.len));
         }
         for col in range_stepped(UNIT_POS as usize, out.len, CUBE_UNITS) {
             let mut sum = 0.0f32;
             let mut denominator = 0.0f32;
-            for share in 0..splits {
-                let start = top + share * partial.pitch;
+            for kv_split in 0..splits {
+                let start = top + kv_split * partial.pitch;
                 let rescale_by = (partial.get::<f32>(start, out.len) - row_max).exp();
                 sum = fma(partial.get::<f32>(start, col), rescale_by, sum);
                 denominator = fma(partial.get::<f32>(start, out.len + 1), rescale_by, denominator);

@@ -118,10 +118,10 @@ impl Op for PagedAttention {
             let score = |key: usize| {
                 f64::from(scale) * query.iter().zip(&k[key * dim..]).map(|(q, k)| q * k).sum::<f64>()
             };
-            let peak = keys.clone().map(score).fold(f64::NEG_INFINITY, f64::max);
-            let total: f64 = keys.clone().map(|key| (score(key) - peak).exp()).sum();
+            let row_max = keys.clone().map(score).fold(f64::NEG_INFINITY, f64::max);
+            let denominator: f64 = keys.clone().map(|key| (score(key) - row_max).exp()).sum();
             for key in keys {
-                let weight = (score(key) - peak).exp() / total;
+                let weight = (score(key) - row_max).exp() / denominator;
                 result.iter_mut().zip(&v[key * value_dim..]).for_each(|(sum, value)| *sum += weight * value);
             }
         }
