@@ -3,6 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use kiln_launch::{Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor, Tolerance};
+use kiln_runtime::try_vec;
 
 use crate::{Figures, Verdict};
 
@@ -45,11 +46,14 @@ impl<'a> Trial<'a> {
         let reals = reals(candidates)?;
         let bytes = reals.iter().map(Tensor::bytes).sum();
         Check(candidates.op).limit(bytes, MAX_SCRATCH, || format!("scratch data of {bytes} bytes"))?;
-        let buffers: Vec<_> =
-            reals.iter().zip(1..).map(|(real, seed)| Buffer::new(candidates, real, seed)).collect();
-        let stand_in =
+        let buffers: Vec<_> = reals
+            .iter()
+            .zip(1..)
+            .map(|(real, seed)| Buffer::new(candidates, real, seed))
+            .collect::<Result<_>>()?;
+        let placeholder =
             |(real, buffer): (Tensor, &Buffer)| Ok(Placeholder { scratch: buffer.upload(&real)?, real });
-        let placeholders = reals.into_iter().zip(&buffers).map(stand_in).collect::<Result<_>>()?;
+        let placeholders = reals.into_iter().zip(&buffers).map(placeholder).collect::<Result<_>>()?;
         let mut trial = Self { candidates, baseline, buffers, placeholders, want: Vec::new(), unfit: false };
         trial.want = trial.result(baseline)?.map_err(|reason| Error::Device { op: candidates.op, reason })?;
         Ok(trial)
@@ -112,7 +116,8 @@ impl<'a> Trial<'a> {
     fn result(&mut self, variant: &str) -> Result<Result<Vec<Vec<u8>>, String>> {
         self.buffers.iter_mut().for_each(|buffer| buffer.spoiled = true);
         self.candidates.trial_run(variant, &self.placeholders, 1)?;
-        let mut results = vec![Vec::new(); self.candidates.outs.iter().count()];
+        let results = self.candidates.outs.iter().map(|(_, out)| try_vec(self.candidates.op, out.bytes()));
+        let mut results = results.collect::<Result<Vec<_>>>()?;
         for (buffer, pair) in self.buffers.iter_mut().zip(&self.placeholders) {
             let mut now = pair.scratch.to_bytes()?;
             for ((_, out), result) in
@@ -139,7 +144,7 @@ impl<'a> Trial<'a> {
 
 impl Buffer {
     /// The contents of the placeholder for `real`: values for the inputs in it, and poison for the output.
-    fn new(candidates: &Candidates, real: &Tensor, seed: u64) -> Self {
+    fn new(candidates: &Candidates, real: &Tensor, seed: u64) -> Result<Self> {
         let inputs = candidates.inputs.iter().filter(|(_, input)| lies_in(input, real));
         let mut parts: Vec<_> =
             inputs.clone().map(|&(name, input)| (input, candidates.sample(name))).collect();
@@ -147,22 +152,24 @@ impl Buffer {
         let outs = candidates.outs.iter().map(|(_, out)| out).filter(|out| lies_in(out, real));
         let apart = outs.clone().filter(|out| !inputs.clone().any(|(_, input)| input.is(out)));
         parts.extend(apart.map(|out| (out, Some(Fill::Values(vec![POISON])))));
-        let mut contents = pattern(parts[0].1.as_ref(), real, seed);
+        let mut contents = pattern(parts[0].1.as_ref(), real, seed)?;
         for (tensor, fill) in parts[1..].iter().filter(|(_, fill)| fill.is_some() || parts[0].1.is_some()) {
-            let values = pattern(fill.as_ref(), real, seed);
+            let values = pattern(fill.as_ref(), real, seed)?;
             for_each_run(tensor, |run| contents[run.clone()].copy_from_slice(&values[run]));
         }
-        Self {
+        Ok(Self {
             inputs: inputs.map(|&(name, _)| name).collect(),
             written: outs.count() > 0,
             contents,
             largest,
             spoiled: false,
-        }
+        })
     }
 
     fn upload(&self, real: &Tensor) -> Result<Tensor> {
-        real.context().tensor_from_bytes(self.contents.clone(), real.shape(), real.dtype())
+        let mut copy = try_vec("tune", self.contents.len())?;
+        copy.extend_from_slice(&self.contents);
+        real.context().tensor_from_bytes(copy, real.shape(), real.dtype())
     }
 }
 
@@ -209,7 +216,7 @@ fn largest(fill: Option<&Fill>, dtype: DType) -> f64 {
 }
 
 /// Bytes for all of `buffer`. Given values repeat.
-fn pattern(fill: Option<&Fill>, buffer: &Tensor, seed: u64) -> Vec<u8> {
+fn pattern(fill: Option<&Fill>, buffer: &Tensor, seed: u64) -> Result<Vec<u8>> {
     let (dtype, bound) = (buffer.dtype(), largest(fill, buffer.dtype()));
     let shares = (0..PERIOD.min(buffer.numel()) as u64).map(|at| share(seed << 32 | at));
     let period = match fill {
@@ -217,9 +224,11 @@ fn pattern(fill: Option<&Fill>, buffer: &Tensor, seed: u64) -> Vec<u8> {
         Some(Fill::Below(_)) => dtype.encode(shares.map(|share| (share * bound).floor())),
         _ => dtype.encode(shares.map(|share| (2.0 * share - 1.0) * bound)),
     };
-    let mut bytes = period.repeat(buffer.bytes().div_ceil(period.len().max(1)));
-    bytes.truncate(buffer.bytes());
-    bytes
+    let mut bytes = try_vec("tune", buffer.bytes())?;
+    while bytes.len() < buffer.bytes() {
+        bytes.extend_from_slice(&period[..period.len().min(buffer.bytes() - bytes.len())]);
+    }
+    Ok(bytes)
 }
 
 /// A number from 0 up to 1 that looks random: SplitMix64's mix of `counter`.

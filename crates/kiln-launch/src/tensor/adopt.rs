@@ -1,6 +1,6 @@
 //! Tensors in memory that kiln did not allocate. On the CPU there is no copy.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{collections::VecDeque, marker::PhantomData, sync::Arc};
 
 use kiln_runtime::{Access, Block, Buffer, Lock, try_vec};
 
@@ -24,6 +24,7 @@ impl Context {
             return self.tensor(&values, shape);
         }
         let layout = self.layout_of(bytes, shape, T::DTYPE)?;
+        self.queue("tensor")?.admit(bytes)?;
         // SAFETY: a vector's elements do not move with it.
         let block = unsafe { Block::from_raw_parts(values.as_mut_ptr().cast(), bytes, values) };
         Ok(self.view_of(Buffer::owning(block), layout, T::DTYPE))
@@ -91,6 +92,7 @@ impl Context {
         check.argument(!start.is_null() && start.addr().is_multiple_of(dtype.size()), || {
             format!("the address {start:p} is null or not aligned for {dtype}")
         })?;
+        self.queue(check.0)?.admit(bytes)?;
         // SAFETY: the caller vouches for it.
         let block = unsafe { Block::from_raw_parts(start, bytes, owner) };
         Ok(self.view_of(Buffer::borrowing(block), *layout, dtype))
@@ -122,7 +124,7 @@ impl Context {
 /// What makes tensors of borrowed slices. See [`Context::scope`].
 pub struct Scope<'env> {
     context: Context,
-    borrows: Lock<Vec<Borrow>>,
+    borrows: Lock<VecDeque<Borrow>>,
     /// It is invariant, so that no shorter borrow fits.
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -169,14 +171,23 @@ impl<'env> Scope<'env> {
             ),
         };
         let tensor = if is_mutable { tensor } else { tensor.into_read_only() };
-        self.borrows.lock().push(Borrow { tensor: tensor.clone(), slice: is_mutable.then(block), is_copy });
+        self.borrows.lock().push_back(Borrow {
+            tensor: tensor.clone(),
+            slice: is_mutable.then(block),
+            is_copy,
+        });
         Ok(tensor)
     }
 
     /// Ends every borrow, and gives the first error.
     fn end(&self) -> Result<()> {
-        let ends: Vec<_> = std::mem::take(&mut *self.borrows.lock()).into_iter().map(Borrow::end).collect();
-        ends.into_iter().collect()
+        let (mut borrows, mut outcome) = (self.borrows.lock(), Ok(()));
+        // Queued calls drop their tensors' owners, which may panic. So a borrow stays in the list until it has ended.
+        while let Some(borrow) = borrows.front() {
+            outcome = outcome.and(borrow.end());
+            borrows.pop_front();
+        }
+        outcome
     }
 }
 
@@ -187,14 +198,14 @@ impl Drop for Scope<'_> {
 }
 
 impl Borrow {
-    fn end(self) -> Result<()> {
+    fn end(&self) -> Result<()> {
         let Self { tensor, slice, is_copy } = self;
         // SAFETY: the slice is borrowed mutably, and no job can run while either use below has it.
         let view = |slice: &Block| unsafe { std::slice::from_raw_parts_mut(slice.start(), slice.bytes()) };
         let bytes = || slice.as_ref().map(view);
         let mut write_back =
             |contents: &[u8]| bytes().into_iter().for_each(|bytes| bytes.copy_from_slice(contents));
-        let last_read = (is_copy && slice.is_some()).then_some(&mut write_back as _);
+        let last_read = (*is_copy && slice.is_some()).then_some(&mut write_back as _);
         let ended = tensor.context.queue("scope")?.revoke(&Access::whole(tensor.buffer.clone()), last_read);
         if tensor.dtype == DType::Bool {
             // A kernel sees a bool as any byte.

@@ -106,6 +106,9 @@ impl Tensor {
 
     /// The view without `dim`, if that has one element. Otherwise it is unchanged, as in PyTorch.
     pub fn squeeze(&self, dim: isize) -> Result<Self> {
+        if self.rank() == 0 && matches!(dim, 0 | -1) {
+            return Ok(self.clone());
+        }
         let (dim, mut shape) = (Check("squeeze").dim(dim, self.shape())?, self.shape().to_vec());
         if shape[dim] == 1 {
             shape.remove(dim);
@@ -200,7 +203,7 @@ impl Tensor {
     pub(crate) fn access(&self) -> Access {
         let layout = &self.layout;
         let region = Region::new(self.dtype.size(), layout.offset(), layout.shape(), layout.strides());
-        Access { buffer: self.buffer.clone(), region, is_state: false }
+        Access { buffer: self.buffer.clone(), region, is_state: false, has_integers: !self.dtype.is_float() }
     }
 
     fn view(&self, layout: Layout) -> Self {

@@ -10,7 +10,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use super::Region;
+use super::{Region, extent::Extent};
 use crate::{Error, Result};
 
 /// The most marks of one kind on a buffer, which bounds what unread failures cost later jobs.
@@ -73,7 +73,7 @@ enum Kind {
 struct Mark {
     kind: Kind,
     cause: Cause,
-    region: Region,
+    extent: Extent,
     /// That of the job which was skipped.
     origin: Origin,
 }
@@ -83,7 +83,12 @@ impl Mark {
         if let Cause::Known(failure) = &self.cause { Some(failure) } else { None }
     }
 
-    /// Whether it has no more to say.
+    /// Whether it is an update that was skipped in the replay of `origin`.
+    fn is_skipped_in(&self, origin: Origin) -> bool {
+        self.kind == Kind::Skipped && origin.replay.is_some() && self.origin.replay == origin.replay
+    }
+
+    /// Whether it has no more to say to a read.
     fn is_spent(&self) -> bool {
         let is_reported = |failure: &Failure| self.origin.step < failure.report.reported_until.load(Relaxed);
         self.kind != Kind::Lost && self.failure().is_some_and(is_reported)
@@ -119,27 +124,33 @@ pub(crate) struct ErrorState(Vec<Mark>);
 impl ErrorState {
     /// Adds what a job inherits by reading `region`.
     pub fn pass_on(&mut self, region: &Region, outcome: &mut Outcome) {
-        self.0.retain(|mark| !mark.is_spent());
-        for mark in self.0.iter().filter(|mark| mark.region.overlaps(region)) {
-            let is_own = mark.origin.replay.is_some() && mark.origin.replay == outcome.origin.replay;
-            match (mark.kind == Kind::Lost || mark.kind == Kind::Skipped && is_own, &mark.cause) {
+        self.drop_spent();
+        for mark in self.0.iter().filter(|mark| mark.extent.overlaps(region)) {
+            match (mark.kind == Kind::Lost || mark.is_skipped_in(outcome.origin), &mark.cause) {
                 (true, Cause::Known(failure)) => _ = outcome.failure.get_or_insert_with(|| failure.clone()),
                 (true, Cause::Pending(flags)) => outcome.pending |= flags,
+                (false, _) if mark.is_spent() => {}
                 (false, _) => outcome.stale.push(mark.clone()),
             }
         }
     }
 
+    /// A read can come in the middle of a replay, whose later jobs must still fail. So what a replay has skipped stays
+    /// until another writer comes, which cannot overtake those jobs.
+    fn drop_spent(&mut self) {
+        self.0.retain(|mark| !mark.is_spent() || mark.is_skipped_in(mark.origin));
+    }
+
     /// Records the `outcome` of a job that writes `region`, and says whether that adds a pending mark.
     pub fn record(&mut self, region: &Region, is_state: bool, outcome: &Outcome) -> bool {
-        if !is_state && !self.0.is_empty() {
-            let rest =
-                |mark: Mark| mark.region.without(region).map(move |region| Mark { region, ..mark.clone() });
-            self.0 = self.0.drain(..).flat_map(rest).collect();
+        self.0.retain(|mark| !mark.is_spent() || mark.is_skipped_in(outcome.origin));
+        if !is_state {
+            self.0.retain_mut(|mark| mark.extent.without(region).map(|rest| mark.extent = rest).is_some());
         }
         let mut is_pending = false;
-        let mut add =
-            |kind, cause, origin| is_pending |= self.add(Mark { kind, cause, region: *region, origin });
+        let mut add = |kind, cause, origin| {
+            is_pending |= self.add(Mark { kind, cause, extent: Extent::Strided(*region), origin })
+        };
         let kind = |is_damaged: bool| if is_state && !is_damaged { Kind::Skipped } else { Kind::Lost };
         if let Some(failure) = &outcome.failure {
             add(kind(outcome.damaged_state), Cause::Known(failure.clone()), outcome.origin);
@@ -163,7 +174,7 @@ impl ErrorState {
             && self.add(Mark {
                 kind: Kind::Stale,
                 cause,
-                region: Region::dense(0..0),
+                extent: Extent::Strided(Region::dense(0..0)),
                 origin: outcome.origin,
             })
     }
@@ -179,7 +190,7 @@ impl ErrorState {
             Cause::Known(failure) if new.kind == Kind::Stale => failure._witness = None,
             _ => {}
         }
-        for old in self.0.iter_mut().filter(|old| old.kind == new.kind && old.region == new.region) {
+        for old in self.0.iter_mut().filter(|old| old.kind == new.kind && old.extent == new.extent) {
             match (&mut old.cause, &new.cause) {
                 (Cause::Known(ours), Cause::Known(theirs)) if Arc::ptr_eq(&ours.report, &theirs.report) => {}
                 (Cause::Pending(ours), Cause::Pending(theirs))
@@ -198,16 +209,14 @@ impl ErrorState {
         if let Some(failure) = new.failure()
             && self.0.iter().filter(|old| known(old)).count() >= MAX_MARKS
             && let Some(at) = self.0.iter().rposition(known)
+            && let Some(both) = self.0[at].extent.union(&new.extent)
         {
-            // The last mark comes to stand for both, over all the bytes between them.
-            let last = self.0.remove(at);
-            let [ours, theirs] = [last.region.span(), new.region.span()];
+            // The new mark comes to stand for the last one too.
+            self.0.remove(at);
             if new.kind == Kind::Skipped {
                 new.cause = Cause::Known(Failure::new(failure.error().clone()));
             }
-            if last.region != new.region {
-                new.region = Region::dense(ours.start.min(theirs.start)..ours.end.max(theirs.end));
-            }
+            new.extent = both;
         }
         let is_pending = new.failure().is_none();
         self.0.push(new);
@@ -226,16 +235,17 @@ impl ErrorState {
                 continue;
             };
             for (_, failure) in raised.iter().filter(|(flag, _)| flag & flags != 0) {
-                self.add(Mark { cause: Cause::Known(failure.clone()), ..mark });
+                self.add(Mark { cause: Cause::Known(failure.clone()), ..mark.clone() });
             }
         }
     }
 
     /// The error for a read of `region` that comes after all steps below `step`. No mark may be pending.
     pub fn report(&mut self, region: &Region, step: u64) -> Result<()> {
-        self.0.retain(|mark| !mark.is_spent());
+        self.drop_spent();
         let failures = |kind| {
-            let marks = self.0.iter().filter(move |mark| mark.kind == kind && mark.region.overlaps(region));
+            let marks = self.0.iter().filter(move |mark| mark.kind == kind && !mark.is_spent());
+            let marks = marks.filter(|mark| mark.extent.overlaps(region));
             marks.filter_map(Mark::failure).map(|failure| &failure.report)
         };
         let orphans = failures(Kind::Stale).filter(|report| report.witnesses.strong_count() == 0);
@@ -245,5 +255,26 @@ impl ErrorState {
             report.reported_until.fetch_max(step, Relaxed);
         }
         Err(first.error.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_in_the_middle_of_a_replay_leaves_its_later_jobs_failed() {
+        let (mut state, all) = (ErrorState::default(), Region::dense(0..4));
+        let (error, job) =
+            (Error::device("test", "it failed"), |step, replay| Outcome::at(Origin { step, replay }));
+        state.record(&all, true, &Outcome { failure: Some(Failure::new(error.clone())), ..job(0, Some(0)) });
+        assert_eq!([state.report(&all, 2), state.report(&all, 2)], [Err(error), Ok(())]);
+        for (mut reader, fails) in [(job(2, None), false), (job(1, Some(0)), true), (job(3, Some(3)), false)]
+        {
+            state.pass_on(&all, &mut reader);
+            assert_eq!((reader.failure.is_some(), reader.stale.len()), (fails, 0));
+        }
+        state.record(&all, true, &job(3, Some(3)));
+        assert!(state.0.is_empty());
     }
 }

@@ -1,6 +1,7 @@
 //! Buffers: memory on a device, and whether its contents can be trusted.
 
 mod errors;
+mod extent;
 mod region;
 
 use std::sync::{
@@ -140,11 +141,13 @@ pub struct Access {
     pub region: Region,
     /// Whether it is *state*: an output that is also an input, and so keeps its values if the job is skipped.
     pub is_state: bool,
+    /// Whether its elements are integers, and so may be indices.
+    pub has_integers: bool,
 }
 
 impl Access {
     /// All of `buffer`.
     pub fn whole(buffer: Arc<Buffer>) -> Self {
-        Self { region: Region::dense(0..buffer.bytes()), buffer, is_state: false }
+        Self { region: Region::dense(0..buffer.bytes()), buffer, is_state: false, has_integers: false }
     }
 }

@@ -84,28 +84,43 @@ impl Region {
         })
     }
 
-    /// At least what is left of it without `other`. That is exact if both are dense, or one covers the other.
-    pub(super) fn without(&self, other: &Self) -> impl Iterator<Item = Self> + use<> {
+    /// Whether it is plain to see that it holds all of `other`.
+    pub(super) fn covers(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.span(), other.span());
-        let sides = [ours.start..theirs.start.min(ours.end), theirs.end.max(ours.start)..ours.end];
-        let is_covered = self == other || other.rank == 0 && sides.iter().all(Range::is_empty);
-        let pieces = match (is_covered, self.rank + other.rank) {
-            (true, _) => [None, None],
-            (false, 0) => sides.map(|side| (!side.is_empty()).then(|| Self::dense(side))),
-            (false, _) => [Some(*self), None],
-        };
-        pieces.into_iter().flatten()
+        self == other || self.rank == 0 && ours.start <= theirs.start && theirs.end <= ours.end
+    }
+
+    /// Whether it shares a byte with `runs`, which are in order and apart.
+    pub(super) fn overlaps_runs(&self, runs: &[Range<usize>]) -> bool {
+        let span = self.span();
+        let runs = &runs[runs.partition_point(|run| run.end <= span.start)..];
+        runs.first().is_some_and(|run| run.start.max(span.start) < span.end)
+            && (self.rank == 0 || self.halves().iter().any(|half| half.overlaps_runs(runs)))
+    }
+
+    /// Its runs that reach into `window`, in any order, unless there are more than `most`.
+    pub(super) fn runs(&self, window: Range<usize>, most: usize) -> Option<Vec<Range<usize>>> {
+        let (mut runs, mut parts) = (Vec::new(), vec![*self]);
+        while let Some(part) = parts.pop() {
+            match (part.span(), part.rank) {
+                (span, _) if span.start.max(window.start) >= span.end.min(window.end) => {}
+                (_, 0) if runs.len() == most => return None,
+                (span, 0) => runs.push(span),
+                _ => parts.extend(part.halves().into_iter().rev()),
+            }
+        }
+        Some(runs)
     }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
 
     /// Small layouts of two dimensions, each with its bytes.
-    fn layouts() -> Vec<(Region, BTreeSet<usize>)> {
+    pub fn layouts() -> Vec<(Region, BTreeSet<usize>)> {
         let dims = || [(1, 0), (2, 0), (2, 1), (3, 1), (2, 2), (3, 4), (2, 7)].into_iter();
         let all =
             dims().flat_map(|outer| dims().flat_map(move |inner| [0, 1, 5].map(|at| (outer, inner, at))));
@@ -118,13 +133,10 @@ mod tests {
     }
 
     #[test]
-    fn regions_overlap_just_if_they_share_a_byte_and_lose_none_by_subtraction() {
+    fn regions_overlap_just_if_they_share_a_byte() {
         let layouts = layouts();
         for ((a, ours), (b, theirs)) in layouts.iter().flat_map(|a| layouts.iter().map(move |b| (a, b))) {
             assert_eq!(a.overlaps(b), !ours.is_disjoint(theirs), "{a:?} {b:?}");
-            let is_left = |&at: &usize| a.without(b).any(|piece| piece.overlaps(&Region::dense(at..at + 1)));
-            assert!(ours.difference(theirs).all(is_left), "{a:?} {b:?}");
-            assert!(a.rank + b.rank > 0 && a != b || !theirs.iter().any(is_left), "{a:?} {b:?}");
         }
     }
 

@@ -16,8 +16,9 @@ use crate::process::exit::CompilerUse;
 /// The CPU's properties. They come from a server of their own: a client's thread would poll for ever.
 pub(crate) fn properties() -> &'static DeviceProperties {
     static PROPERTIES: OnceLock<DeviceProperties> = OnceLock::new();
+    // A fork must not find them half made.
+    let _permit = PROPERTIES.get().is_none().then(CompilerUse::begin);
     PROPERTIES.get_or_init(|| {
-        let _permit = CompilerUse::begin();
         let server = <CpuServer as DeviceService>::init(DeviceId { type_id: 0, index_id: 0 });
         DeviceProperties::clone(&Server::utilities(&server).properties)
     })

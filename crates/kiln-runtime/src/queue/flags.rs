@@ -35,18 +35,22 @@ struct Armed {
     causes: FlagSet,
 }
 
-/// A graph's slots. Flags that mean the same share one.
+/// A graph's slots.
 #[derive(Default)]
 pub(super) struct GraphFlags {
     lease: Arc<()>,
-    /// Each with whether its kernels write state.
-    slots: Vec<(Armed, bool)>,
+    slots: Vec<Armed>,
     gate: Option<usize>,
 }
 
 impl GraphFlags {
     pub fn all(&self) -> FlagSet {
-        self.slots.iter().fold(0, |all, (armed, _)| all | 1 << armed.slot)
+        self.slots.iter().fold(0, |all, armed| all | 1 << armed.slot)
+    }
+
+    /// Notes that `slot` is only a consequence of `causes`, if one of those is raised too.
+    pub fn add_causes(&mut self, slot: usize, causes: FlagSet) {
+        self.slots.iter_mut().filter(|armed| armed.slot == slot).for_each(|armed| armed.causes |= causes);
     }
 }
 
@@ -88,14 +92,9 @@ impl Flags {
     }
 
     /// A slot for `fault` in `graph`, if one is free.
-    pub fn keep(&mut self, graph: &mut GraphFlags, fault: Fault, is_damaging: bool) -> Option<usize> {
-        let same = graph.slots.iter().find(|(armed, other)| armed.fault == fault && *other == is_damaging);
-        same.map(|(armed, _)| armed.slot).or_else(|| {
-            graph.gate = Some(graph.gate.or_else(|| self.lease(&graph.lease))?);
-            let armed = Armed { slot: self.lease(&graph.lease)?, fault, causes: graph.all() };
-            graph.slots.push((armed, is_damaging));
-            Some(armed.slot)
-        })
+    pub fn keep(&mut self, graph: &mut GraphFlags, fault: Fault) -> Option<usize> {
+        graph.gate = Some(graph.gate.or_else(|| self.lease(&graph.lease))?);
+        Some(graph.slots.push_mut(Armed { slot: self.lease(&graph.lease)?, fault, causes: 0 }).slot)
     }
 
     fn lease(&mut self, lease: &Arc<()>) -> Option<usize> {
@@ -108,7 +107,7 @@ impl Flags {
 
     /// Notes that `graph` is about to run. Its slots are not armed already.
     pub fn arm_graph(&mut self, graph: &GraphFlags) {
-        self.armed.extend(graph.slots.iter().map(|&(armed, _)| armed));
+        self.armed.extend(&graph.slots);
     }
 
     /// A guard that is set if any of `flags` is, for the stream slot of `client`. Those flags are final.
@@ -127,11 +126,11 @@ impl Flags {
         self.handle(client, slot)
     }
 
-    /// The guard of `graph`, which has a flag. If `update`, it is first set to whether any of its flags is raised by now.
-    pub fn graph_guard(&mut self, client: &Client, graph: &GraphFlags, update: bool) -> Handle {
+    /// The guard of `graph`, which has a flag. With an `update`, it is first set to whether any of those flags is raised by now.
+    pub fn graph_guard(&mut self, client: &Client, graph: &GraphFlags, update: Option<FlagSet>) -> Handle {
         let slot = graph.gate.expect("a graph's first flag comes with a gate");
-        if update {
-            self.gate(client, graph.all(), slot);
+        if let Some(flags) = update {
+            self.gate(client, flags, slot);
         }
         self.handle(client, slot)
     }

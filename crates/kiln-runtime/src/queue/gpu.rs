@@ -39,9 +39,10 @@ pub(super) struct Gpu {
 #[derive(Default)]
 pub(super) struct GraphPass {
     pub flags: GraphFlags,
-    /// The flags of its jobs so far, and whether the gate covers all those jobs.
-    raisable: FlagSet,
-    is_gated: bool,
+    /// The slot of each flag of the job at hand.
+    pub slots: Vec<usize>,
+    /// The flags that the gate stands for, if none can have been raised since it was set.
+    gated: FlagSet,
     pub scratch: Vec<Handle>,
 }
 
@@ -118,35 +119,34 @@ impl Gpu {
             .collect()
     }
 
-    /// The guard for a job that depends on the flags `pending`, if it needs one. It adds those that the guard
-    /// depends on beyond them.
-    fn guard(&mut self, pending: &mut FlagSet) -> Option<Handle> {
+    /// The guard for a job that depends on the flags `pending`, if it needs one.
+    fn guard(&mut self, pending: FlagSet) -> Option<Handle> {
         let client = self.order.client();
-        let Some(pass) = &mut self.pass else {
-            return (*pending != 0).then(|| self.flags.guard(client, self.order.slot(), *pending));
-        };
-        *pending |= pass.raisable;
-        (pass.raisable != 0).then(|| {
-            self.flags.graph_guard(client, &pass.flags, !std::mem::replace(&mut pass.is_gated, true))
+        (pending != 0).then(|| match &mut self.pass {
+            Some(pass) => {
+                let is_new = std::mem::replace(&mut pass.gated, pending) != pending;
+                self.flags.graph_guard(client, &pass.flags, is_new.then_some(pending))
+            }
+            None => self.flags.guard(client, self.order.slot(), pending),
         })
     }
 
     /// A slot for each flag of `job`.
     fn arm(&mut self, job: &Job, damaging: &[bool], outcome: &mut Outcome) -> Vec<usize> {
-        let slot = |(&fault, &is_damaging): (_, &bool)| {
+        let slot = |(at, (&fault, &is_damaging)): (usize, (_, &bool))| {
+            let causes = outcome.pending | outcome.damaging;
             let slot = match &mut self.pass {
                 Some(pass) => {
-                    let slot = self.flags.keep(&mut pass.flags, fault, is_damaging);
-                    let slot = slot.expect("a graph has its slots before its first pass");
-                    (pass.raisable, pass.is_gated) = (pass.raisable | 1 << slot, false);
-                    slot
+                    pass.flags.add_causes(pass.slots[at], causes);
+                    pass.gated = 0;
+                    pass.slots[at]
                 }
-                None => self.flags.arm(fault, outcome.pending | outcome.damaging),
+                None => self.flags.arm(fault, causes),
             };
             *(if is_damaging { &mut outcome.damaging } else { &mut outcome.pending }) |= 1 << slot;
             slot
         };
-        job.kernels.faults.iter().zip(damaging).map(slot).collect()
+        job.kernels.faults.iter().zip(damaging).enumerate().map(slot).collect()
     }
 }
 
@@ -157,11 +157,10 @@ impl Executor for Gpu {
 
     fn launch(&mut self, job: &Job, outcome: &mut Outcome) -> Result<Launched> {
         let launches = job.kernels.launches().map_err(|reason| Error::device(job.op, reason))?;
-        let (first_guarded, damaging) =
-            match self.pass.is_none() && outcome.is_clean() && job.kernels.faults.is_empty() {
-                true => (launches.len(), Vec::new()),
-                false => guarded_from(job, launches),
-            };
+        let (first_guarded, damaging) = match outcome.is_clean() && job.kernels.faults.is_empty() {
+            true => (launches.len(), Vec::new()),
+            false => guarded_from(job, launches),
+        };
         let mut handles = self.bind_all(job)?;
         let (outputs, client) = (job.inputs.len()..handles.len(), self.order.client().clone());
         handles.extend(job.kernels.scratch.iter().map(|buffer| client.empty(buffer.padded_bytes())));
@@ -176,7 +175,7 @@ impl Executor for Gpu {
         let (mut launched, mut guard) = (Launched::default(), None);
         for (at, launch) in launches.iter().enumerate() {
             if at == first_guarded {
-                guard = self.guard(&mut outcome.pending);
+                guard = self.guard(outcome.pending);
             }
             launched.kernels += 1;
             launched.compiles += usize::from(compiles(|| launch.launch(&client, &handles, guard.as_ref())));
@@ -186,7 +185,7 @@ impl Executor for Gpu {
             }
         }
         if let Some(pass) = self.pass.as_mut().filter(|_| outcome.damaging != 0) {
-            pass.is_gated = false;
+            pass.gated = 0;
         }
         outcome.pending |= outcome.damaging;
         Ok(launched)

@@ -1,19 +1,21 @@
 //! A list of jobs as a device graph.
 //!
 //! A graph cannot leave out a job, so it runs only on inputs that are known to be sound, and otherwise its jobs run as
-//! a list. Within it, any raised flag guards all later updates of state.
+//! a list. Within it, an update of state is guarded by the flags that it depends on.
+
+use std::sync::Arc;
 
 use super::{
     executor::Executor,
     flags::GraphFlags,
     gpu::{Gpu, GraphPass, guarded_from},
-    job::Job,
+    job::{Fault, Job},
     runner::{Runner, inherit},
     step::StreamState,
 };
 use crate::{
     Error,
-    buffer::{Failure, FlagSet, Origin, Outcome},
+    buffer::{Access, Failure, FlagSet, Origin, Outcome},
     catch_panic,
     error::guarded,
 };
@@ -46,26 +48,35 @@ fn is_sound<'a>(gpu: &mut Gpu, jobs: impl Iterator<Item = &'a Job> + Clone, flag
     true
 }
 
-/// A slot for every flag of `jobs`, if there are enough.
-fn lease_flags(gpu: &mut Gpu, jobs: &[Job]) -> Option<GraphFlags> {
-    let mut flags = GraphFlags::default();
-    for job in jobs {
+/// The slots of the flags of each of `jobs`, if there are enough. Jobs that make the same check of the same indices
+/// share a slot, as the layers of a model do.
+fn lease_flags(gpu: &mut Gpu, jobs: &[Job]) -> Option<(GraphFlags, Vec<Vec<usize>>)> {
+    let (mut flags, mut checks, mut slots) = (GraphFlags::default(), Vec::new(), Vec::new());
+    for (at, job) in jobs.iter().enumerate() {
         let (_, damaging) = guarded_from(job, job.kernels.launches().ok()?);
-        for (&fault, is_damaging) in job.kernels.faults.iter().zip(damaging) {
-            gpu.flags.keep(&mut flags, fault, is_damaging)?;
-        }
+        let version = |input: &Access| {
+            let mut earlier = jobs[..at].iter().map(|job| &job.outputs);
+            let writer =
+                earlier.rposition(|outs| outs.iter().any(|out| Arc::ptr_eq(&out.buffer, &input.buffer)));
+            (input.buffer.reference, input.region, writer)
+        };
+        let slot = |(&fault, is_damaging)| {
+            let indices: Vec<_> = job.inputs.iter().filter(|input| input.has_integers).map(version).collect();
+            let is_shareable = matches!(fault, Fault::Index { .. }) && !indices.is_empty();
+            let check = (fault, is_damaging, indices);
+            match checks.iter().find(|(other, _)| is_shareable && *other == check) {
+                Some(&(_, slot)) => Some(slot),
+                None => Some(checks.push_mut((check, gpu.flags.keep(&mut flags, fault)?)).1),
+            }
+        };
+        slots.push(job.kernels.faults.iter().zip(damaging).map(slot).collect::<Option<_>>()?);
     }
-    Some(flags)
+    Some((flags, slots))
 }
 
 impl Runner {
-    fn run_list<'a>(
-        &mut self,
-        jobs: impl Iterator<Item = &'a Job>,
-        stream: &StreamState,
-        origin: Origin,
-    ) -> bool {
-        jobs.filter(|job| !self.run(job, stream, origin)).count() == 0
+    fn run_list<'a>(&mut self, jobs: impl Iterator<Item = &'a Job>, stream: &StreamState, origin: Origin) {
+        jobs.for_each(|job| _ = self.run(job, stream, origin));
     }
 
     fn gpu(&mut self) -> &mut Gpu {
@@ -77,30 +88,38 @@ impl Runner {
         let gpu = self.gpu();
         let (client, own) = (gpu.order.client().clone(), gpu.order.id());
         let flags = lease_flags(gpu, &jobs);
-        let is_sound = flags.as_ref().is_none_or(|flags| is_sound(gpu, jobs.iter(), flags));
-        let Some(flags) = flags.filter(|_| is_sound && client.graph_prepare().is_ok()) else {
+        let is_sound = flags.as_ref().is_none_or(|(flags, _)| is_sound(gpu, jobs.iter(), flags));
+        let Some((flags, slots)) = flags.filter(|_| is_sound && client.graph_prepare().is_ok()) else {
             self.run_list(jobs.iter(), stream, origin);
             return if is_sound { Capture::Refused } else { Capture::Postponed };
         };
         // The run makes the very launches that are captured, so that all are compiled.
-        gpu.flags.arm_graph(&flags);
         gpu.pass = Some(GraphPass::new(flags));
-        let ran = self.run_list(jobs.iter(), stream, origin);
+        let (mut ran, mut inherited) = (true, Vec::new());
+        for (job, slots) in jobs.iter().zip(&slots) {
+            self.gpu().pass.iter_mut().for_each(|pass| pass.slots.clone_from(slots));
+            inherited.push(inherit(job, origin).pending);
+            ran &= self.run(job, stream, origin);
+        }
 
         let gpu = self.gpu();
         let flags = gpu.pass.take().unwrap_or_default().flags;
+        gpu.flags.arm_graph(&flags);
         // CUDA cannot capture a launch on a buffer that another stream allocated.
         let mut buffers = jobs.iter().flat_map(Job::buffers);
         let is_own = (flags.all() == 0 || gpu.flags.handle(&client, 0).stream == own)
             && buffers.all(|buffer| buffer.state().memory.handle().is_none_or(|handle| handle.stream == own));
         let started = ran && is_own && client.start_capture().is_ok();
         gpu.pass = Some(GraphPass::new(flags));
-        let record = |job: &Job| {
+        let record = |(job, (slots, pending)): (&Job, _)| {
             let mut outcome = Outcome::default();
+            (gpu.pass.as_mut()?.slots, outcome.pending) = (slots, pending);
             guarded(job.op, || gpu.launch(job, &mut outcome)).ok()?;
             Some((job.clone(), outcome.pending, outcome.damaging))
         };
-        let recorded: Option<Vec<_>> = started.then(|| jobs.iter().map(record).collect()).flatten();
+        let recorded: Option<Vec<_>> = started
+            .then(|| jobs.iter().zip(slots.into_iter().zip(inherited)).map(record).collect())
+            .flatten();
         let pass = gpu.pass.take().unwrap_or_default();
         // This also ends a capture that was only prepared.
         match (client.stop_capture(), recorded) {

@@ -96,7 +96,7 @@ impl Runner {
     pub fn record(&mut self, job: &Job, stream: &StreamState, outcome: &Outcome) {
         let mut track =
             |buffer: &Arc<Buffer>| self.device.gpu().into_iter().for_each(|gpu| gpu.flags.track(buffer));
-        for Access { buffer, region, is_state } in &job.outputs {
+        for Access { buffer, region, is_state, .. } in &job.outputs {
             if buffer.state().errors.record(region, *is_state, outcome) {
                 track(buffer);
             }

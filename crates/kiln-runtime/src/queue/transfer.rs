@@ -29,14 +29,16 @@ fn using(buffer: &Arc<Buffer>) -> impl Fn(&Step) -> bool + Sync {
 }
 
 impl Queue<'_> {
+    /// Makes way for a new buffer of `bytes` on the CPU. Queued jobs hold their inputs, so running them bounds memory.
+    pub fn admit(&mut self, bytes: usize) -> Result<()> {
+        if bytes <= SMALL_UPLOAD { Ok(()) } else { self.submit(&|_| false, |_| Ok(())) }
+    }
+
     /// A new buffer of `bytes`, with `contents` if there are any.
     pub fn allocate(mut self, bytes: usize, contents: Option<Cow<[u8]>>) -> Result<Arc<Buffer>> {
         let (op, is_small) = (self.op, contents.is_some() && bytes <= SMALL_UPLOAD);
         if self.group.backend.is_cpu {
-            if !is_small {
-                // Queued jobs hold their inputs, so this bounds memory.
-                self.submit(&|_| false, |_| Ok(()))?;
-            }
+            self.admit(bytes)?;
             drop(self);
             return contents
                 .map_or_else(|| Block::new(op, bytes), |all| Block::copy_of(op, &all))
@@ -71,11 +73,10 @@ impl Queue<'_> {
         })
     }
 
-    /// Waits for this stream's work and for all that writes `access`, and gives its error.
+    /// Waits for this stream's work and for all that uses `access`, and gives its error.
     pub fn wait(&mut self, access: &Access) -> Result<()> {
-        let (op, stream, step, writes) =
-            (self.op, self.stream, self.backlog().count, writing(&access.buffer));
-        self.submit(&|step| Arc::ptr_eq(&step.stream, stream) || writes(step), |runner| {
+        let (op, stream, step, uses) = (self.op, self.stream, self.backlog().count, using(&access.buffer));
+        self.submit(&|step| Arc::ptr_eq(&step.stream, stream) || uses(step), |runner| {
             runner.report(access, step)?;
             runner.device.executor().read(op, &access.buffer, 0..0, &mut |_| ())?;
             runner.sync(op)
@@ -101,13 +102,14 @@ impl Queue<'_> {
     }
 
     /// Runs all that uses `access`, which is all of a borrowed buffer, and takes its memory away. Any later use is an
-    /// error. It gives the error of a read, after `last_read` has seen the contents if there is none.
+    /// error. It gives the error of a read, after `last_read` has seen the contents.
     pub fn revoke(&mut self, access: &Access, last_read: Option<Reader>) -> Result<()> {
         let (op, step, buffer) = (self.op, self.backlog().count, &access.buffer);
         let outcome = self.submit(&using(buffer), |runner| {
-            runner.report(access, step)?;
-            last_read
-                .map_or(Ok(()), |read| runner.device.executor().read(op, buffer, access.region.span(), read))
+            // A failure leaves the updates that did run, and the other views.
+            let (reported, span) = (runner.report(access, step), access.region.span());
+            reported
+                .and(last_read.map_or(Ok(()), |read| runner.device.executor().read(op, buffer, span, read)))
         });
         // A failed batch may have let go of the lock.
         self.backlog();

@@ -43,9 +43,10 @@ fn a_scope_reports_a_failed_write_and_ends_its_borrows_in_a_panic() -> Result<()
         let failed = s.index_select(&s.tensor(&[1.0f32], [1])?, 0, &s.tensor(&[1], [1])?)?;
         let outcome = s.scope(|scope| {
             let sum = scope.borrow_mut(&mut sum, [1])?;
+            s.run_into(&Add::new(&sum, &sum), &sum)?;
             s.run_into(&Add::new(&sum, &failed), &sum)
         });
-        assert!(matches!(outcome, Err(Error::IndexOutOfRange { .. })) && sum == [1.0]);
+        assert!(matches!(outcome, Err(Error::IndexOutOfRange { .. })) && sum == [2.0]);
 
         let work = || {
             s.scope::<()>(|scope| {
@@ -55,6 +56,63 @@ fn a_scope_reports_a_failed_write_and_ends_its_borrows_in_a_panic() -> Result<()
         };
         assert!(catch_unwind(AssertUnwindSafe(work)).is_err());
         assert!(kept.unwrap().to_vec::<f32>().is_err());
+    }
+    Ok(())
+}
+
+/// A file whose `drop` panics.
+struct Brittle(Vec<u8>);
+
+impl AsRef<[u8]> for Brittle {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Brittle {
+    fn drop(&mut self) {
+        std::panic::resume_unwind(Box::new(()))
+    }
+}
+
+#[test]
+fn an_owner_that_panics_as_a_scope_ends_leaves_no_borrow_alive() {
+    for s in SESSIONS.iter().filter(|s| is_cpu(s)) {
+        let (s, mut slice, mut kept) = (Session::named(s.backend()).unwrap(), [1.0f32], Vec::new());
+        let work = || {
+            s.scope(|scope| {
+                kept.extend([scope.borrow(&[1.0f32], [1])?, scope.borrow_mut(&mut slice, [1])?]);
+                s.add(&kept[0], &s.tensor_from_mapped(&Arc::new(Brittle(vec![0; 4])), 0, [1], DType::F32)?)
+            })
+        };
+        assert!(catch_unwind(AssertUnwindSafe(work)).is_err());
+        assert!(kept.iter().all(|late| late.to_vec::<f32>().is_err()));
+    }
+}
+
+#[test]
+fn queued_calls_do_not_pile_up_the_memory_that_they_adopt() -> Result<()> {
+    for s in SESSIONS.iter().filter(|s| is_cpu(s)) {
+        let (s, owners) = (Session::named(s.backend())?, Arc::new(()));
+        let (sum, layout) = (s.tensor(&[0.0f32; 4096], [4096])?, Layout::contiguous(&[4096])?);
+        for round in 0..8 {
+            let mut values = vec![1.0f32; 4096];
+            // SAFETY: the owner holds the values, and nothing else touches them.
+            let x = unsafe {
+                s.tensor_from_raw_parts(
+                    values.as_mut_ptr().cast(),
+                    DType::F32,
+                    &layout,
+                    (values, owners.clone()),
+                )
+            };
+            s.run_into(&Add::new(&sum, &x?), &sum)?;
+            // Only a call that waits for its compile stays queued.
+            if round == 0 {
+                s.sync()?;
+            }
+            assert!(Arc::strong_count(&owners) <= 2);
+        }
     }
     Ok(())
 }

@@ -98,6 +98,37 @@ fn a_failed_copy_into_one_view_spares_the_rest_of_the_buffer() {
 }
 
 #[test]
+fn a_failed_output_recovers_when_its_views_are_overwritten_one_by_one() -> Result<()> {
+    for s in SESSIONS.iter() {
+        let out = s.empty([2, 4], DType::F32)?;
+        s.copy_into(&pick(s, 3).broadcast_to([2, 4])?, &out)?;
+        let halves = out.chunk(2, 1)?;
+        halves[0].write(&[1.0f32; 4])?;
+        assert_eq!([read(&halves[0]), read(&halves[1])], [Ok(vec![1.0; 4]), Err(BAD_PICK)]);
+        (0..2).try_for_each(|row| halves[1].select(0, row)?.write(&[2.0f32; 2]))?;
+        assert_eq!(read(&out), Ok([1.0, 1.0, 2.0, 2.0].repeat(2)));
+    }
+    Ok(())
+}
+
+#[test]
+fn many_failed_views_spare_what_lies_between_them() -> Result<()> {
+    for s in SESSIONS.iter() {
+        let cache = s.tensor(&[5.0f32; 200], [2, 100])?;
+        for at in (0..100).step_by(2) {
+            s.copy_into(&pick(s, 3).broadcast_to([2])?, &cache.select(1, at)?)?;
+        }
+        for at in 0..100 {
+            assert_eq!(
+                read(&cache.select(1, at)?),
+                if at % 2 == 0 { Err(BAD_PICK) } else { Ok(vec![5.0; 2]) }
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_bad_label_leaves_the_weights_as_if_its_step_had_not_been_taken() -> Result<()> {
     for s in SESSIONS.iter() {
         let train = |labels: &[i32]| {
@@ -243,6 +274,30 @@ fn a_replay_with_an_error_fails_as_a_whole_and_spares_the_others() -> Result<()>
             [1, 3, 2].into_iter().try_for_each(&mut replay)?;
             assert_eq!(read(&doubled), Ok(vec![round as f32 * 120.0]));
             assert_eq!([read(&sum), read(&sum)], [Err(BAD_PICK), Ok(vec![round as f32 * 60.0])]);
+        }
+        assert_eq!(recording.is_graph(), s.backend() != "cpu");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bad_index_in_a_replay_skips_only_the_updates_that_depend_on_it() -> Result<()> {
+    for s in SESSIONS.iter() {
+        let (table, mut recording) = (floats(s, &[10.0, 20.0, 30.0]), s.recording());
+        let requests = [(); 3].map(|()| (s.tensor(&[0], [1]).unwrap(), floats(s, &[0.0]), floats(s, &[0.0])));
+        // There are more checks than a graph has flags, but only three differ.
+        for (index, picked, sum) in requests.iter().cycle().take(60) {
+            recording.push(IndexSelect::new(&table, 0, index), picked)?;
+            recording.push(Add::new(sum, picked), sum)?;
+        }
+        for round in 1..=3 {
+            // A replay that follows a failure runs as a list.
+            [0, 3]
+                .into_iter()
+                .try_for_each(|at| requests[1].0.write(&[at]).and_then(|()| recording.replay()))?;
+            let ([first, bad, last], total) = (&requests, Ok(vec![round as f32 * 400.0]));
+            assert_eq!([read(&first.2), read(&last.2)], [total.clone(), total]);
+            assert_eq!([read(&bad.2), read(&bad.2)], [Err(BAD_PICK), Ok(vec![round as f32 * 200.0])]);
         }
         assert_eq!(recording.is_graph(), s.backend() != "cpu");
     }

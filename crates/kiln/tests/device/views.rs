@@ -15,6 +15,11 @@ fn views_have_pytorchs_shapes_and_elements() -> Result<()> {
     assert_eq!(contents(x.select(-1, -2)), (vec![2, 1], vec![3, 8]));
     assert_eq!(contents(x.select(0, 1)?.squeeze(0)?.select(0, 0)), (vec![], vec![5]));
     assert_eq!([x.squeeze(1)?, x.squeeze(0)?].map(|view| view.rank()), [2, 3]);
+    let scalar = x.select(0, 1)?.squeeze(0)?.select(0, 0)?;
+    assert_eq!(
+        [0, -1, 1].map(|dim| scalar.squeeze(dim).map(|view| view.rank()).ok()),
+        [Some(0), Some(0), None]
+    );
     assert_eq!(contents(x.select(2, 1)?.unsqueeze(-1)), (vec![2, 1, 1], vec![1, 6]));
     assert_eq!(x.transpose(0, 2)?.unsqueeze(1)?.shape(), [5, 1, 1, 2]);
     let lengths =
