@@ -96,7 +96,8 @@ pub fn lint(mpi: Mpi, alone: &[&str]) -> Result<()> {
     let target = env::current_exe()?.with_file_name("faer");
     run(faer("clippy").arg("--target-dir").arg(target).args(["--", "--deny", "warnings"]))?;
     for backend in alone {
-        run(cargo("check").args(["--package", "kiln", "--no-default-features", "--features", backend]))?;
+        let package = ["--package", "kiln", "--no-default-features", "--features", backend];
+        run(cargo("clippy").args(package).args(["--", "--deny", "warnings"]))?;
     }
     Ok(())
 }

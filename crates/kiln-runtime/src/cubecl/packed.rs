@@ -89,6 +89,7 @@ pub(crate) struct Packed {
 pub(crate) struct Binding {
     /// The first place of its buffer in [`Unpacked::buffers`].
     pub buffer: usize,
+    #[cfg_attr(not(feature = "cpu"), expect(dead_code))]
     pub offset: u64,
     pub is_written: bool,
 }

@@ -68,6 +68,7 @@ pub struct Kernels {
     pub(super) faults: Vec<Fault>,
     unpacked: Lock<Option<Unpacked>>,
     packed: OnceLock<Result<Vec<Packed>, String>>,
+    #[cfg_attr(not(feature = "cpu"), expect(dead_code))]
     pub(super) programs: Lock<crate::cpu::WeakPrograms>,
 }
 
