@@ -121,6 +121,13 @@ impl Phase {
     }
 }
 
+/// Opens the model `name`, with every file that a peer needs in its folder. Reading a hub's files downloads them.
+pub fn fetch(name: &str) -> Result<Source> {
+    let source = Source::open(name)?;
+    drop((Config::read(&source)?, Text::read(&source)?, source.checkpoint()?));
+    Ok(source)
+}
+
 /// A loaded model, and the text that it is fed.
 pub struct Subject {
     session: Session,

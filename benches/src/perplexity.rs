@@ -6,7 +6,7 @@ use kiln_llama::{Arithmetic, Batch, Config, Model, Source, Text};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{peers::Peers, report::Label};
+use crate::{model::fetch, peers::Peers, report::Label};
 
 /// llama.cpp's names for its mixes of types. On SmolLM2 the last has Q4_K, Q6_K, Q5_0 and Q8_0.
 pub const MIXES: [Option<&str>; 4] = [None, Some("Q8_0"), Some("Q4_0"), Some("Q4_K_M")];
@@ -35,9 +35,7 @@ pub fn label(model: &str, mix: Option<&str>) -> Label {
 
 /// Compares the tokens and the perplexity in either precision, and gives a line about it.
 pub fn compare(session: &Session, model: &str, mix: Option<&str>, peers: &Peers) -> Result<String> {
-    let (label, source) = (label(model, mix), Source::open(model)?);
-    // Reading them fetches the files, which the peer needs.
-    drop((Config::read(&source)?, Text::read(&source)?, source.checkpoint()?));
+    let (label, source) = (label(model, mix), fetch(model)?);
     let attrs = json!({ "model": source.path(), "quantize": mix, "text": TEXT });
     let Some(Theirs { file, tokens, perplexity }) = peers.ask("perplexity", attrs)? else {
         return Ok(format!("{label:74} NOT RUN: it needs the peer llama.cpp"));

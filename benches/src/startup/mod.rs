@@ -7,7 +7,6 @@ use std::process::Command;
 use anyhow::Result;
 use kiln::{DType, Session};
 use kiln_launch::Cost;
-use kiln_llama::{Config, Source};
 use serde::Deserialize;
 use serde_json::json;
 use work::{CONVOLUTIONS, DECODED_TOKENS, EXPRESSIONS, ORDER_VARIABLE, Order, PROMPT_TOKENS, Report};
@@ -16,6 +15,7 @@ pub use work::{Work, serve};
 use crate::{
     child,
     encoder::{self, Load},
+    model::fetch,
     peers::Peers,
     report::{Label, Row},
     timing::Timing,
@@ -51,12 +51,10 @@ impl Work {
     /// Its rows.
     pub fn measure(self, session: &Session, model: &str, peers: &Peers) -> Result<Vec<Row>> {
         // The processes get a local path, as the peer does, so that no request to the hub is timed.
-        let mut path = model.to_string();
-        if self == Self::Generate {
-            let source = Source::open(model)?;
-            Config::read(&source).and_then(|_| source.checkpoint())?;
-            path = source.path().display().to_string();
-        }
+        let path = match self {
+            Self::Generate => fetch(model)?.path().display().to_string(),
+            _ => model.to_string(),
+        };
         let order = Order { work: self, backend: session.backend().into(), model: path.clone() };
         let order = serde_json::to_string(&order)?;
         let (mut empty, mut warm, mut starts) = (Vec::new(), Vec::new(), Vec::new());
