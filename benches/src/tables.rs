@@ -103,6 +103,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_manuals_tables_are_those_of_its_json() {
+        let json = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/benchmarks.json");
+        let page = fs::read_to_string(json.with_extension("md")).unwrap();
+        assert!(page.contains(START), "the page has no table to fill");
+        let filled = fill(&page, &read(&json).unwrap()).unwrap();
+        assert!(filled == page, "run `cargo xtask bench --publish docs/benchmarks.json`");
+    }
+
+    #[test]
     fn a_table_takes_the_rows_that_are_left_for_it() {
         let row = |op| {
             format!(
