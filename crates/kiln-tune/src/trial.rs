@@ -2,8 +2,9 @@
 
 use std::{ops::Range, time::Duration};
 
-use kiln_launch::{Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor, Tolerance};
-use kiln_runtime::try_vec;
+use kiln_launch::{
+    Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor, Tolerance, runtime::try_vec,
+};
 
 use crate::{Figures, Verdict};
 
