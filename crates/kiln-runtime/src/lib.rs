@@ -24,7 +24,7 @@ mod queue;
 
 pub use self::{
     buffer::{Access, Buffer, Region},
-    cpu::{Block, MAX_THREADS, try_vec},
+    cpu::{Block, MAX_THREADS, try_copy, try_vec},
     cubecl::{BufferRef, GRANULE, KernelFn, RecordedLaunch, RecordingClient, fingerprint, note_compile},
     dtype::{DType, Element},
     error::{Error, Result, catch_panic},

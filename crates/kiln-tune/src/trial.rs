@@ -3,7 +3,8 @@
 use std::{ops::Range, time::Duration};
 
 use kiln_launch::{
-    Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor, Tolerance, runtime::try_vec,
+    Candidates, Check, DType, Error, Fill, Placeholder, Result, Tensor, Tolerance,
+    runtime::{try_copy, try_vec},
 };
 
 use crate::{Figures, Verdict};
@@ -168,9 +169,7 @@ impl Buffer {
     }
 
     fn upload(&self, real: &Tensor) -> Result<Tensor> {
-        let mut copy = try_vec("tune", self.contents.len())?;
-        copy.extend_from_slice(&self.contents);
-        real.context().tensor_from_bytes(copy, real.shape(), real.dtype())
+        real.context().tensor_from_bytes(try_copy("tune", &self.contents)?, real.shape(), real.dtype())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, marker::PhantomData, sync::Arc};
 
-use kiln_runtime::{Access, Block, Buffer, Lock, try_vec};
+use kiln_runtime::{Access, Block, Buffer, Lock, try_copy};
 
 use super::{Layout, Tensor};
 use crate::{Check, Context, DType, DeviceKind, Element, Result};
@@ -51,9 +51,7 @@ impl Context {
         })?;
         let bytes = &all[offset..offset + len];
         let tensor = if dtype == DType::Bool {
-            let mut copy = try_vec("tensor", len)?;
-            copy.extend_from_slice(bytes);
-            self.tensor_from_bytes(copy, shape, dtype)?
+            self.tensor_from_bytes(try_copy("tensor", bytes)?, shape, dtype)?
         } else if self.can_adopt(len) && bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
             // SAFETY: the slice stays valid for as long as `file` is shared, and the tensor is never written.
             let block = unsafe { Block::from_raw_parts(bytes.as_ptr().cast_mut(), len, file.clone()) };

@@ -138,3 +138,10 @@ pub fn try_vec<T>(op: &'static str, len: usize) -> Result<Vec<T>> {
         false => Err(Error::OutOfMemory { op, bytes }),
     }
 }
+
+/// A copy of `bytes`, or an [`Error::OutOfMemory`] that names `op`.
+pub fn try_copy(op: &'static str, bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = try_vec(op, bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}

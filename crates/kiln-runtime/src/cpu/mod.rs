@@ -10,7 +10,7 @@ mod pool;
 
 #[cfg(feature = "cpu")]
 pub(crate) use self::{block::usage, jit::Program};
-pub use block::{Block, try_vec};
+pub use block::{Block, try_copy, try_vec};
 
 /// The most threads that a kernel can run on.
 pub const MAX_THREADS: usize = 1024;
