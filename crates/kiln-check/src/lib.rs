@@ -246,9 +246,9 @@ pub fn compare_all(
 fn compare_each(
     results: &Outputs,
     mut want: &[f64],
-    allowances: impl Iterator<Item = Tolerance>,
+    tolerances: impl Iterator<Item = Tolerance>,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    for ((name, result), tolerance) in results.iter().zip(allowances) {
+    for ((name, result), tolerance) in results.iter().zip(tolerances) {
         let own = want.split_off(..result.numel()).ok_or("the reference is too short")?;
         compare(&result.to_f64()?, own, result.dtype(), tolerance)
             .map_err(|reason| format!("`{name}`: {reason}"))?;

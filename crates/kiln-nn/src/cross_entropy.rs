@@ -216,7 +216,7 @@ fn cross_entropy_kernel<E: Numeric, I: Numeric, N: Size>(
             (Row::<N>::new::<E>(logits, number, minus_infinity(), passes), targets.smoothing);
         let row_max = row_max_of::<E, N>(&row, logits, held);
         let mut loss =
-            log_1p::<Const<1>>(Vector::new(row.weight_beside_peak::<E>(logits, row_max))).extract(0usize);
+            log_1p::<Const<1>>(Vector::new(row.weights_except_max::<E>(logits, row_max))).extract(0usize);
         if smoothing > 0.0f32 {
             let share = Vector::new(smoothing / f32::cast_from(logits.len));
             let mut gaps = row.sum();
@@ -252,7 +252,7 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let (row, to) = (Row::<N>::new::<E>(logits, number, minus_infinity(), passes), out.start(number));
         let row_max = row_max_of::<E, N>(&row, logits, held);
-        let others = row.weight_beside_peak::<E>(logits, row_max);
+        let others = row.weights_except_max::<E>(logits, row_max);
         let scale = Vector::new(1.0f32 / (1.0f32 + others));
         let (counts, class) = targets.of(in_bounds(number, count));
         let (given, even) = (

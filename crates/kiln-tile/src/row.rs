@@ -143,7 +143,7 @@ impl<N: Size> Row<N> {
 
     /// `sum(exp(value - row_max)) - 1`. The weight of the maximum is left out, since next to it the others would
     /// round away.
-    pub fn weight_beside_peak<E: Numeric>(&self, x: &View<E>, row_max: Vector<f32, N>) -> f32 {
+    pub fn weights_except_max<E: Numeric>(&self, x: &View<E>, row_max: Vector<f32, N>) -> f32 {
         let held = comptime!(self.passes.held.is_some());
         let mut max_weights = Vector::<f32, N>::new(0.0f32);
         let mut others = self.sum();

@@ -5,7 +5,7 @@ use kiln::{DType, Tensor, ops::CrossEntropy};
 
 use crate::{
     Arithmetic, Model,
-    pass::{PAGE, Pass, Room, Shape, Workspace},
+    pass::{Capacity, PAGE, Pass, Shape, Workspace},
 };
 
 /// The most tokens that go through the model together. It bounds the memory of a long prompt.
@@ -51,9 +51,9 @@ impl<'a> Batch<'a> {
         let dtype = arithmetic.dtype;
         ensure!(DType::FLOATS.contains(&dtype), "activations cannot be {dtype}; choose f32, f16 or bf16");
         let (pages, sequences) = (lengths.iter().map(|len| len.div_ceil(PAGE)).sum(), lengths.len());
-        let room = Room { pages, length, tokens: length.min(CHUNK).max(sequences), sequences };
+        let capacity = Capacity { pages, length, tokens: length.min(CHUNK).max(sequences), sequences };
         Ok(Self {
-            workspace: Workspace::new(model, room, arithmetic)?,
+            workspace: Workspace::new(model, capacity, arithmetic)?,
             sequences: vec![Sequence::default(); sequences],
             free: (0..pages).rev().collect(),
             length,

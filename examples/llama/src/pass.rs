@@ -87,7 +87,7 @@ pub(crate) struct Workspace<'a> {
 }
 
 /// How much a [`Workspace`] holds.
-pub(crate) struct Room {
+pub(crate) struct Capacity {
     pub pages: usize,
     /// The most tokens in a sequence, and in a pass.
     pub length: usize,
@@ -102,22 +102,22 @@ enum Keys {
 }
 
 impl<'a> Workspace<'a> {
-    pub fn new(model: &'a Model, room: Room, arithmetic: Arithmetic) -> Result<Self> {
+    pub fn new(model: &'a Model, capacity: Capacity, arithmetic: Arithmetic) -> Result<Self> {
         let Config { vocabulary, hidden, intermediate, heads, key_heads, head_dim, .. } = model.config;
         let (session, dtype) = (&model.session, arithmetic.dtype);
         let pool = |rows| session.empty([2 * key_heads, rows, head_dim], dtype);
         let (queries, keys, pairs) = (heads * head_dim, key_heads * head_dim, head_dim / 2);
         let widths = [hidden, hidden, queries + 2 * keys, queries, queries, intermediate];
-        let pools = model.layers.iter().map(|_| pool(room.pages * PAGE)).collect::<Result<_>>()?;
-        let tables = model.config.angles.tables(room.length, pairs);
-        let [cos, sin] = try_map(&tables, |table| session.tensor(table, [room.length, pairs]))?;
+        let pools = model.layers.iter().map(|_| pool(capacity.pages * PAGE)).collect::<Result<_>>()?;
+        let tables = model.config.angles.tables(capacity.length, pairs);
+        let [cos, sin] = try_map(&tables, |table| session.tensor(table, [capacity.length, pairs]))?;
         Ok(Self {
             model,
             arithmetic,
             pools,
-            gathered: pool(room.length)?,
-            buffers: try_map(&widths, |&width| session.empty([room.tokens, width], dtype))?,
-            logits: session.empty([room.sequences, vocabulary], DType::F32)?,
+            gathered: pool(capacity.length)?,
+            buffers: try_map(&widths, |&width| session.empty([capacity.tokens, width], dtype))?,
+            logits: session.empty([capacity.sequences, vocabulary], DType::F32)?,
             cos,
             sin,
         })

@@ -178,8 +178,8 @@ impl Reduce {
             Reduction::Max => extreme(true),
             Reduction::Min => extreme(false),
             Reduction::LogSumExp => {
-                let peak = Some(extreme(true)).filter(|peak| peak.is_finite()).unwrap_or(0.0);
-                each.map(|value| (value - peak).exp()).sum::<f64>().ln() + peak
+                let shift = Some(extreme(true)).filter(|shift| shift.is_finite()).unwrap_or(0.0);
+                each.map(|value| (value - shift).exp()).sum::<f64>().ln() + shift
             }
         }
     }
@@ -241,10 +241,10 @@ impl Stepwise for Reduce {
                 fold(launch, Statistic::Variance, distance, Some(out))?
             }
             Reduction::LogSumExp => {
-                let peak = fold(launch, max, x.clone(), None)?;
-                let peak = peak.abs().le(f32::MAX).select(&peak, 0.0);
-                let total = fold(launch, sum, (x - &peak).exp(), None)?;
-                launch.run(&Map::like(total.log() + peak, out), &[out])?.into()
+                let shift = fold(launch, max, x.clone(), None)?;
+                let shift = shift.abs().le(f32::MAX).select(&shift, 0.0);
+                let total = fold(launch, sum, (x - &shift).exp(), None)?;
+                launch.run(&Map::like(total.log() + shift, out), &[out])?.into()
             }
         };
         Ok(())

@@ -123,17 +123,17 @@ pub(super) fn insert_kernel<E: Numeric, T: Numeric, K: Int>(
     #[comptime] spread: Spread,
     #[define(E, T, K)] _elems: [ElemType; 3],
 ) {
-    let (runs, room) = (x.len.div_ceil(width), min(width, keep));
+    let (runs, capacity) = (x.len.div_ceil(width), min(width, keep));
     let tasks = share(rows * runs, spread);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (row, run) = (task / runs, task % runs);
-        let (from, to) = (x.start(row), ranks.start(row) + run * room);
+        let (from, to) = (x.start(row), ranks.start(row) + run * capacity);
         let mut held = 0usize;
         let mut last = K::from_int(0);
         for place in run * width..min((run + 1) * width, x.len) {
             let rank = rank_of::<T, K>(x.get::<T>(from, place), descending);
-            if held < room || rank < last {
-                held = min(held + 1, room);
+            if held < capacity || rank < last {
+                held = min(held + 1, capacity);
                 let mut at = held - 1;
                 while at > 0 {
                     let before = ranks.get::<K>(to, at - 1);
@@ -167,16 +167,16 @@ pub(super) fn merge_kernel<K: Int>(
     #[comptime] spread: Spread,
     #[define(K)] _elem: ElemType,
 ) {
-    let (room, merged_room) = (min(width, keep), min(2 * width, keep));
-    let (pairs, stretches) = (len.div_ceil(2 * width), merged_room.div_ceil(stretch));
+    let (capacity, merged_capacity) = (min(width, keep), min(2 * width, keep));
+    let (pairs, stretches) = (len.div_ceil(2 * width), merged_capacity.div_ceil(stretch));
     let tasks = share(count, spread);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (first, pair, top) =
             (task % stretches * stretch, task / stretches % pairs, ranks.start(task / stretches / pairs));
         let left = len - 2 * pair * width;
-        let (a_len, b_len) = (min(room, left), min(room, max(left, width) - width));
-        let (a, to) = (top + 2 * pair * room, top + pair * merged_room);
-        let (b, end) = (a + a_len, min(min(first + stretch, merged_room), a_len + b_len));
+        let (a_len, b_len) = (min(capacity, left), min(capacity, max(left, width) - width));
+        let (a, to) = (top + 2 * pair * capacity, top + pair * merged_capacity);
+        let (b, end) = (a + a_len, min(min(first + stretch, merged_capacity), a_len + b_len));
         if first < end {
             // The number of elements before `first` that come from `a`.
             let mut i = max(first, b_len) - b_len;

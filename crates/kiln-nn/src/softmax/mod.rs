@@ -209,7 +209,7 @@ fn softmax_kernel<E: Numeric, N: Size>(
         let row_max = row_max_of::<E, N>(&row, x, held);
         // What the logits are lessened by for the logarithm, and else what the weights are multiplied by.
         let normalizer = if comptime!(logs) {
-            log_1p::<N>(Vector::new(row.weight_beside_peak::<E>(x, row_max)))
+            log_1p::<N>(Vector::new(row.weights_except_max::<E>(x, row_max)))
         } else {
             let mut sum = row.sum();
             #[unroll(held)]

@@ -1,4 +1,4 @@
-//! Instructions of processors that LLVM does not pick by itself. Each has a portable stand-in, which runs on
+//! Instructions of processors that LLVM does not pick by itself. Each has a portable fallback, which runs on
 //! other devices, and without the feature `cpu`.
 
 #[cfg(feature = "cpu")]

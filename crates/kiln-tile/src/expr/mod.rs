@@ -171,8 +171,8 @@ impl Expr {
         let (x, grad) = (self, grad.into());
         // `sigmoid(x) * sigmoid(-x)`, in a form that keeps its tails.
         let bell = |x: &Expr| {
-            let fade = (-x.abs()).exp();
-            &fade / ((&fade + 1.0) * (&fade + 1.0))
+            let decay = (-x.abs()).exp();
+            &decay / ((&decay + 1.0) * (&decay + 1.0))
         };
         let slope = match function {
             Unary::Neg => return -grad,

@@ -76,7 +76,7 @@ fn a_variant_that_fails_does_not_take_the_others_with_it() {
 }
 
 #[test]
-fn a_call_in_place_is_applied_once_however_often_it_is_rehearsed() {
+fn a_call_in_place_is_applied_once_whatever_the_trial_runs() {
     for s in sessions(MEASURE) {
         let op = Doubling::new(&s, 9, &[Lazy, Plain, Fast]);
         s.run_into(&op, &op.x).unwrap();
