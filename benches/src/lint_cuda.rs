@@ -4,13 +4,16 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
 use kiln::ops;
-use kiln_check::cuda::{Arch, Coverage, Finding, Toolkit, lint};
+use kiln_check::{
+    cuda::{Arch, Toolkit, lint},
+    offline::{Coverage, Finding},
+};
 
 /// The instructions that are counted in the table.
 const COUNTED: &[&str] =
     &["HGMMA", "HMMA", "IMMA", "UTMALDG", "UTMASTG", "USETMAXREG", "LDG.128", "STG.128", "STS.128", "LDSM"];
 
-/// Compiles every CUDA plan for sm_80 and sm_90a, with no GPU, and checks the machine code.
+/// Compiles every CUDA plan for sm_75, sm_80, sm_89, sm_90a and sm_120, with no GPU, and checks the machine code.
 #[derive(clap::Args)]
 pub struct Options {
     /// Only this operator
@@ -19,7 +22,7 @@ pub struct Options {
     /// Only the variants whose name holds this
     #[arg(long, value_name = "TEXT", default_value = "")]
     variant: String,
-    /// Compile each variant only once for each type
+    /// Compile each variant only once for each architecture
     #[arg(long, conflicts_with = "all_cases")]
     quick: bool,
     /// Compile every fixed case, and so each class of layouts too
@@ -41,7 +44,7 @@ pub fn run(options: &Options) -> Result<()> {
         _ => Coverage::Plans,
     };
     let (mut rows, mut faulty) = (0, 0);
-    println!("   # arch   operator     variant        regs  shared  stack spills  instructions | case");
+    println!("   # arch    operator     variant        regs  shared  stack spills  instructions | case");
     for (operator, arch) in operators.iter().flat_map(|op| Arch::ALL.map(|arch| (op, arch))) {
         let wanted = |variant: &str| variant.contains(&options.variant);
         for Finding { op, variant, case, kernels, faults, .. } in
@@ -53,7 +56,7 @@ pub fn run(options: &Options) -> Result<()> {
                     COUNTED.iter().map(|name| (name, kernel.count(name))).filter(|(_, count)| *count > 0);
                 let counts: String = counts.map(|(name, count)| format!("{count} {name} ")).collect();
                 println!(
-                    "{rows:4} {arch:6} {op:12} {variant:14} {:4} {:7} {:6} {:6}  {counts}| {case}",
+                    "{rows:4} {arch:7} {op:12} {variant:14} {:4} {:7} {:6} {:6}  {counts}| {case}",
                     kernel.registers, kernel.shared_bytes, kernel.stack_bytes, kernel.spilled_bytes
                 );
                 if let Some(folder) = &options.keep {

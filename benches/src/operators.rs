@@ -37,7 +37,7 @@ pub fn first_guess(
 ) -> Result<Option<&'static str>> {
     let variants = operator.blank(session.context(), case)?.variants(session.device());
     let looked_at = variants.into_iter().take(if unproven { 1 } else { usize::MAX });
-    Ok({ looked_at }.find(|variant| operator.unproven.contains(variant) == unproven))
+    Ok({ looked_at }.find(|variant| (operator.is_proven)(variant, session.device()) != unproven))
 }
 
 /// Checks `variant` on `case`, and then times it.

@@ -88,7 +88,10 @@ fn answer(session: &Session, variant: Option<&str>, file: &Path, results: &Path)
     );
     let outcome = if lacking { Outcome::Unsupported } else { Outcome::Refused };
     let path = path(outcome);
-    fs::write(&path, format!("{error:#}\n")).with_context(|| format!("cannot write {}", path.display()))?;
+    // A driver gives only a code.
+    let cause = kiln_check::simulator::activity().fault.map_or(String::new(), |fault| format!("{fault}\n"));
+    fs::write(&path, format!("{error:#}\n{cause}"))
+        .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(outcome)
 }
 

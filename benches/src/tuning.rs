@@ -130,7 +130,8 @@ fn search(session: &Session) -> Result<Vec<Row>> {
     let ([(_, tuned), (_, exhaustive)], mut logs) = (&rounds[0], [0.0; 3]);
     for (at, (op, case)) in problems.iter().enumerate() {
         let call = op.call(kiln_check::dense_inputs(context, case, 0)?, case.attrs.clone())?;
-        let guess = call.variants(session.device()).into_iter().find(|name| !op.unproven.contains(name));
+        let guess =
+            call.variants(session.device()).into_iter().find(|name| (op.is_proven)(name, session.device()));
         let times =
             judge(session, &*call, [tuned[at], exhaustive[at], guess.context("it has no proven plan")?])?;
         logs.iter_mut().zip(times).for_each(|(sum, time)| *sum += time.ln());

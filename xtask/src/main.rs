@@ -121,7 +121,7 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     if name == "kiln-bench" && (has("--peers") || has("--peer")) {
         command.env(peers::PYTHON_VARIABLE, peers::ensure()?);
     }
-    if has("lint-cuda") {
+    if has("lint-cuda") || has("--simulate") {
         command.env(cuda::VARIABLE, cuda::ensure()?);
     }
     // The program explains its own failures, but it cannot explain a signal.
@@ -170,6 +170,7 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     // lavapipe, but no measurement.
     let cache = std::env::current_exe()?.with_file_name("test-cache");
     let _ = std::fs::remove_file(cache.join("tuning.json"));
+    command.env("KILN_TEST_PTX_CACHE", cache.join("ptx"));
     command.env("MESA_SHADER_CACHE_DIR", cache.join("mesa")).env("KILN_CACHE_DIR", cache);
     command.env_remove("KILN_KERNEL_CACHE_MB").env_remove("KILN_TUNE").env_remove("KILN_BACKEND");
     // CubeCL's compiler captures a backtrace for errors that it handles. Panics keep theirs.
@@ -180,6 +181,7 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
         ("KILN_TEST_CASES", ["2", "48"]),
         ("KILN_TEST_CLASSES", ["5", "5"]),
         ("KILN_TEST_SWEEP", ["20", "26"]),
+        ("KILN_TEST_GPUS", ["h100", "h100,t4,a100,rtx4090"]),
     ];
     let unset = efforts.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
     command.envs(unset.map(|(name, values)| (name, values[usize::from(thorough)])));
@@ -191,7 +193,7 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     match cuda::ensure() {
         Ok(toolkit) => _ = command.env(cuda::VARIABLE, toolkit),
         Err(error) if std::env::var_os("CI").is_some() => return Err(error),
-        Err(error) => eprintln!("warning: the offline CUDA compile may NOT RUN: {error}"),
+        Err(error) => eprintln!("warning: the offline CUDA compile and the simulator may NOT RUN: {error}"),
     }
     run(command.args(options))?;
     Ok(ExitCode::SUCCESS)

@@ -25,7 +25,7 @@ static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         #[cfg(feature = "cuda")]
         "cuda" => Some(Device::cuda(0)),
         #[cfg(feature = "wgpu")]
-        "wgpu" => Some(Device::vulkan(Default::default())),
+        "wgpu" => Some(Device::wgpu(Default::default())),
         _ => None,
     };
     let devices: Vec<_> = present.into_iter().filter_map(device).collect();

@@ -3,17 +3,26 @@
 //! Inputs lie in buffers of NaN, so a read outside a view shows in the result. Outputs lie in
 //! buffers of a poison value, so a missed or a stray write shows too.
 
-#[cfg(feature = "cuda")]
+#[cfg(feature = "offline")]
 #[doc(hidden)]
 pub mod cuda;
+#[cfg(feature = "offline")]
+#[doc(hidden)]
+pub mod metal;
+mod nvrtc;
+#[cfg(feature = "offline")]
+#[doc(hidden)]
+pub mod offline;
 mod place;
 mod report;
 mod sample;
+#[doc(hidden)]
+pub mod simulator;
 mod suite;
 mod support;
 mod values;
 
-use kiln_launch::{Call, Case, Context, DType, Draw, Error, Output, Outputs, Steps, Variant};
+use kiln_launch::{Call, Case, Context, DType, Device, Draw, Error, Output, Outputs, Steps, Variant};
 pub use kiln_launch::{Operator, Tolerance, compare};
 use proptest::{
     collection::vec,
@@ -45,8 +54,10 @@ pub struct Effort {
     pub long_rows: bool,
     /// The seed of their shapes, strides and values.
     pub seed: u64,
-    /// The one variant to test. Otherwise all are, but for the unproven.
+    /// The one variant to test. Otherwise all the proven ones are.
     pub variant: Option<&'static str>,
+    /// Whether the unproven ones are too.
+    pub unproven: bool,
     /// The most FLOPs plus bytes in a case that is run.
     pub most_work: usize,
 }
@@ -61,6 +72,7 @@ impl Default for Effort {
             long_rows: true,
             seed: 0,
             variant: None,
+            unproven: false,
             most_work: usize::MAX,
         }
     }
@@ -68,8 +80,8 @@ impl Default for Effort {
 
 impl Effort {
     /// Whether it tests that variant of `operator`.
-    fn covers(self, operator: &Operator, variant: &str) -> bool {
-        self.variant.map_or(!operator.unproven.contains(&variant), |only| only == variant)
+    fn covers(self, operator: &Operator, variant: &str, device: &Device) -> bool {
+        self.variant.map_or(self.unproven || (operator.is_proven)(variant, device), |only| only == variant)
     }
 }
 
@@ -85,7 +97,15 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
     let plain = Values { seed: effort.seed, twist: None };
     let run = |case: &Case, values: Values, effort: Effort, place: &mut dyn FnMut() -> Placement| {
         let ran = |variant| report.ran(operator, variant, backend);
+        // A device need not have every type.
         check_case(operator, context, case, values, effort, place, ran)
+            .or_else(|error| {
+                if matches!(error.downcast_ref(), Some(Error::UnsupportedDType { .. })) {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })
             .map_err(|reason| format!("{} {case}{values}: {reason}", case.inputs[0].dtype))
     };
     // Any other type that it takes is tested along with the half ones.
@@ -156,7 +176,7 @@ fn check_case(
     if (1..variants.len()).any(|at| variants[..at].contains(&variants[at])) {
         return Err(format!("two of its plans have one name: {variants:?}").into());
     }
-    variants.retain(|name| effort.covers(operator, name));
+    variants.retain(|name| effort.covers(operator, name, context.device()));
     if variants.is_empty() || call.cost().flops.saturating_add(call.cost().bytes) > effort.most_work {
         return Ok(());
     }

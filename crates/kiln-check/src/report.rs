@@ -30,6 +30,17 @@ impl Report {
         self.outcomes().passed.values().flat_map(BTreeMap::values).sum()
     }
 
+    /// The number of variants that passed a case.
+    pub(crate) fn variants(&self) -> usize {
+        self.outcomes().passed.len()
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_no_failure(&self) {
+        let failures = self.failures();
+        assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
+    }
+
     /// One line for each variant of `operators`: the cases it passed on each backend, or that it
     /// passed on none.
     pub(crate) fn coverage(&self, operators: &[Operator]) -> String {
@@ -42,7 +53,9 @@ impl Report {
                         let counts = backends.iter().map(|(backend, count)| format!("{count} on {backend}"));
                         counts.collect::<Vec<_>>().join(", ")
                     }
-                    None if operator.unproven.contains(&variant) => "NOT RUN: it is unproven".to_string(),
+                    None if operator.unproven.contains(&variant) => {
+                        "NOT RUN here: it is unproven".to_string()
+                    }
                     None => format!(
                         "NOT RUN: {}",
                         excuse(operator, variant).unwrap_or("it passed no case on any backend")
@@ -54,10 +67,13 @@ impl Report {
         table
     }
 
-    /// Counts it as a failure if a proven variant of `operators` passed no case and has no excuse.
-    pub(crate) fn require_coverage(&self, operators: &[Operator]) {
+    /// Counts it as a failure if a variant of `operators` passed no case and has no excuse: among the `unproven`, or
+    /// else among the others.
+    pub(crate) fn require_coverage(&self, operators: &[Operator], unproven: bool) {
         for operator in operators {
-            for &variant in operator.variants.iter().filter(|variant| !operator.unproven.contains(variant)) {
+            for &variant in
+                operator.variants.iter().filter(|variant| operator.unproven.contains(variant) == unproven)
+            {
                 let ran = self.outcomes().passed.contains_key(&(operator.name, variant));
                 if !ran && excuse(operator, variant).is_none() {
                     let advice = "add one, or give the reason in `Listed::UNREACHED`";

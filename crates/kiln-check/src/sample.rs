@@ -28,7 +28,7 @@ pub(crate) fn of<'a>(
             _ => runs.push((case, effort.variant)),
         }
     }
-    offers.retain(|name, _| effort.covers(operator, name));
+    offers.retain(|name, _| effort.covers(operator, name, context.device()));
     for (turn, (variant, cases)) in (effort.seed as usize % 1000..).zip(offers) {
         runs.extend(spread(cases.len(), most, turn).map(|at| (cases[at], Some(variant))));
     }

@@ -6,8 +6,8 @@ use kiln_launch::{Addressing, ByteDot, Context, DType, Device, DeviceKind, Opera
 
 use crate::{Effort, Report, check};
 
-/// Declares a test that runs [`assert_conforms`] for these [`Listed`](kiln_launch::Listed) operators, on
-/// each backend that `kiln` links. It needs `kiln` as a development dependency.
+/// Declares tests that run [`assert_conforms`] for these [`Listed`](kiln_launch::Listed) operators: on each backend that
+/// `kiln` links, and if that includes CUDA, on simulated GPUs too. It needs `kiln` as a development dependency.
 #[macro_export]
 macro_rules! tests {
     ($($op:ty),+ $(,)?) => {
@@ -17,6 +17,16 @@ macro_rules! tests {
             let open = |&backend| ::kiln::Session::open(backend).map(|session| session.context().clone());
             let backends = linked.map(|backend| (backend.name(), open(backend)));
             $crate::assert_conforms(&[$($crate::Operator::of::<$op>()),+], &$crate::present(backends));
+        }
+
+        #[test]
+        fn every_cuda_variant_agrees_with_its_reference_in_the_simulator() {
+            if !::kiln::Backend::Cuda.is_linked() {
+                $crate::say("\nNOT RUN in the CUDA simulator: this build lacks kiln's cargo feature `cuda`");
+            } else if $crate::simulator::is_available() {
+                let open = || ::kiln::Session::open(::kiln::Backend::Cuda).map(|session| session.context().clone());
+                $crate::simulator::assert_conforms(&[$($crate::Operator::of::<$op>()),+], open);
+            }
         }
     };
 }
@@ -59,18 +69,7 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 /// With a list of all that failed. With a CPU and lavapipe among the backends, that includes any proven variant
 /// that passed no case. Other GPUs differ in the variants that they offer.
 pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Context)]) {
-    let mut effort = Effort::default();
-    effort.random_cases = setting("KILN_TEST_CASES", effort.random_cases);
-    effort.fixed_cases = Some(setting("KILN_TEST_FIXED", 0)).filter(|&most| most > 0);
-    effort.classes = setting("KILN_TEST_CLASSES", effort.classes);
-    effort.seed = setting("KILN_TEST_SEED", effort.seed);
-    let name = setting("KILN_TEST_VARIANT", String::new());
-    effort.variant = operators.iter().flat_map(|op| op.variants).copied().find(|variant| *variant == name);
-    assert!(name.is_empty() || effort.variant.is_some(), "there is no variant `{name}`");
-    let only = setting("KILN_TEST_OP", String::new());
-    let chosen: Vec<_> = operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
-    assert!(!chosen.is_empty(), "there is no operator `{only}`");
-
+    let Request { effort, operators: chosen } = Request::from_env(operators);
     let light = Effort {
         dtypes: &[DType::F32],
         fixed_cases: effort.fixed_cases.map(|_| 1),
@@ -96,13 +95,37 @@ pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Contex
         && has(|device| matches!(device.kind, DeviceKind::Cpu(_)))
         && has(|device| device.name.contains("llvmpipe"))
     {
-        report.require_coverage(&chosen);
+        report.require_coverage(&chosen, false);
     }
-    let failures = report.failures();
-    assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
+    report.assert_no_failure();
 }
 
-fn setting<T: FromStr>(name: &str, default: T) -> T {
+/// What the environment asks to be tested.
+pub(crate) struct Request {
+    pub effort: Effort,
+    pub operators: Vec<Operator>,
+}
+
+impl Request {
+    pub fn from_env(operators: &[Operator]) -> Self {
+        let mut effort = Effort::default();
+        effort.random_cases = setting("KILN_TEST_CASES", effort.random_cases);
+        effort.fixed_cases = Some(setting("KILN_TEST_FIXED", 0)).filter(|&most| most > 0);
+        effort.classes = setting("KILN_TEST_CLASSES", effort.classes);
+        effort.seed = setting("KILN_TEST_SEED", effort.seed);
+        let name = setting("KILN_TEST_VARIANT", String::new());
+        effort.variant =
+            operators.iter().flat_map(|op| op.variants).copied().find(|variant| *variant == name);
+        assert!(name.is_empty() || effort.variant.is_some(), "there is no variant `{name}`");
+        let only = setting("KILN_TEST_OP", String::new());
+        let operators: Vec<_> =
+            operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
+        assert!(!operators.is_empty(), "there is no operator `{only}`");
+        Self { effort, operators }
+    }
+}
+
+pub(crate) fn setting<T: FromStr>(name: &str, default: T) -> T {
     let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} cannot be `{text}`"));
     std::env::var(name).map_or(default, parse)
 }

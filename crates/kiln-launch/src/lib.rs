@@ -21,7 +21,7 @@ pub use args::{
 };
 pub use check::Check;
 pub use context::{Candidates, Choice, Chooser, DynOp, KernelHandle, Placeholder, Recording};
-pub use device::{Addressing, ByteDot, Context, Cpu, Device, DeviceKind, Fragment, Gpu, MmaInput, Wgmma};
+pub use device::{Addressing, ByteDot, Context, Cpu, Device, DeviceKind, Fragment, Gpu, MmaInput};
 #[doc(hidden)]
 pub use kiln_runtime as runtime;
 pub use kiln_runtime::{Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, Timing};

@@ -14,7 +14,9 @@ use kiln_launch::{Check, catch_panic};
 use crate::{
     Communicator, collective,
     copy::{Parcel, Route},
-    lock, nccl, speed,
+    lock,
+    nccl::trial,
+    speed,
 };
 
 /// Up to 64 devices of one machine, numbered from 0.
@@ -70,11 +72,11 @@ impl DeviceGroup {
         Self::new(Session::all()?)
     }
 
-    /// The group of these devices, in this order.
+    /// The group of these devices, in this order. Several CUDA devices try NCCL first, for at most a minute.
     pub fn new(sessions: impl IntoIterator<Item = Session>) -> Result<Self> {
-        let sessions: Vec<_> = sessions.into_iter().collect();
-        let route = if nccl::works(&sessions) { Route::Direct } else { Route::Host };
-        Ok(Self { route, ..Self::through_host(sessions)? })
+        let group = Self::through_host(sessions)?;
+        let is_direct = trial::passes(&group.sessions().cloned().collect::<Vec<_>>(), trial::TIME_LIMIT)?;
+        Ok(Self { route: if is_direct { Route::Direct } else { Route::Host }, ..group })
     }
 
     /// Like [`new`](Self::new), but it never uses NCCL.

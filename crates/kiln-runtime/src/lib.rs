@@ -10,7 +10,7 @@
 //! | `cpu` | the allocator, the thread pool, and the compiler with its code cache |
 //! | `cubecl` | all that depends on CubeCL's insides |
 //! | `cache` | the settings and the folder of the caches on disk |
-//! | `process` | what `fork` and `exit` need |
+//! | `process` | what `fork`, `exit`, `dlopen` and stream capture need |
 
 mod buffer;
 pub mod cache;

@@ -96,15 +96,18 @@ pub(crate) fn ptx(#[comptime] text: String, operands: Sequence<u32>) {
     })
 }
 
+/// Whether the kernel is for CUDA.
+pub(crate) fn is_target(scope: &Scope) -> bool {
+    let properties = scope.state().device_properties.clone();
+    cfg!(feature = "cuda") && properties.is_some_and(|device| device.identity.fingerprint.starts_with("ptx_"))
+}
+
 /// Lets the kernel take as many registers as it needs. Otherwise ptxas may spill, to fit one more cube
 /// on a multiprocessor. It does nothing on other backends.
 #[cube]
 pub fn take_all_registers() {
     intrinsic!(|scope| {
-        let properties = scope.state().device_properties.clone();
-        if cfg!(feature = "cuda")
-            && properties.is_some_and(|device| device.identity.fingerprint.starts_with("ptx_"))
-        {
+        if is_target(scope) {
             // CubeCL writes the kernel's attributes itself, with only the first bound.
             let text = "\n#undef __launch_bounds__\n#define __launch_bounds__(units) __attribute__((launch_bounds(units, 1)))\n";
             let kernel = scope.state().entry_func.get_operation();

@@ -23,6 +23,7 @@ mod mean;
 pub mod mma;
 #[doc(hidden)]
 pub mod order;
+pub mod plane;
 #[doc(hidden)]
 pub mod random;
 pub mod registers;

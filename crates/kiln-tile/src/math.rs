@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use cubecl::prelude::*;
 
-use crate::team::Team;
+use crate::{plane, team::Team};
 
 /// A way to combine two values that does not depend on their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,14 +71,15 @@ fn narrow<T: Numeric, N: Size, M: Size>(value: Vector<T, N>, #[comptime] fold: F
     folded
 }
 
-/// Combines the values of each run of `units` neighbours in a plane, a power of two. All get the result.
+/// Combines the values of each run of `units` neighbours in a plane, a power of two. The whole plane must
+/// call it, and all get the result.
 #[cube]
-pub fn across(value: f32, #[comptime] units: usize, #[comptime] fold: Fold) -> f32 {
+pub fn across<T: Numeric>(value: T, #[comptime] units: usize, #[comptime] fold: Fold) -> T {
     let mut result = value;
     #[unroll]
     for level in 0..comptime!(units.ilog2()) {
-        let other = plane_shuffle_xor(result, comptime!(1u32 << level));
-        result = combine::<f32, Const<1>>(Vector::new(result), Vector::new(other), fold).extract(0usize);
+        let other = plane::shuffle_xor::<T>(result, comptime!(1u32 << level));
+        result = combine::<T, Const<1>>(Vector::new(result), Vector::new(other), fold).extract(0usize);
     }
     result
 }

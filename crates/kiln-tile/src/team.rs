@@ -7,7 +7,8 @@ use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    math::{Fold, combine, fold_lanes, inverse_root_mean},
+    math::{Fold, across, combine, fold_lanes, inverse_root_mean},
+    plane::is_cuda,
     spread::{CUBE_UNITS, Span, Spread, balanced_grid, core_grid, cube_grid, share},
     sum::{Sum, rescaling},
 };
@@ -31,6 +32,9 @@ impl Variant for Team {
         Self::NAMES[*self as usize]
     }
 }
+
+/// The units in a plane on CUDA.
+const WARP: usize = 32;
 
 /// The longest row for which a plane is the first guess.
 const PLANE_ROW: usize = 2048;
@@ -176,12 +180,18 @@ pub fn reduce<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold, 
     let own = fold_lanes::<T, N>(value, fold);
     match team {
         Team::Core => own,
-        Team::Plane => match fold {
-            Fold::Sum => plane_sum(own),
-            Fold::Product => plane_prod(own),
-            Fold::Max => plane_max(own),
-            Fold::Min => plane_min(own),
-        },
+        Team::Plane => {
+            if is_cuda() {
+                across::<T>(own, WARP, fold)
+            } else {
+                match fold {
+                    Fold::Sum => plane_sum(own),
+                    Fold::Product => plane_prod(own),
+                    Fold::Max => plane_max(own),
+                    Fold::Min => plane_min(own),
+                }
+            }
+        }
         Team::Cube => {
             let units = cube_units();
             comptime!(assert!(units.is_power_of_two(), "a cube reduces by halves"));

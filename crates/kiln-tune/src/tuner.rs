@@ -197,7 +197,7 @@ impl Chooser for Tuner {
             Policy::Exhaustive => Grain::Exact,
             _ => Grain::Buckets,
         };
-        let proven = |variant: &&str| !candidates.unproven.contains(variant);
+        let proven = |variant: &&str| (candidates.is_proven)(variant, candidates.context.device());
         let guess = candidates.variants.iter().copied().find(proven)?;
         let variants: Vec<_> =
             candidates.variants.iter().copied().filter(|name| inner.unproven || proven(name)).collect();

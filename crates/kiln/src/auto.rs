@@ -1,11 +1,12 @@
 //! Opening the best device.
 
-use kiln_launch::{Context, Error, Op, Result, Tolerance, compare};
+use kiln_launch::{Context, Error, Op, Result, Tolerance, compare, runtime::cache::folder::warn_once};
 use kiln_tune::{Cache, Depth, Policy, Survey, Workload};
 
 use crate::{
     Backend, Session, SessionBuilder, devices,
     ops::{Matmul, Softmax},
+    passed_over::{self, Present},
 };
 
 /// Names the one backend whose devices are considered.
@@ -14,6 +15,7 @@ const OVERRIDE: &str = "KILN_BACKEND";
 impl Session {
     /// Opens the device that is fastest for a mix of work, among those of the linked backends that pass a
     /// self-test. A software adapter is the last resort. `KILN_BACKEND` names one backend to look at.
+    /// Otherwise, if it passes over a GPU, it warns once with the reason.
     ///
     /// Testing and measuring a device takes a second or two, once; the tuning cache keeps the outcome.
     pub fn auto() -> Result<Self> {
@@ -49,6 +51,9 @@ impl SessionBuilder {
         let depth = if policy == Policy::Deterministic { Depth::First } else { Depth::Choice };
         let (mut survey, context) = look(workload, &cache, depth, self.asked_threads()?)?;
         if let (Some(context), Some(at)) = (context, survey.choice) {
+            if named_backend().is_none() {
+                passed_over::reasons(&survey, &Present::here()).iter().for_each(|reason| warn_once(reason));
+            }
             return Session::new(context, survey.devices.swap_remove(at).identity, policy, cache);
         }
         let dropped =
@@ -79,13 +84,17 @@ impl SessionBuilder {
     }
 }
 
+fn named_backend() -> Option<std::ffi::OsString> {
+    std::env::var_os(OVERRIDE).filter(|name| !name.is_empty() && name != "auto")
+}
+
 fn look(
     workload: &Workload,
     cache: &Cache,
     depth: Depth,
     threads: Option<usize>,
 ) -> Result<(Survey, Option<Context>)> {
-    let named = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty() && name != "auto");
+    let named = named_backend();
     let (mut candidates, mut absent) = (Vec::new(), Vec::new());
     match &named {
         Some(name) => {

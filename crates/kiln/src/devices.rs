@@ -32,12 +32,15 @@ pub(crate) fn list(backend: Backend, threads: Option<usize>) -> Result<Vec<Candi
     let found: Vec<_> = in_turn(name, || match backend {
         Backend::Cuda => {
             let (gpus, driver) = cuda::gpus().map_err(|reason| backend.error(reason))?;
-            let gpu = |(at, gpu): (usize, &String)| {
-                candidate(Identity::new(name, gpu, &driver), false, threads, move || {
-                    client(cubecl::Device::cuda(at))
+            let gpu = |(at, gpu): (usize, cuda::Gpu)| {
+                candidate(Identity::new(name, &gpu.name, &driver), false, threads, move || {
+                    match &gpu.refusal {
+                        Some(reason) => Err(backend.error(reason)),
+                        None => client(cubecl::Device::cuda(at)),
+                    }
                 })
             };
-            Ok(gpus.iter().enumerate().map(gpu).collect())
+            Ok(gpus.into_iter().enumerate().map(gpu).collect())
         }
         Backend::Wgpu => {
             let gpu = |adapter: &'static adapters::Adapter| {
@@ -138,6 +141,13 @@ fn context(backend: runtime::Backend, identity: &Identity, threads: Option<usize
     }
     let is_lavapipe = lavapipe::correct(&mut device, backend.properties(), &identity.driver)?;
     let context = Context::on(backend, device);
+    if identity.backend == Backend::Cuda.name() {
+        // All of kiln's calls of the driver are made on the device's thread, or on that of its events.
+        context
+            .client()
+            .exclusive(runtime::process::capture::ignore_others)
+            .map_err(|error| Backend::Cuda.error(error.to_string()))?;
+    }
     if is_lavapipe {
         runtime::process::exit::drain_at_exit(&context.client());
     }

@@ -1,7 +1,7 @@
 //! Lavapipe, Mesa's software Vulkan device, which stands in for a GPU in the tests.
 
 use cubecl::ir::DeviceProperties;
-use kiln_launch::{Device, DeviceKind, Result, Wgmma};
+use kiln_launch::{Device, DeviceKind, Result};
 
 use crate::Backend;
 
@@ -10,14 +10,13 @@ use crate::Backend;
 const OLDEST_MESA: u32 = 26;
 
 /// If `device` is lavapipe, refuses an old one and gives a new one the plane operations that CubeCL
-/// withholds from every software adapter, and the model of Hopper's instructions. It says whether it is.
+/// withholds from every software adapter. It says whether it is.
 pub(crate) fn correct(device: &mut Device, properties: &DeviceProperties, driver: &str) -> Result<bool> {
     if let DeviceKind::Gpu(gpu) = &mut device.kind
-        && device.name.starts_with("llvmpipe")
+        && gpu.is_software
     {
         check_driver(driver)?;
         gpu.plane = Some(properties.hardware.plane_size_max as usize);
-        gpu.wgmma = Some(Wgmma::Model);
         return Ok(true);
     }
     Ok(false)

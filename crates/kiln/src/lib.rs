@@ -25,6 +25,7 @@ mod cuda;
 mod devices;
 mod lavapipe;
 pub mod ops;
+mod passed_over;
 #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), path = "no_persistence.rs")]
 mod persistence;
 mod session;

@@ -75,7 +75,7 @@ impl Backend {
             Self::Cuda => Ok(kiln::Session::open(kiln::Backend::Cuda).map(|_| Device::cuda(0))?),
             #[cfg(feature = "wgpu")]
             Self::Wgpu => {
-                Ok(kiln::Session::open(kiln::Backend::Wgpu).map(|_| Device::vulkan(Default::default()))?)
+                Ok(kiln::Session::open(kiln::Backend::Wgpu).map(|_| Device::wgpu(Default::default()))?)
             }
             #[allow(unreachable_patterns)]
             other => bail!("this build lacks the cargo feature `{}`", format!("{other:?}").to_lowercase()),

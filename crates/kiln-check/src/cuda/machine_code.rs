@@ -118,6 +118,9 @@ pub fn faults(kernels: &[MachineCode], claims: &[&str], arch: Arch) -> Vec<Strin
                 kernel.registers
             ));
         }
+        if kernel.source.contains("__activemask") {
+            faults.push(format!("{name} exchanges values among the lanes that happen to run together"));
+        }
         if kernel.serialized {
             faults.push(format!("{name} has its wgmma serialized"));
         }

@@ -18,23 +18,34 @@ use cubecl_cpp::{
 /// A generation of NVIDIA GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arch {
+    /// A T4.
+    Sm75,
     /// An A100.
     Sm80,
+    /// An RTX 4090.
+    Sm89,
     /// An H100, with the instructions that only it has.
     Sm90a,
+    /// An RTX 5090. CubeCL compiles for `sm_120a`.
+    Sm120,
 }
 
 impl Arch {
-    /// Both.
-    pub const ALL: [Self; 2] = [Self::Sm80, Self::Sm90a];
+    /// All, oldest first.
+    pub const ALL: [Self; 5] = [Self::Sm75, Self::Sm80, Self::Sm89, Self::Sm90a, Self::Sm120];
+
+    /// Its compute capability times ten, its multiprocessors, and the KiB of shared memory that a cube can have.
+    fn limits(self) -> (u32, u32, usize) {
+        [(75, 40, 64), (80, 108, 163), (89, 128, 99), (90, 132, 227), (120, 170, 99)][self as usize]
+    }
 
     /// The most shared memory that a cube can have, in bytes.
     pub fn shared_bytes(self) -> usize {
-        1024 * if self == Self::Sm80 { 163 } else { 227 }
+        self.limits().2 << 10
     }
 
-    pub(super) fn properties(self) -> DeviceProperties {
-        let (version, multiprocessors) = if self == Self::Sm80 { (80, 108) } else { (90, 132) };
+    pub(crate) fn properties(self) -> DeviceProperties {
+        let (version, multiprocessors, _) = self.limits();
         let hardware = HardwareProperties {
             load_width: 128,
             vector_register_count: None,
@@ -62,15 +73,17 @@ impl Arch {
         let mut properties =
             DeviceProperties::new(Default::default(), memory, hardware, TimingMethod::Device, identity);
         register_supported_types(&mut properties);
-        properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
+        if version >= 80 {
+            properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
+        }
         properties.register_opaque_type(OpaqueType::Barrier);
         let fragments = CudaCmmaCompiler::Cpp
             .supported_cmma_combinations(&CudaArchitecture { version, tensor_cores: true });
         register_wmma_features(fragments, &mut properties);
         let features = &mut properties.features;
         features.plane = Plane::Ops | Plane::Sync | Plane::NonUniformControlFlow;
-        (features.memory_reinterpret, features.alignment, features.copy_async) = (true, true, true);
-        if self == Self::Sm90a {
+        (features.memory_reinterpret, features.alignment, features.copy_async) = (true, true, version >= 80);
+        if version >= 90 {
             features.tma.insert(Tma::Base);
             features.cube_cluster = true;
             properties.register_opaque_type(OpaqueType::TensorMap);
@@ -79,13 +92,13 @@ impl Arch {
     }
 
     pub(super) fn options(self) -> CompilationOptions {
-        let hopper = self == Self::Sm90a;
+        let has_clusters = self.limits().0 >= 90;
         let supports_features = CppSupportedFeatures {
             grid_constants: true,
-            clusters: hopper,
+            clusters: has_clusters,
             fast_math: true,
             fast_tanh: true,
-            elect_sync: hopper,
+            elect_sync: has_clusters,
             dp4a: true,
         };
         CompilationOptions { warp_size: 32, supports_features, ..Default::default() }
@@ -94,6 +107,7 @@ impl Arch {
 
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Sm80 { "sm_80" } else { "sm_90a" })
+        let version = self.limits().0;
+        f.pad(&format!("sm_{version}{}", if version >= 90 { "a" } else { "" }))
     }
 }

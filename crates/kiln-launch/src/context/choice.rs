@@ -6,7 +6,8 @@ use kiln_runtime::{CallInfo, Job};
 
 use super::Operands;
 use crate::{
-    Check, Context, Cost, Error, Fill, Op, Outputs, Plan, ProblemId, Result, Tensor, Variant, catch_panic,
+    Check, Context, Cost, Device, Error, Fill, Op, Outputs, Plan, ProblemId, Result, Tensor, Variant,
+    catch_panic,
 };
 
 /// What picks a variant wherever a call names none and has several. `kiln-tune` has one.
@@ -48,8 +49,8 @@ pub struct Candidates<'a> {
     pub outs: &'a Outputs,
     /// The variants that can run it, best guess first.
     pub variants: Vec<&'static str>,
-    /// [`Variant::UNPROVEN`].
-    pub unproven: &'static [&'static str],
+    /// [`Variant::is_proven`].
+    pub is_proven: fn(&str, &Device) -> bool,
     /// [`Variant::BASELINES`].
     pub baselines: &'static [&'static str],
     /// The number of calls that this one stands for. A recording asks once for many.
@@ -146,12 +147,12 @@ impl<O: Op> Erased for Typed<'_, O> {
     }
 
     fn extra_tolerance(&self, variant: &str, largest: &dyn Fn(&str) -> f64) -> f64 {
-        let index = find::<O>(self.plans, Some(variant));
+        let index = find::<O>(self.plans, Some(variant), self.context.device());
         index.map_or(0.0, |index| O::extra_tolerance(self.problem, &self.plans[index].variant, largest))
     }
 
     fn job(&self, variant: &str) -> Result<Job> {
-        let plan = &self.plans[find::<O>(self.plans, Some(variant))?];
+        let plan = &self.plans[find::<O>(self.plans, Some(variant), self.context.device())?];
         self.context.job(self.op, self.problem, plan, CallInfo::default(), self.operands)
     }
 }
@@ -168,7 +169,7 @@ impl<O: Op> Typed<'_, O> {
             inputs: &self.operands.inputs,
             outs: &self.operands.outs,
             variants: self.plans.iter().map(|plan| plan.variant.name()).collect(),
-            unproven: O::Variant::UNPROVEN,
+            is_proven: O::Variant::is_proven,
             baselines: O::Variant::BASELINES,
             calls,
             call: self,
@@ -240,16 +241,16 @@ impl Context {
             }
             _ => (None, None),
         };
-        let at = find::<O>(plans, name)?;
+        let at = find::<O>(plans, name, self.device())?;
         let (variant, cost, exact) = (plans[at].variant.name(), O::cost(problem), O::cost_is_exact(problem));
         Ok((at, CallInfo { variant, cost, exact, problem: class }))
     }
 }
 
 /// The place of the plan called `name`, or of the first proven one.
-fn find<O: Op>(plans: &[Plan<O::Variant>], name: Option<&str>) -> Result<usize> {
+fn find<O: Op>(plans: &[Plan<O::Variant>], name: Option<&str>, device: &Device) -> Result<usize> {
     let names = plans.iter().map(|plan| plan.variant.name());
-    let wanted = |other| name.map_or(!O::Variant::UNPROVEN.contains(&other), |name| name == other);
+    let wanted = |other| name.map_or(O::Variant::is_proven(other, device), |name| name == other);
     names.clone().position(wanted).ok_or_else(|| Error::UnsupportedVariant {
         op: O::NAME,
         variant: name.unwrap_or("any").to_string(),

@@ -23,19 +23,11 @@ pub struct Gpu {
     pub multiprocessors: usize,
     /// Whether it has TMA.
     pub tma: bool,
-    /// How it runs kernels that are written for Hopper, if at all.
-    pub wgmma: Option<Wgmma>,
+    /// An NVIDIA GPU's compute capability under CUDA, times ten.
+    pub capability: Option<u32>,
+    /// Whether it is a program that imitates a GPU.
+    pub is_software: bool,
     fragments: [Option<Fragment>; MmaInput::ALL.len()],
-}
-
-/// A way to run kernels that are written for Hopper.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[doc(hidden)]
-pub enum Wgmma {
-    /// On Hopper's own instructions.
-    Hardware,
-    /// On a slow model of them, which a software GPU runs in the tests.
-    Model,
 }
 
 /// A type that tensor cores multiply. Floats add up in `f32`, and integers in `i32`.
@@ -96,18 +88,22 @@ impl Gpu {
             let largest = typed.max_by_key(|config| (config.m, config.k))?;
             Some(Fragment { input, side: largest.m as usize, k_len: largest.k as usize })
         };
-        let tma = features.tma.contains(Tma::Base);
         Self {
             plane: (fixed && features.plane.contains(Plane::Ops)).then_some(hardware.plane_size_max as usize),
             max_units: hardware.max_units_per_cube as usize,
             multiprocessors: hardware
                 .num_streaming_multiprocessors
                 .map_or(TYPICAL_MULTIPROCESSORS, |count| count as usize),
-            tma,
-            // Later generations have TMA, but not `wgmma`.
-            wgmma: (tma && identity.fingerprint == "ptx_sm90").then_some(Wgmma::Hardware),
+            tma: features.tma.contains(Tma::Base),
+            capability: identity.fingerprint.strip_prefix("ptx_sm").and_then(|digits| digits.parse().ok()),
+            is_software: identity.name.starts_with("llvmpipe"),
             fragments: MmaInput::ALL.map(fragment),
         }
+    }
+
+    /// Whether it has `wgmma`. Later generations than Hopper have TMA, but not that.
+    pub fn has_wgmma(&self) -> bool {
+        self.capability == Some(90)
     }
 
     /// The largest square matmul that its tensor cores make of `input`.

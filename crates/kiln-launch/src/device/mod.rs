@@ -4,6 +4,6 @@ mod gpu;
 mod properties;
 mod stream;
 
-pub use gpu::{Fragment, Gpu, MmaInput, Wgmma};
+pub use gpu::{Fragment, Gpu, MmaInput};
 pub use properties::{Addressing, ByteDot, Cpu, Device, DeviceKind};
 pub use stream::Context;

@@ -8,7 +8,7 @@ use cubecl::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Gpu, Result, Wgmma};
+use crate::{DType, Error, Gpu, Result};
 
 /// The shape of the hardware, which decides the shape of the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -179,7 +179,15 @@ impl Device {
 
     /// Whether it is a GPU in hardware, for which benchmarks must be large.
     pub fn is_large(&self) -> bool {
-        matches!(self.kind, DeviceKind::Gpu(gpu) if gpu.wgmma != Some(Wgmma::Model))
+        matches!(self.kind, DeviceKind::Gpu(gpu) if !gpu.is_software)
+    }
+
+    /// [`Gpu::capability`].
+    pub fn capability(&self) -> Option<u32> {
+        match self.kind {
+            DeviceKind::Gpu(gpu) => gpu.capability,
+            DeviceKind::Cpu(_) => None,
+        }
     }
 
     /// Whether tensor maps can use TMA.

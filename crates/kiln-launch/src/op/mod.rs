@@ -113,8 +113,13 @@ pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
     /// Every name that [`name`](Self::name) can give.
     const NAMES: &[&str];
 
-    /// The names of those that use instructions which no test machine has run. They run only on request.
+    /// The names of those that only hardware can prove, such as all that use TMA. They run only on request, except
+    /// where they are [`PROVEN_ON`](Self::PROVEN_ON).
     const UNPROVEN: &[&str] = &[];
+
+    /// Pairs of an unproven name and a [compute capability](crate::Gpu::capability) whose hardware has passed it. One
+    /// architecture proves nothing of another.
+    const PROVEN_ON: &[(&str, u32)] = &[];
 
     /// The names of the plainest ones. The tuner checks all others against the first of these that has a
     /// plan, or else against the best guess.
@@ -125,4 +130,10 @@ pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
 
     /// A stable name, by which users and tests pick it.
     fn name(&self) -> &'static str;
+
+    /// Whether the variant called `name` may run on `device` without being asked for.
+    fn is_proven(name: &str, device: &Device) -> bool {
+        !Self::UNPROVEN.contains(&name)
+            || device.capability().is_some_and(|own| Self::PROVEN_ON.contains(&(name, own)))
+    }
 }

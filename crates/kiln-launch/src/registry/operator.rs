@@ -21,6 +21,8 @@ pub struct Operator {
     pub aliases: &'static [&'static str],
     /// [`Variant::UNPROVEN`].
     pub unproven: &'static [&'static str],
+    /// [`Variant::is_proven`].
+    pub is_proven: fn(&str, &Device) -> bool,
     /// [`Variant::CLAIMS`].
     pub claims: &'static [(&'static str, &'static [&'static str])],
     /// [`Op::ERROR_FLOOR`].
@@ -50,6 +52,7 @@ impl Operator {
             variants: O::VARIANTS,
             aliases: O::ALIASES,
             unproven: O::Variant::UNPROVEN,
+            is_proven: O::Variant::is_proven,
             claims: O::Variant::CLAIMS,
             error_floor: O::ERROR_FLOOR,
             in_place: O::IN_PLACE,

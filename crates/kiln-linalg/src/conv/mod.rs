@@ -248,7 +248,7 @@ fn unview(
     view: impl Fn(&Tensor) -> Result<Tensor>,
 ) -> Result<Vec<f64>> {
     let mut ordered = vec![0.0; values.len()];
-    view(&like.context().empty(shape, DType::I8)?)?
+    view(&like.context().empty(shape, like.dtype())?)?
         .layout()
         .positions()
         .zip(values)

@@ -1,6 +1,6 @@
 //! The kernels of a GEMM, and the first guess among them.
 
-use kiln_launch::{Cpu, Device, DeviceKind, Gpu, MmaInput, Plan, Variant, Wgmma, tensor_map::Transfer};
+use kiln_launch::{Cpu, Device, DeviceKind, Gpu, MmaInput, Plan, Variant, tensor_map::Transfer};
 use kiln_tile::team::{Team, Tiling};
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +61,6 @@ impl Variant for Kernel {
         "mma_tma",
         "mma_tf32",
         "hopper",
-        "hopper_model",
         "mma_i8",
         "exact_cores",
         "exact_cubes",
@@ -97,7 +96,6 @@ impl Variant for Kernel {
             Self::Mma(_, Transfer::Copy, SplitK::WHOLE) => "mma",
             Self::Mma(_, Transfer::Copy, _) => "mma_split",
             Self::Mma(..) => "mma_tma",
-            Self::Hopper(blocks) if blocks.staging.wgmma == Wgmma::Model => "hopper_model",
             Self::Hopper(_) => "hopper",
             Self::Exact(Tiling(Team::Core)) => "exact_cores",
             Self::Exact(_) => "exact_cubes",
@@ -106,7 +104,7 @@ impl Variant for Kernel {
 }
 
 impl Kernel {
-    /// Those that the tests only compile.
+    /// Those that only CUDA runs.
     pub(crate) const UNREACHED: &[(&str, &str)] = &[("mma_tf32", "lavapipe has no TF32 fragments")];
     /// The names of all but the last three, which take integers or `f64`.
     pub(crate) const FOR_FLOATS: &[&str] = Self::NAMES.split_at(Self::NAMES.len() - 3).0;
@@ -169,8 +167,7 @@ impl Problem {
     /// The GPU's plans for many rows.
     fn many_rows(&self, device: &Device, gpu: Gpu) -> Plans {
         let hopper = hopper::plan(self, gpu).filter(|_| SplitK::WHOLE.suits_tensor_cores(self));
-        let mut plans: Plans =
-            hopper.iter().filter(|_| gpu.wgmma == Some(Wgmma::Hardware)).cloned().collect();
+        let mut plans: Plans = hopper.into_iter().collect();
         // A split is the first guess wherever there is one, and TMA the next.
         let ways = |split: SplitK| {
             let split = Some(split).filter(|&split| split != SplitK::WHOLE);
@@ -197,7 +194,6 @@ impl Problem {
                     .map(|(transfer, split)| tiles::plan(self, transfer, split)),
             );
         }
-        plans.extend(hopper.filter(|_| gpu.wgmma == Some(Wgmma::Model)));
         plans
     }
 }

@@ -1,4 +1,4 @@
-//! Collectives among the devices of one process. Ranks copy from each other, and add up with kernels.
+//! Collectives among the devices of one process. Without NCCL, ranks copy from each other, and add up with kernels.
 //!
 //! An all-reduce is a reduce-scatter and an all-gather. So each element is summed once, and all ranks get the same bits.
 
@@ -13,7 +13,8 @@ use super::{
 use crate::{
     DeviceGroup,
     copy::{Parcel, Route, joined},
-    lock, nccl,
+    lock,
+    nccl::{Clique, Collective},
 };
 
 /// What a rank brings to a meeting: its header, and what it has for each rank.
@@ -26,7 +27,7 @@ struct Board {
     sessions: Vec<Session>,
     uploads: Vec<Session>,
     route: Route,
-    has_nccl: bool,
+    clique: Option<Clique>,
 }
 
 struct State {
@@ -46,14 +47,14 @@ pub(crate) fn among(DeviceGroup { members, route }: &DeviceGroup) -> Vec<Communi
         members.iter().map(|member| (member.session.clone(), member.uploads.clone())).unzip();
     let (size, route) = (sessions.len(), *route);
     let state = Mutex::new(State { posts: vec![None; size], answers: vec![None; size], left: None });
-    let has_nccl = route == Route::Direct && nccl::joins_all(&sessions);
+    let clique = Clique::of(&sessions).filter(|_| route == Route::Direct);
     let board = Arc::new(Board {
         state,
         changed: Condvar::new(),
         sessions: sessions.clone(),
         uploads,
         route,
-        has_nccl,
+        clique,
     });
     let communicator = |(rank, session): (usize, &Session)| {
         let link = Mutex::new(Box::new(Local { board: board.clone(), rank }) as _);
@@ -136,6 +137,26 @@ impl Turn<'_> {
         Ok(pieces.and_then(|pieces| join(session, &pieces)))
     }
 
+    /// Every rank posts its source and its target, and the first makes NCCL's calls for all.
+    fn through_nccl(&self, clique: &Clique, collective: Collective, input: Result<Tensor>) -> Result<Tensor> {
+        let sessions = &self.board.sessions;
+        let buffers =
+            input.and_then(|input| collective.buffers(&sessions[self.rank], &input, sessions.len()));
+        let post = |buffers: [Tensor; 2]| {
+            (buffers[1].clone(), buffers.map(|tensor| Some(Parcel::Tensor(tensor))).into())
+        };
+        let (target, posts) = self.meet(buffers.map(post))?;
+        let posted = posts.iter().filter_map(|(_, parcels)| match &parcels[..] {
+            [Some(Parcel::Tensor(source)), Some(Parcel::Tensor(target))] => {
+                Some([source.clone(), target.clone()])
+            }
+            _ => None,
+        });
+        let outcome =
+            if self.rank == 0 { clique.run(collective, &posted.collect::<Vec<_>>()) } else { Ok(()) };
+        self.confirm(outcome).map(|()| target)
+    }
+
     fn scatter(&self, input: Result<Tensor>) -> Result<Result<Tensor>> {
         let piece = |input: &Tensor, to: usize| {
             let edge = |rank: usize| input.shape()[0] * rank / self.board.sessions.len();
@@ -154,14 +175,18 @@ impl Turn<'_> {
 impl Link for Local {
     fn exchange(&mut self, call: Call, description: String, input: Result<Tensor>) -> Result<Tensor> {
         let turn = Turn { board: &self.board, rank: self.rank, call, description: &description };
+        let collective = match call {
+            Call::Barrier => None,
+            Call::AllReduce(_) => Some(Collective::AllReduce),
+            Call::ReduceScatter(_) => Some(Collective::ReduceScatter),
+            Call::AllGather => Some(Collective::AllGather),
+            Call::Broadcast(root) => Some(Collective::Broadcast(root)),
+        };
+        if let Some((clique, collective)) = self.board.clique.as_ref().zip(collective) {
+            return turn.through_nccl(clique, collective, input);
+        }
         let result = match call {
             Call::Barrier => input,
-            Call::AllReduce(_) if self.board.has_nccl => {
-                let buffer = turn.confirm(input.and_then(|input| nccl::Buffer::of(&input)))?;
-                let _held = (self.rank == 0).then(nccl::turn);
-                turn.confirm(nccl::check_unbroken())?;
-                return turn.confirm(buffer.all_reduce(&self.board.sessions));
-            }
             Call::AllReduce(_) => {
                 let flat = input.clone().and_then(|input| input.reshape([input.numel()]));
                 turn.gather(turn.scatter(flat)?)?.and_then(|sum| sum.reshape(input?.shape()))

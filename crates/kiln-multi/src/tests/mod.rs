@@ -3,6 +3,8 @@
 
 mod collectives;
 mod groups;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod nccl;
 mod processes;
 mod sharded;
 mod tasks;

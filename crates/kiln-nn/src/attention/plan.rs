@@ -1,6 +1,6 @@
 //! The kernels of attention, and the first guess among them.
 
-use kiln_launch::{DType, Device, DeviceKind, Gpu, Plan, Variant, Wgmma, tensor_map::Transfer};
+use kiln_launch::{DType, Device, DeviceKind, Gpu, Plan, Variant, tensor_map::Transfer};
 use serde::{Deserialize, Serialize};
 
 use super::{Problem, cpu, gpu, gpu::hopper, gpu::mma, gpu::tiles};
@@ -35,7 +35,6 @@ impl Variant for Kernel {
         "mma",
         "mma_tma",
         "hopper",
-        "hopper_model",
         "step_cubes",
         "step_split",
     ];
@@ -56,7 +55,6 @@ impl Variant for Kernel {
             Self::Tiles(_) => "tiles_tma",
             Self::Mma(_, Transfer::Copy) => "mma",
             Self::Mma(..) => "mma_tma",
-            Self::Hopper(blocks) if blocks.staging.wgmma == Wgmma::Model => "hopper_model",
             Self::Hopper(_) => "hopper",
             Self::StepCubes { splits: 1 } => "step_cubes",
             Self::StepCubes { .. } => "step_split",
@@ -89,13 +87,11 @@ impl Problem {
         // Accumulators on tensor cores have no high part. Past this, their drift would near the rounding of the
         // weights.
         let fits = self.keys <= if self.output.dtype == DType::F16 { 1 << 17 } else { 1 << 20 };
-        let mut plans = Vec::new();
+        let mut plans = Vec::from_iter(hopper::plan(self, gpu).filter(|_| fits));
         if let Some(blocks) = mma::Blocks::of(self, device, gpu).filter(|_| fits) {
             plans.extend(transfers().map(|transfer| mma::plan(self, blocks, transfer)));
         }
         plans.extend(transfers().map(|transfer| tiles::plan(self, transfer)));
-        let place = if gpu.wgmma == Some(Wgmma::Model) { plans.len() } else { 0 };
-        plans.splice(place..place, hopper::plan(self, gpu).filter(|_| fits));
         plans
     }
 }

@@ -8,6 +8,8 @@ pub(crate) mod host;
 mod packed;
 mod packer;
 mod recording_client;
+#[cfg(any(feature = "metal", target_vendor = "apple"))]
+mod safe_math;
 mod stored_id;
 mod streams;
 mod transfer;

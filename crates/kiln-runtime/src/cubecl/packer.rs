@@ -65,7 +65,7 @@ impl Packers {
     }
 
     fn start(&self) -> Packer {
-        let recorder = RecordingClient::new(self.properties.clone(), self.target.clone());
+        let recorder = RecordingClient::new("recording", self.properties.clone(), self.target.clone());
         let needs_stored_id = self.gpu.is_some() && stored_id::is_needed();
         let ((requests, inbox), (outbox, replies)) = (mpsc::channel::<Vec<Unpacked>>(), mpsc::channel());
         let thread = DeviceHandle::<Tenant>::new(recorder.client().service_id().device);

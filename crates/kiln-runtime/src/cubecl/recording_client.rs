@@ -55,13 +55,12 @@ pub struct RecordingClient {
 }
 
 impl RecordingClient {
-    /// One that poses as a device with these properties.
-    pub fn new(properties: DeviceProperties, target: TargetProperties) -> Self {
+    /// One that poses as a device with these properties, under the runtime called `name`.
+    pub fn new(name: &'static str, properties: DeviceProperties, target: TargetProperties) -> Self {
         static COUNT: AtomicU16 = AtomicU16::new(0);
         let id = DeviceId { type_id: DEVICE_TYPE, index_id: COUNT.fetch_add(1, Relaxed) };
         let (service, logger) = (ServiceId::of::<Recorder>(id), Arc::new(ServerLogger::default()));
-        let (utilities, _) =
-            ServerUtilities::init(service, "recording", properties, target, logger, Unpadded);
+        let (utilities, _) = ServerUtilities::init(service, name, properties, target, logger, Unpadded);
         let launches = Arc::<Lock<_>>::default();
         let recorder =
             Recorder { utilities: Arc::new(utilities), launches: launches.clone(), uploads: HashMap::new() };

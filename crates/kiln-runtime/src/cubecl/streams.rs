@@ -5,10 +5,18 @@
 //! buffer remembers the slots that used it, and before a job reads what another slot writes, or writes what that
 //! uses, the device's thread waits for the other slot.
 
-use std::sync::LazyLock;
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use cubecl::{client::Client, future::block_on};
 use cubecl_environment::stream::StreamId;
+
+use super::GRANULE;
+
+/// The longest that a capture waits for CubeCL's collector.
+const COLLECTOR_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The number of stream slots. Each has a memory pool of its own.
 pub(crate) const STREAM_SLOTS: usize = 4;
@@ -121,6 +129,21 @@ impl StreamOrder {
         if slot != self.current {
             self.wait_for(slot);
         }
+    }
+
+    /// Waits until CubeCL's thread that releases buffers across streams is idle, and says whether it is. That thread
+    /// waits for events, which under CUDA invalidates a capture. It works in order, so it is idle once it has released
+    /// one more buffer.
+    pub fn quiet_collector(&self) -> bool {
+        if self.client().name() != "cuda" {
+            return true;
+        }
+        let last = self.streams.clients[(self.current + 1) % STREAM_SLOTS].empty(GRANULE);
+        let deadline = self.client().read_one(last.clone()).ok().map(|_| Instant::now() + COLLECTOR_TIMEOUT);
+        while last.memory.is_bound() && deadline.is_some_and(|deadline| Instant::now() < deadline) {
+            std::thread::yield_now();
+        }
+        !last.memory.is_bound()
     }
 
     fn wait_for(&mut self, slot: usize) {

@@ -235,6 +235,7 @@ fn wait_for(fence: &Arc<Fence>, group: &StreamGroup, stream: &Arc<StreamState>) 
     let time = match completion {
         Completion::At(time) => time,
         Completion::Later(done) => {
+            crate::process::capture::ignore_others();
             block_on(done).map(|()| Instant::now()).map_err(|error| Error::device("event", error))?
         }
     };

@@ -32,7 +32,7 @@ pub struct Graph {
 pub enum Capture {
     /// The graph.
     Done(Box<Graph>),
-    /// An input had failed, so the next replay may try again.
+    /// An input had failed or the device was busy, so the next replay may try again.
     Postponed,
     /// The device cannot make a graph of these jobs.
     Refused,
@@ -88,7 +88,9 @@ impl Runner {
         let gpu = self.gpu();
         let (client, own) = (gpu.order.client().clone(), gpu.order.id());
         let flags = lease_flags(gpu, &jobs);
-        let is_sound = flags.as_ref().is_none_or(|(flags, _)| is_sound(gpu, jobs.iter(), flags));
+        let is_sound = flags
+            .as_ref()
+            .is_none_or(|(flags, _)| is_sound(gpu, jobs.iter(), flags) && gpu.order.quiet_collector());
         let Some((flags, slots)) = flags.filter(|_| is_sound && client.graph_prepare().is_ok()) else {
             self.run_list(jobs.iter(), stream, origin);
             return if is_sound { Capture::Refused } else { Capture::Postponed };

@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 use kiln_launch::View;
 use kiln_tile::{
+    math::Fold,
     spread::{Spread, share},
     team::{self, Team},
 };
@@ -38,7 +39,8 @@ pub(super) fn planes_kernel<E: Numeric, T: Numeric, O: Numeric>(
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (matrix, row) = (task / rows, task % rows);
         let (first, last) = (factors.places.start(row) + member, factors.places.start(row + 1));
-        let total = plane_sum(factors.dot::<T>(&factors.origin(matrix), first, last, PLANE_DIM as usize));
+        let own = factors.dot::<T>(&factors.origin(matrix), first, last, PLANE_DIM as usize);
+        let total = team::reduce::<T, Const<1>>(Vector::new(own), Fold::Sum, Team::Plane);
         if member == 0 {
             out.set::<T>(out.start(matrix) + row * out.pitch, 0usize, total);
         }

@@ -33,20 +33,6 @@ pub fn descriptor(address: u32, #[comptime] step: usize, #[comptime] major: Majo
     ((address & 0x3_ffff) >> 4) + comptime!(((step * STEP * line_bytes) as u32 >> 4) | (leading >> 4 << 16))
 }
 
-/// The address from which the hardware reads element (`across`, `k`) of a descriptor.
-#[cube]
-pub fn decode(lower: u32, across: u32, k: u32, #[comptime] major: Major) -> u32 {
-    let (start, leading) = ((lower & 0x3fff) << 4, ((lower >> 16) & 0x3fff) << 4);
-    let stride = comptime!((UPPER & 0x3fff) << 4);
-    let offset = if comptime!(major == Major::Depth) {
-        across % 8 * 128 + across / 8 * stride + k * 2
-    } else {
-        across % 64 * 2 + across / 64 * leading + k % 8 * 128 + k / 8 * stride
-    };
-    let address = start + offset;
-    address ^ (((address >> 7) & 7) << 4)
-}
-
 /// The row of sum number `index` of a consumer's unit number `unit`.
 #[cube]
 pub fn sum_row(unit: usize, index: usize) -> usize {
@@ -78,24 +64,6 @@ mod tests {
         assert_eq!(whole(descriptor(0x3_6000, 1, Major::Across)), 0x4000_0040_0200_3680);
         // In a cluster, the upper bits of an address name the cube.
         assert_eq!(descriptor(0x100_0400, 0, Major::Depth), descriptor(0x400, 0, Major::Depth));
-    }
-
-    #[test]
-    fn a_descriptor_finds_each_element_where_tma_put_it() {
-        let mut form = Form::padded(SIDE, SIDE, 2);
-        (form.pitch, form.swizzle) = (SIDE, Swizzle::B128);
-        for (major, start) in [(Major::Depth, 1024), (Major::Across, 1024), (Major::Depth, 192 << 10)] {
-            for (across, k) in (0..4 * SIDE).flat_map(|across| (0..SIDE).map(move |k| (across, k))) {
-                let (line, col) = if major == Major::Depth { (across % SIDE, k) } else { (k, across % SIDE) };
-                let put = start + (across / SIDE) as u32 * BOX_BYTES + 2 * position(line, col, form) as u32;
-                let lower = descriptor(start, k / STEP, major);
-                assert_eq!(
-                    decode(lower, across as u32, (k % STEP) as u32, major),
-                    put,
-                    "{major:?} {across} {k}"
-                );
-            }
-        }
     }
 
     #[test]

@@ -2,10 +2,6 @@
 //!
 //! A cube is a *producer*, one unit that keeps the ring full, and *consumers*, groups of 128 units that
 //! multiply. Every box is 64 by 64 half-precision elements.
-//!
-//! Kernels built on it also run as a [model](kiln_launch::Wgmma::Model) on a software GPU. There the
-//! consumers fill the ring themselves by the copy, and `wgmma` is a loop that decodes the same descriptors
-//! into the same registers. That tests all indexing, but not the barriers or the instructions.
 
 mod layout;
 mod ring;

@@ -5,7 +5,7 @@
 //! cube of the cluster. Beside the ring a kernel has boxes of its own, behind one more barrier.
 
 use cubecl::{intrinsic, prelude::*, seq};
-use kiln_launch::{Grid, TileMap, Wgmma, convert, tensor_map::Form};
+use kiln_launch::{Grid, TileMap, convert, tensor_map::Form};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -14,12 +14,11 @@ use super::{
     wgmma::half_name,
 };
 use crate::{
-    cuda::{asm, instruction, ptx, shared_address, statement, words},
+    cuda::{asm, instruction, ptx, shared_address, statement, take_all_registers, words},
+    plane,
     spread::Span,
-    team::Team,
     tile::{
-        copy_in, copy_out, expect, init_barrier, position, show_to_tma, starts_inside, tma_load, tma_store,
-        wait_for,
+        copy_out, expect, init_barrier, position, show_to_tma, starts_inside, tma_load, tma_store, wait_for,
     },
 };
 
@@ -29,8 +28,6 @@ const WARP: usize = 32;
 /// How a cube is divided, and what its shared memory holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Staging {
-    /// What it runs on.
-    pub wgmma: Wgmma,
     /// The number of consumers.
     pub consumers: usize,
     /// The number of cubes that share [broadcast](Ring::broadcast) boxes.
@@ -39,16 +36,19 @@ pub struct Staging {
     pub stages: usize,
     /// The boxes in a stage.
     pub stage_boxes: usize,
-    /// The number of the first of the kernel's own boxes. The model may lay them over its stage.
-    pub own_start: usize,
-    /// The number of those.
+    /// The number of the kernel's own boxes.
     pub own_boxes: usize,
 }
 
 impl Staging {
+    /// The number of the first of the kernel's own boxes, which follow the stages.
+    pub fn own_start(&self) -> usize {
+        self.stages * self.stage_boxes
+    }
+
     /// The grid of this many clusters.
     pub fn grid(&self, clusters: usize) -> Grid {
-        let groups = self.consumers + usize::from(self.wgmma == Wgmma::Hardware);
+        let groups = self.consumers + 1;
         Grid { cubes: clusters * self.cluster, units: groups * GROUP }
     }
 }
@@ -56,7 +56,7 @@ impl Staging {
 /// A cube's boxes and barriers.
 #[derive(CubeType)]
 pub struct Ring<E: Numeric> {
-    pub(super) boxes: Shared<[E]>,
+    boxes: Shared<[E]>,
     /// The address of the first box.
     pub(super) base: u32,
     barriers: u32,
@@ -70,51 +70,38 @@ pub struct Ring<E: Numeric> {
 impl<E: Numeric> Ring<E> {
     /// Sets up the barriers. Every unit must call it, and [`close`](Self::close) too.
     pub fn new(#[comptime] staging: Staging) -> Ring<E> {
-        let count =
-            comptime!((staging.stages * staging.stage_boxes).max(staging.own_start + staging.own_boxes));
+        // `setmaxnreg` shares out the registers that the kernel starts with, so their number must be stated.
+        take_all_registers();
+        let count = comptime!(staging.own_start() + staging.own_boxes);
         let boxes = Shared::<[E]>::new_aligned_slice(comptime!(count * BOX), 1024usize);
-        let mut base = 0u32;
-        let mut barriers = 0u32;
-        let mut consumer = UNIT_POS as usize / GROUP;
-        if comptime!(staging.wgmma == Wgmma::Hardware) {
-            let count = comptime!(2 * staging.stages + 1);
-            base = shared_address::<E>(&boxes);
-            barriers = shared_address::<u64>(&Shared::<[u64]>::new_slice(count));
-            // This shows the compiler that a warp agrees on it, so that it keeps descriptors in one place.
-            consumer = plane_broadcast(UNIT_POS / GROUP as u32, 0u32) as usize;
-            if (UNIT_POS as usize) < count {
-                let warps = comptime!((staging.cluster * staging.consumers * GROUP / WARP) as u32);
-                let arrivals = select(UNIT_POS.is_multiple_of(2), 1u32, warps);
-                init_barrier(barriers + 8 * UNIT_POS, arrivals);
-            }
-            sync_cluster();
+        let count = comptime!(2 * staging.stages + 1);
+        let base = shared_address::<E>(&boxes);
+        let barriers = shared_address::<u64>(&Shared::<[u64]>::new_slice(count));
+        // This shows the compiler that a warp agrees on it, so that it keeps descriptors in one place.
+        let consumer = plane::first(UNIT_POS / GROUP as u32) as usize;
+        if (UNIT_POS as usize) < count {
+            let warps = comptime!((staging.cluster * staging.consumers * GROUP / WARP) as u32);
+            let arrivals = select(UNIT_POS.is_multiple_of(2), 1u32, warps);
+            init_barrier(barriers + 8 * UNIT_POS, arrivals);
         }
+        sync_cluster();
         Ring::<E> { boxes, base, barriers, consumer, staging }
-    }
-
-    /// Whether the consumers must do the producer's work, just before they wait for it.
-    pub fn is_model(&self) -> comptime_type!(bool) {
-        comptime!(self.staging.wgmma == Wgmma::Model)
     }
 
     /// Whether this unit is in the producer's group.
     pub fn produces(&self) -> bool {
-        if self.is_model() { false.runtime() } else { self.consumer == comptime!(self.staging.consumers) }
+        self.consumer == comptime!(self.staging.consumers)
     }
 
     /// Gives up the registers of the producer's group, and says whether this unit is the producer.
     pub fn become_producer(&self) -> bool {
-        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
-            instruction("setmaxnreg.dec.sync.aligned.u32 40;");
-        }
+        instruction("setmaxnreg.dec.sync.aligned.u32 40;");
         UNIT_POS.is_multiple_of(GROUP as u32)
     }
 
     /// Takes those registers.
     pub fn become_consumer(&self) {
-        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
-            instruction("setmaxnreg.inc.sync.aligned.u32 232;");
-        }
+        instruction("setmaxnreg.inc.sync.aligned.u32 232;");
     }
 
     /// This cube's place in its cluster.
@@ -129,12 +116,8 @@ impl<E: Numeric> Ring<E> {
 
     /// The producer waits until the stage of `step` is free. It must then load every box of it.
     pub fn acquire(&self, step: u32) {
-        if self.is_model() {
-            sync_cube();
-        } else {
-            wait_for(self.full(step) + 8, self.parity(step) ^ 1);
-            expect(self.full(step), comptime!(self.staging.stage_boxes * BOX_BYTES as usize));
-        }
+        wait_for(self.full(step) + 8, self.parity(step) ^ 1);
+        expect(self.full(step), comptime!(self.staging.stage_boxes * BOX_BYTES as usize));
     }
 
     /// Loads box number `index` of `step`.
@@ -147,8 +130,7 @@ impl<E: Numeric> Ring<E> {
     pub fn broadcast(&mut self, step: u32, index: usize, map: &TileMap<E>, at: Sequence<i32>) {
         let (to, barrier, cluster) =
             (self.stage(step) + index, self.full(step), comptime!(self.staging.cluster));
-        let model = self.is_model();
-        if index % cluster == self.rank() || model {
+        if index % cluster == self.rank() {
             self.fill(to, barrier, map, at, cluster);
         }
     }
@@ -156,41 +138,37 @@ impl<E: Numeric> Ring<E> {
     /// Loads the kernel's own box number `index`. The producer must load them all, in order and once.
     pub fn load_own(&mut self, #[comptime] index: usize, map: &TileMap<E>, at: Sequence<i32>) {
         let barrier = self.own_barrier();
-        if comptime!(index == 0 && self.staging.wgmma == Wgmma::Hardware) {
+        if comptime!(index == 0) {
             expect(barrier, comptime!(self.staging.own_boxes * BOX_BYTES as usize));
         }
-        self.fill(comptime!(self.staging.own_start + index).runtime(), barrier, map, at, 1usize);
+        self.fill(comptime!(self.staging.own_start() + index).runtime(), barrier, map, at, 1usize);
     }
 
     /// A consumer waits for the boxes of `step`.
     pub fn wait(&self, step: u32) {
-        if self.is_model() { sync_cube() } else { wait_for(self.full(step), self.parity(step)) }
+        wait_for(self.full(step), self.parity(step))
     }
 
     /// A consumer waits for the kernel's own boxes.
     pub fn wait_own(&self) {
-        if self.is_model() { sync_cube() } else { wait_for(self.own_barrier(), 0u32) }
+        wait_for(self.own_barrier(), 0u32)
     }
 
     /// A consumer has finished with the boxes of `step`.
     pub fn release(&self, step: u32) {
-        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
-            let cube = UNIT_POS % WARP as u32;
-            if cube < comptime!(self.staging.cluster as u32) {
-                let text = comptime! {
-                    ".reg .u32 there; mapa.shared::cluster.u32 there, %0, %1; \
-                     mbarrier.arrive.shared::cluster.b64 _, [there];".to_string()
-                };
-                ptx(text, seq![self.full(step) + 8, cube]);
-            }
+        let cube = UNIT_POS % WARP as u32;
+        if cube < comptime!(self.staging.cluster as u32) {
+            let text = comptime! {
+                ".reg .u32 there; mapa.shared::cluster.u32 there, %0, %1; \
+                 mbarrier.arrive.shared::cluster.b64 _, [there];".to_string()
+            };
+            ptx(text, seq![self.full(step) + 8, cube]);
         }
     }
 
     /// A consumer waits until it may write to a box that is not the one it last stored.
     pub fn reserve(&self) {
-        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
-            instruction("cp.async.bulk.wait_group.read 1;");
-        }
+        instruction("cp.async.bulk.wait_group.read 1;");
         self.sync_consumer();
     }
 
@@ -198,7 +176,7 @@ impl<E: Numeric> Ring<E> {
     pub fn put(&mut self, to: usize, index: usize, pair: Vector<f32, Const<2>>, #[comptime] form: Form) {
         let unit = UNIT_POS as usize % GROUP;
         let (row, col) = (sum_row(unit, index), sum_col(unit, index));
-        if comptime!(self.staging.wgmma == Wgmma::Hardware && !form.transposed) {
+        if comptime!(!form.transposed) {
             let address = self.base + 2 * (to * BOX + position(row, col, form)) as u32;
             store_pair::<E>(address, pair.extract(0usize), pair.extract(1usize));
         } else {
@@ -231,20 +209,14 @@ impl<E: Numeric> Ring<E> {
 
     /// Keeps this cube's memory until its stores, and the rest of its cluster, have finished with it.
     pub fn close(&self) {
-        if comptime!(self.staging.wgmma == Wgmma::Hardware) {
-            instruction("cp.async.bulk.wait_group 0;");
-            if comptime!(self.staging.cluster > 1) {
-                sync_cluster();
-            }
+        instruction("cp.async.bulk.wait_group 0;");
+        if comptime!(self.staging.cluster > 1) {
+            sync_cluster();
         }
     }
 
     fn sync_consumer(&self) {
-        if self.is_model() {
-            sync_cube();
-        } else {
-            ptx(comptime!(format!("bar.sync %0, {GROUP};")), seq![self.consumer as u32 + 1]);
-        }
+        ptx(comptime!(format!("bar.sync %0, {GROUP};")), seq![self.consumer as u32 + 1]);
     }
 
     fn fill(
@@ -255,11 +227,7 @@ impl<E: Numeric> Ring<E> {
         at: Sequence<i32>,
         #[comptime] cubes: usize,
     ) {
-        if self.is_model() {
-            copy_in::<E>(map, &at, &mut self.boxes[to * BOX..to * BOX + BOX], Team::Cube);
-        } else {
-            tma_load::<E>(map, &at, self.base + to as u32 * BOX_BYTES, barrier, cubes);
-        }
+        tma_load::<E>(map, &at, self.base + to as u32 * BOX_BYTES, barrier, cubes);
     }
 
     /// The address of the full barrier of `step`. The empty one follows it.

@@ -7,17 +7,13 @@ use cubecl::{
     ir::{ElemType, FloatKind},
     prelude::*,
 };
-use kiln_launch::{Wgmma, convert};
 
 use super::{
-    GROUP, SIDE,
-    layout::{BOX_BYTES, Major, STEP, UPPER, decode, descriptor, sum_col, sum_row},
+    SIDE,
+    layout::{BOX_BYTES, Major, STEP, UPPER, descriptor},
     ring::Ring,
 };
-use crate::{
-    cuda::{asm, expression, instruction, pointer, statement, words},
-    math::opaque,
-};
+use crate::cuda::{asm, expression, instruction, pointer, statement, words};
 
 /// A loop that ends at once, but that the compiler must keep. Within one basic block ptxas 13.0 may move a
 /// conversion of the accumulators above the wait for them, and so read them unfinished.
@@ -53,27 +49,14 @@ impl Operand {
 #[cube]
 pub fn multiply<E: Numeric>(ring: &Ring<E>, acc: &mut Array<f32>, lhs: &Operand, rhs: &Operand, keep: bool) {
     let len = acc.len();
-    if comptime!(ring.staging.wgmma == Wgmma::Hardware) {
-        holding(acc, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
-        #[unroll]
-        for step in 0..SIDE / STEP {
-            let (a, b) = (lhs.descriptor(ring.base, step), rhs.descriptor(ring.base, step));
-            let keep = u32::cast_from(keep || step > 0);
-            from_shared::<E>(acc, len, a, b, keep, comptime!([lhs.major, rhs.major]));
-        }
-        instruction("wgmma.commit_group.sync.aligned;");
-    } else {
-        let mut rows = Array::<f32>::new(2 * SIDE);
-        #[unroll]
-        for step in 0..SIDE / STEP {
-            for at in 0..opaque(2 * STEP) {
-                let row = sum_row(UNIT_POS as usize % GROUP, at / STEP * 2);
-                rows[at / STEP * SIDE + step * STEP + at % STEP] =
-                    element::<E>(ring, lhs, row, at % STEP, step);
-            }
-        }
-        model::<E>(ring, acc, &rows, rhs, keep);
+    holding(acc, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
+    #[unroll]
+    for step in 0..SIDE / STEP {
+        let (a, b) = (lhs.descriptor(ring.base, step), rhs.descriptor(ring.base, step));
+        let keep = u32::cast_from(keep || step > 0);
+        from_shared::<E>(acc, len, a, b, keep, comptime!([lhs.major, rhs.major]));
     }
+    instruction("wgmma.commit_group.sync.aligned;");
 }
 
 /// Like [`multiply()`], with an operand A that lies in registers as accumulators do: 16 pairs from `first` on.
@@ -86,34 +69,21 @@ pub fn multiply_registers<E: Numeric>(
     rhs: &Operand,
 ) {
     let len = acc.len();
-    if comptime!(ring.staging.wgmma == Wgmma::Hardware) {
-        holding(acc, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
-        #[unroll]
-        for step in 0..SIDE / STEP {
-            let b = rhs.descriptor(ring.base, step);
-            from_registers::<E>(acc, len, lhs, comptime!(first + 4 * step), b, comptime!(rhs.major));
-        }
-        instruction("wgmma.commit_group.sync.aligned;");
-    } else {
-        let mut rows = Array::<f32>::new(2 * SIDE);
-        for at in 0..opaque(2 * SIDE) {
-            let (index, neighbour) = (at / 4, at % 4);
-            let own = convert::<E, f32, Const<2>>(lhs[first + index / 2]).extract_dynamic(index % 2);
-            let col = sum_col(UNIT_POS as usize ^ neighbour, index);
-            rows[index / 2 % 2 * SIDE + col] = plane_shuffle_xor(own, neighbour as u32);
-        }
-        model::<E>(ring, acc, &rows, rhs, true);
+    holding(acc, len, comptime!("wgmma.fence.sync.aligned;".to_string()));
+    #[unroll]
+    for step in 0..SIDE / STEP {
+        let b = rhs.descriptor(ring.base, step);
+        from_registers::<E>(acc, len, lhs, comptime!(first + 4 * step), b, comptime!(rhs.major));
     }
+    instruction("wgmma.commit_group.sync.aligned;");
 }
 
 /// Waits until at most `pending` batches are unfinished. Accumulators may be touched only with none.
 #[cube]
-pub fn finish(acc: &mut Array<f32>, #[comptime] pending: usize, #[comptime] wgmma: Wgmma) {
+pub fn finish(acc: &mut Array<f32>, #[comptime] pending: usize) {
     let len = acc.len();
-    if comptime!(wgmma == Wgmma::Hardware) {
-        let after = comptime!(if pending == 0 { END_OF_BLOCK } else { "" });
-        holding(acc, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending}; {after}")));
-    }
+    let after = comptime!(if pending == 0 { END_OF_BLOCK } else { "" });
+    holding(acc, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending}; {after}")));
 }
 
 /// The accumulators `at` and `at + 1`, which are neighbours in a row.
@@ -124,15 +94,10 @@ pub fn pair(acc: &Array<f32>, at: usize) -> Vector<f32, Const<2>> {
     pair
 }
 
-/// `2^x`: on Hopper one instruction, which is good to 2 units in the last place.
-#[cube]
-pub fn two_to_the(x: f32, #[comptime] wgmma: Wgmma) -> f32 {
-    if comptime!(wgmma == Wgmma::Hardware) { ex2(x) } else { (x * std::f32::consts::LN_2).exp() }
-}
-
+/// `2^x` in one instruction, which is good to 2 units in the last place.
 #[cube]
 #[allow(unused_variables, reason = "only the expansion uses it")]
-fn ex2(x: f32) -> f32 {
+pub fn two_to_the(x: f32) -> f32 {
     intrinsic!(|scope| {
         let text = r#"[&] { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"($0)); return y; }()"#;
         expression(scope, text, vec![x.read_value(scope)])
@@ -214,33 +179,4 @@ fn from_registers<E: Numeric>(
         let operands = vec![pointer(scope, acc), b.read_value(scope), pointer(scope, lhs)];
         statement(scope, asm(&text, &registers(len), &read), operands)
     })
-}
-
-/// The model's product. `rows` holds this unit's two rows of A.
-#[cube]
-fn model<E: Numeric>(ring: &Ring<E>, acc: &mut Array<f32>, rows: &Array<f32>, rhs: &Operand, keep: bool) {
-    for index in 0..opaque(acc.len()) {
-        let mut sum = select(keep, acc[index], 0.0f32);
-        #[unroll]
-        for step in 0..SIDE / STEP {
-            for k in 0..opaque(STEP) {
-                let value = element::<E>(ring, rhs, sum_col(UNIT_POS as usize, index), k, step);
-                sum = fma(rows[index / 2 % 2 * SIDE + step * STEP + k], value, sum);
-            }
-        }
-        acc[index] = sum;
-    }
-}
-
-#[cube]
-fn element<E: Numeric>(
-    ring: &Ring<E>,
-    operand: &Operand,
-    across: usize,
-    k: usize,
-    #[comptime] step: usize,
-) -> f32 {
-    let address =
-        decode(operand.descriptor(ring.base, step), across as u32, k as u32, comptime!(operand.major));
-    convert::<E, f32, Const<1>>(Vector::new(ring.boxes[address as usize / 2])).extract(0usize)
 }

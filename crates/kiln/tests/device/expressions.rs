@@ -4,7 +4,7 @@ use kiln::{
     DType,
     ops::{Expr, Map, Reduce, Reduction},
 };
-use kiln_check::cuda::{Arch, Offline};
+use kiln_check::{cuda::Arch, offline::Offline};
 
 use crate::SESSIONS;
 

@@ -8,9 +8,12 @@ use kiln::{
     },
     ops::{Activation, AdamW, AdamWSettings, Attention, IndexSelect, Linear, Matmul},
 };
-use kiln_check::cuda::{Arch, Offline, Toolkit, compile, faults};
+use kiln_check::{
+    cuda::{Arch, Toolkit, compile, faults},
+    offline::Offline,
+};
 use kiln_launch::{
-    TensorMapBuilder,
+    TensorMapBuilder, Variant,
     runtime::RecordedLaunch,
     tensor_map::{Slide, Swizzle},
 };
@@ -147,6 +150,34 @@ fn an_unproven_variant_runs_only_by_name() {
     assert_eq!(context.prepare(&attention, None).unwrap().variant(), "mma");
     assert_eq!(context.prepare(&product, Some("hopper")).unwrap().plan().grid.cubes, 132);
     assert_eq!(context.prepare(&attention, Some("hopper")).unwrap().plan().grid.units, 384);
+}
+
+#[test]
+fn a_pass_on_one_architecture_proves_nothing_of_another() {
+    #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+    struct Tma;
+    impl Variant for Tma {
+        const NAMES: &[&str] = &["tma", "plain"];
+        const UNPROVEN: &[&str] = &["tma"];
+        const PROVEN_ON: &[(&str, u32)] = &[("tma", 90)];
+
+        fn name(&self) -> &'static str {
+            "tma"
+        }
+    }
+    let is_proven = |name| Arch::ALL.map(|arch| Tma::is_proven(name, Offline::new(arch).context().device()));
+    assert_eq!((is_proven("tma"), is_proven("plain")), ([false, false, false, true, false], [true; 5]));
+}
+
+#[test]
+fn on_blackwell_a_small_tensor_travels_by_the_copy() {
+    let has_descriptor = |arch, rows| {
+        let gpu = Offline::new(arch);
+        let x = gpu.context().empty(&[rows, 64], DType::F32).unwrap();
+        descriptor(launched(&gpu, &load(&x, TensorMapBuilder::tiled(&x, [8, 8]), 2))).is_some()
+    };
+    let cases = [(Arch::Sm120, 512), (Arch::Sm120, 513), (Arch::Sm90a, 512)];
+    assert_eq!(cases.map(|(arch, rows)| has_descriptor(arch, rows)), [false, true, true]);
 }
 
 #[test]

@@ -1,9 +1,6 @@
 //! Every variant of every operator, against its reference.
 
-use kiln_check::{
-    cuda::{Arch, Offline},
-    support_table,
-};
+use kiln_check::{cuda::Arch, offline::Offline, support_table};
 
 use crate::{CORES, SESSIONS, say};
 

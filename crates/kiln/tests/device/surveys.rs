@@ -32,7 +32,8 @@ fn identity(name: &str) -> Identity {
 /// A device that runs nothing, and gives zeros.
 fn dead() -> Context {
     let client = SESSIONS[0].context().client();
-    let tap = RecordingClient::new(client.properties().clone(), client.target_properties().clone());
+    let tap =
+        RecordingClient::new("recording", client.properties().clone(), client.target_properties().clone());
     Context::new(tap.client().clone(), SESSIONS[0].device().clone())
 }
 

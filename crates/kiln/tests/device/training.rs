@@ -7,7 +7,7 @@ use kiln::{
     cubecl::server::KernelResource,
     ops::{AdamW, AdamWSettings, Attention, CrossEntropy, Expr, GradNorm, Linear, Map},
 };
-use kiln_check::cuda::{Arch, Offline};
+use kiln_check::{cuda::Arch, offline::Offline};
 
 use crate::SESSIONS;
 

@@ -97,7 +97,8 @@ impl TensorMapBuilder {
 
     /// Whether a device with TMA could load these boxes with it.
     pub fn suits_hardware(&self) -> bool {
-        self.form(Check("tensor_map")).is_ok_and(|(tensor, form)| describe(tensor.layout(), &form).is_ok())
+        self.form(Check("tensor_map"))
+            .is_ok_and(|(tensor, form)| describe(tensor.layout(), &form, tensor.context().device()).is_ok())
     }
 
     /// Checks the map, and gives the launch argument of a [`TileMap`](super::TileMap).
@@ -108,7 +109,7 @@ impl TensorMapBuilder {
         launch.addresses(&tensor);
         form.writable = form.window.is_none() && launch.writes(&tensor);
         form.lanes = form.grains[form.rank - 1].min(device.max_lanes);
-        let descriptor = describe(tensor.layout(), &form);
+        let descriptor = describe(tensor.layout(), &form, tensor.context().device());
         if let Ok(descriptor) = &descriptor {
             // The copy follows the descriptor too, so that a device without TMA tests it.
             (form.order, form.repeated) = (descriptor.order, descriptor.repeated);

@@ -4,13 +4,17 @@
 //! builder's stricter one and here. Interleaving and NaN fill are not offered.
 
 use super::form::{CHUNK, Form, Slide, Swizzle};
-use crate::{Layout, MAX_RANK};
+use crate::{Device, Layout, MAX_RANK};
 
 const MAX_TMA_RANK: usize = 5;
 const MAX_SIDE: usize = 256;
 const MAX_PIXELS: usize = 1024;
 const MAX_WINDOW_STRIDE: usize = 8;
 const MAX_STRIDE_BYTES: u64 = 1 << 40;
+/// From this compute capability on, drivers before 13.2 encode the map of a smaller tensor wrongly. CUTLASS and Triton
+/// clear a bit in it, which CubeCL does not.
+const BLACKWELL: u32 = 100;
+const MIN_BLACKWELL_SPAN: usize = 128 << 10;
 
 /// A tensor as TMA is told of it: outermost dimension first, in elements.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +30,7 @@ fn rule(holds: bool, broken: impl FnOnce() -> String) -> Result<(), String> {
 }
 
 /// The descriptor of `layout` for boxes of `form`, or the rule that they break.
-pub(super) fn describe(layout: &Layout, form: &Form) -> Result<Descriptor, String> {
+pub(super) fn describe(layout: &Layout, form: &Form, device: &Device) -> Result<Descriptor, String> {
     let (rank, size, last) = (form.rank, form.size, form.rank - 1);
     rule(rank <= MAX_TMA_RANK, || format!("the rank must be at most {MAX_TMA_RANK}, but is {rank}"))?;
     rule(layout.numel() > 0, || format!("no dimension may be empty, but the shape is {:?}", layout.shape()))?;
@@ -42,6 +46,11 @@ pub(super) fn describe(layout: &Layout, form: &Form) -> Result<Descriptor, Strin
         in_chunks("a row that is stored to", len * size)?;
         rule(form.pitch == form.width, || "a box that is stored must have no padding".into())?;
     }
+    let reaches = layout.shape().iter().zip(layout.strides()).map(|(len, stride)| (len - 1) * stride);
+    let span = reaches.sum::<usize>() * size;
+    rule(device.capability().is_none_or(|own| own < BLACKWELL) || span >= MIN_BLACKWELL_SPAN, || {
+        format!("on Blackwell a tensor must span {MIN_BLACKWELL_SPAN} bytes, but spans {span}")
+    })?;
     arrange(layout, form)
 }
 

@@ -7,8 +7,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMap, Wgmma,
-    launch, tensor_map::Transfer,
+    Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMap, launch,
+    tensor_map::Transfer,
 };
 use kiln_tile::hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, sum_col, sum_row};
 use serde::{Deserialize, Serialize};
@@ -27,22 +27,19 @@ pub struct Blocks {
 }
 
 pub(crate) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
-    let wgmma = gpu.wgmma.filter(|&wgmma| problem.suits_tma || wgmma == Wgmma::Model)?;
-    problem.mma_input.filter(|input| matches!(input, MmaInput::F16 | MmaInput::BF16) && problem.k > 0)?;
+    let is_half = matches!(problem.mma_input, Some(MmaInput::F16 | MmaInput::BF16));
+    if !(gpu.has_wgmma() && problem.suits_tma && is_half && problem.k > 0) {
+        return None;
+    }
     let cluster = if problem.m > CONSUMERS * SIDE { 2 } else { 1 };
     let down = problem.batch * problem.m.div_ceil(cluster * CONSUMERS * SIDE);
     let tasks = |across: usize| down * problem.n.div_ceil(across / problem.parts * SIDE);
     let clusters = (gpu.multiprocessors / cluster).max(1);
     // Narrow tiles run a tenth slower, but may leave fewer multiprocessors idle in the last round.
     let narrow = 11 * tasks(2).div_ceil(clusters) < 20 * tasks(4).div_ceil(clusters);
-    let (across, stages, own_start) = match wgmma {
-        Wgmma::Hardware if narrow => (2, 6, 24),
-        Wgmma::Hardware => (4, 4, 24),
-        // A software GPU has room for four boxes.
-        Wgmma::Model => (2, 1, 0),
-    };
+    let (across, stages) = if narrow { (2, 6) } else { (4, 4) };
     let (stage_boxes, own_boxes) = (CONSUMERS + across, 2 * CONSUMERS);
-    let staging = Staging { wgmma, consumers: CONSUMERS, cluster, stages, stage_boxes, own_start, own_boxes };
+    let staging = Staging { consumers: CONSUMERS, cluster, stages, stage_boxes, own_boxes };
     let grid = staging.grid(tasks(across).min(clusters));
     Some(Plan { variant: Kernel::Hopper(Blocks { staging, across }), grid, lanes: 2, scratch: 0 })
 }
@@ -54,11 +51,10 @@ pub(crate) fn launch(
     blocks: Blocks,
     out: &Tensor,
 ) -> Result<()> {
-    let transfer = if blocks.staging.wgmma == Wgmma::Model { Transfer::Copy } else { Transfer::Hardware };
     let (lhs, result) =
         (operands.matrices(&operands.lhs, Some(out))?, operands.matrices(out, Some(&operands.lhs))?);
-    let [lhs_map, rhs_map] =
-        [&lhs, operands.rhs.tensor()].map(|tensor| hopper::boxes(tensor).transfer(transfer).build(launch));
+    let [lhs_map, rhs_map] = [&lhs, operands.rhs.tensor()]
+        .map(|tensor| hopper::boxes(tensor).transfer(Transfer::Hardware).build(launch));
     let [elem, _, _, bias] = operands.elems(launch)?;
     // SAFETY: the maps keep boxes inside their tensors, and the kernel tests what the epilogue reads.
     unsafe {
@@ -118,32 +114,28 @@ fn hopper_kernel<E: Numeric, B: Numeric>(
         for task in range_stepped(first, tasks, stride) {
             let corner = corner(task, down, across, ring.rank(), cluster, wide);
             for k in range_stepped(0, k_len, SIDE) {
-                if ring.is_model() {
-                    produce::<E>(&mut ring, inputs, &corner, k, step, parts, wide);
-                }
                 ring.wait(step);
                 let lhs =
                     Operand::lhs(ring.stage(step) + ring.consumer, comptime!(inputs.lhs.form.transposed));
                 let rhs = Operand::rhs(ring.stage(step) + CONSUMERS, comptime!(inputs.rhs.form.transposed));
                 hopper::multiply::<E>(&ring, &mut acc, &lhs, &rhs, k > 0);
                 // One batch stays in flight, so the stage that is free is the one before.
-                hopper::finish(&mut acc, 1usize, comptime!(staging.wgmma));
+                hopper::finish(&mut acc, 1usize);
                 if k > 0 {
                     ring.release(step - 1);
                 }
                 step += 1;
             }
-            hopper::finish(&mut acc, 0usize, comptime!(staging.wgmma));
+            hopper::finish(&mut acc, 0usize);
             ring.release(step - 1);
 
             let (unit, top) = (UNIT_POS as usize % GROUP, corner.top + ring.consumer * SIDE);
             let (rows, cols) = (out.rows(), out.cols());
-            let unrolled = comptime!(staging.wgmma == Wgmma::Hardware);
-            #[unroll(unrolled)]
+            #[unroll]
             for chunk in 0..wide {
-                let own = comptime!(staging.own_start) + 2 * ring.consumer + stored % 2;
+                let own = comptime!(staging.own_start()) + 2 * ring.consumer + stored % 2;
                 ring.reserve();
-                #[unroll(unrolled)]
+                #[unroll]
                 for pair in 0..OWN / 2 {
                     let (at, gate) = (chunk * OWN + 2 * pair, comptime!((parts - 1) * wide * OWN));
                     // What lies past the edges is never stored, so it may read any bias and residual.

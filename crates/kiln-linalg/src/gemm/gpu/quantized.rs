@@ -51,7 +51,7 @@ pub(crate) fn launch_expanded(
     let operands = Operands { rhs: Rhs::Matrices(rhs), precision: Precision::Full, ..operands.clone() };
     let problem = operands.problem(problem.output.shape.clone(), 0)?;
     let mut plans = problem.plans(launch.device());
-    plans.retain(|plan| !Kernel::UNPROVEN.contains(&plan.variant.name()));
+    plans.retain(|plan| Kernel::is_proven(plan.variant.name(), launch.device()));
     Check("linear").argument(!plans.is_empty(), || "the expanded product has no plan".into())?;
     launch.replan(&plans[0])?;
     operands.launch(launch, &problem, &plans[0].variant, out)

@@ -7,7 +7,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{
     Gpu, Launch, MAX_NARROW, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMap,
-    Wgmma, convert, launch, tensor_map::Transfer,
+    convert, launch, tensor_map::Transfer,
 };
 use kiln_tile::{
     hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, pair, sum_col, sum_row, two_to_the},
@@ -32,14 +32,9 @@ pub struct Blocks {
 }
 
 pub(crate) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
-    let wgmma = gpu.wgmma.filter(|&wgmma| problem.suits_tma || wgmma == Wgmma::Model)?;
-    MmaInput::exact(problem.output.dtype)?;
+    MmaInput::exact(problem.output.dtype).filter(|_| gpu.has_wgmma() && problem.suits_tma)?;
     let dim = problem.dim.max(problem.value_dim).div_ceil(SIDE);
-    let (consumers, keys, stages) = match wgmma {
-        Wgmma::Hardware => (2, 2, 4),
-        // A software GPU has room for four boxes.
-        Wgmma::Model => (2 / dim, 2 / dim, 1),
-    };
+    let (consumers, keys, stages) = (2, 2, 4);
     // The scale is applied after the running max is found, and a cache may hold NaN past its lengths.
     if dim > 2
         || problem.ragged
@@ -50,15 +45,7 @@ pub(crate) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
         return None;
     }
     let (stage_boxes, own_boxes) = (keys * dim, consumers * dim);
-    let staging = Staging {
-        wgmma,
-        consumers,
-        cluster: 1,
-        stages,
-        stage_boxes,
-        own_start: stages * stage_boxes,
-        own_boxes,
-    };
+    let staging = Staging { consumers, cluster: 1, stages, stage_boxes, own_boxes };
     let grid = staging.grid(problem.key_heads * problem.group * problem.queries.div_ceil(consumers * SIDE));
     let plan = Plan { variant: Kernel::Hopper(Blocks { staging, dim, keys }), grid, lanes: 1, scratch: 0 };
     (grid.cubes.saturating_mul(grid.units) <= MAX_NARROW).then_some(plan)
@@ -71,9 +58,8 @@ pub(crate) fn launch(
     blocks: Blocks,
     out: &Tensor,
 ) -> Result<()> {
-    let transfer = if blocks.staging.wgmma == Wgmma::Model { Transfer::Copy } else { Transfer::Hardware };
     let [q, k, v] = [&op.q, &op.k.transpose(2, 3)?, &op.v]
-        .map(|tensor| hopper::boxes(tensor).transfer(transfer).build(launch));
+        .map(|tensor| hopper::boxes(tensor).transfer(Transfer::Hardware).build(launch));
     // SAFETY: the kernel reaches tensors only through maps, which keep boxes inside them.
     unsafe {
         launch!(
@@ -100,7 +86,7 @@ fn hopper_kernel<E: Numeric>(
     #[define(E)] _elem: ElemType,
 ) {
     let (q, k) = (&inputs.lhs, &inputs.rhs);
-    let (staging, wgmma, dim) = comptime!((blocks.staging, blocks.staging.wgmma, blocks.dim));
+    let (staging, dim) = comptime!((blocks.staging, blocks.dim));
     let (height, count) = comptime!((staging.consumers * SIDE, blocks.keys * SIDE));
     // A head's cubes run side by side and share its keys in the cache. Those that see the most go first.
     let stacked = sizes.queries.div_ceil(height);
@@ -123,11 +109,8 @@ fn hopper_kernel<E: Numeric>(
         }
     } else {
         ring.become_consumer();
-        if ring.is_model() {
-            send_queries::<E>(&mut ring, q, head, top, blocks);
-        }
         let (unit, own_top) = (UNIT_POS as usize % GROUP, top + ring.consumer * SIDE);
-        let own_box = comptime!(staging.own_start) + ring.consumer * dim;
+        let own_box = comptime!(staging.own_start()) + ring.consumer * dim;
         let all_see = sizes.seen_by(key_head, min(own_top, sizes.queries - 1));
         let mut rows = Rows::new(sizes, key_head, own_top, unit);
         let mut scores = Array::<f32>::new(comptime!(blocks.keys * OWN));
@@ -135,9 +118,6 @@ fn hopper_kernel<E: Numeric>(
         let mut acc = zeros(comptime!(dim * OWN));
         ring.wait_own();
         for first in range_stepped(0, seen, count) {
-            if ring.is_model() {
-                send_keys::<E>(&mut ring, k, key_head, first, step, blocks);
-            }
             ring.wait(step);
             #[unroll]
             for chunk in 0..dim {
@@ -148,24 +128,21 @@ fn hopper_kernel<E: Numeric>(
                 );
                 hopper::multiply::<E>(&ring, &mut scores, &lhs, &rhs, chunk > 0);
             }
-            hopper::finish(&mut scores, 0usize, wgmma);
+            hopper::finish(&mut scores, 0usize);
             ring.release(step);
 
             if first + count > all_see {
                 rows.mask(&mut scores, first, unit);
             }
-            rows.weigh::<E>(&scores, &mut weights, &mut acc, sizes.scale * std::f32::consts::LOG2_E, wgmma);
+            rows.weigh::<E>(&scores, &mut weights, &mut acc, sizes.scale * std::f32::consts::LOG2_E);
 
-            if ring.is_model() {
-                send_values::<E>(&mut ring, v, key_head, first, step + 1, blocks);
-            }
             ring.wait(step + 1);
             #[unroll]
             for chunk in 0..comptime!(blocks.keys) {
                 let rhs = Operand::rhs(ring.stage(step + 1) + chunk * dim, comptime!(v.form.transposed));
                 hopper::multiply_registers::<E>(&ring, &mut acc, &weights, comptime!(chunk * OWN / 2), &rhs);
             }
-            hopper::finish(&mut acc, 0usize, wgmma);
+            hopper::finish(&mut acc, 0usize);
             ring.release(step + 1);
             step += 2;
         }
@@ -228,7 +205,6 @@ impl Rows {
         weights: &mut Array<Vector<E, Const<2>>>,
         acc: &mut Array<f32>,
         scale: f32,
-        #[comptime] wgmma: Wgmma,
     ) {
         let (keys, cols) = (scores.len(), acc.len());
         #[unroll]
@@ -238,15 +214,15 @@ impl Rows {
             for at in 0..comptime!(keys / 2) {
                 highest = max(highest, scores[at / 2 * 4 + 2 * row + at % 2]);
             }
-            let row_max = max(self.row_maxes[row], across(highest, SHARERS, Fold::Max));
-            let rescale_by = two_to_the((self.row_maxes[row] - row_max) * scale, wgmma);
+            let row_max = max(self.row_maxes[row], across::<f32>(highest, SHARERS, Fold::Max));
+            let rescale_by = two_to_the((self.row_maxes[row] - row_max) * scale);
             let mut denominator = 0.0f32;
             #[unroll]
             for at in 0..comptime!(keys / 4) {
                 let mut two = Vector::<f32, Const<2>>::empty();
                 #[unroll]
                 for lane in 0..2usize {
-                    let weight = two_to_the((scores[4 * at + 2 * row + lane] - row_max) * scale, wgmma);
+                    let weight = two_to_the((scores[4 * at + 2 * row + lane] - row_max) * scale);
                     denominator += weight;
                     two.insert(lane, weight);
                 }
@@ -269,7 +245,7 @@ impl Rows {
             factors[row] = select(
                 self.seen[row] == 0,
                 0.0f32,
-                1.0f32 / across(self.denominators[row], SHARERS, Fold::Sum),
+                1.0f32 / across::<f32>(self.denominators[row], SHARERS, Fold::Sum),
             );
         }
         factors

@@ -13,6 +13,7 @@ use kiln_launch::{
 use kiln_tile::{
     math::{Fold, across, minus_infinity, opaque},
     mma::{self, StagingTile, staging_bytes},
+    plane,
     spread::cube_grid,
     team::Team,
     tile::Tile,
@@ -190,8 +191,8 @@ fn mma_kernel<E: Numeric, N: Size>(
                 );
                 highest = max(highest, own[at]);
             }
-            highest = across(highest, sharers, Fold::Max);
-            if plane_any(highest > row_max + HEADROOM) {
+            highest = across::<f32>(highest, sharers, Fold::Max);
+            if plane::any(highest > row_max + HEADROOM) {
                 if first > begin {
                     let rescale_by = (row_max - highest).exp();
                     denominator *= rescale_by;
@@ -223,7 +224,7 @@ fn mma_kernel<E: Numeric, N: Size>(
             }
         }
 
-        denominator = across(denominator, sharers, Fold::Sum);
+        denominator = across::<f32>(denominator, sharers, Fold::Sum);
         let factor = Vector::new(sizes.normalizer(&visible, denominator));
         if share == 0 && query < sizes.queries {
             sizes.record(&visible, row_max, denominator);

@@ -1,0 +1,154 @@
+//! A block's shared memory, with the race detector.
+//!
+//! Each word remembers the last write to either half, and two of the reads since. So every race that is reported is
+//! real, and a rare one may be missed.
+
+use std::ops::Range;
+
+use super::{POISON, clocks::Clocks};
+
+/// How memory is accessed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Mode {
+    #[default]
+    Read,
+    Write,
+    Atomic,
+    /// A read through the async proxy, by TMA or `wgmma`.
+    AsyncRead,
+    AsyncWrite,
+}
+
+impl Mode {
+    fn writes(self) -> bool {
+        !matches!(self, Self::Read | Self::AsyncRead)
+    }
+
+    fn is_async(self) -> bool {
+        matches!(self, Self::AsyncRead | Self::AsyncWrite)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Access {
+    pub epoch: u32,
+    pub pc: u32,
+    pub agent: u16,
+    pub mode: Mode,
+    /// A bit for each byte of the word. An empty record has none.
+    pub bytes: u8,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Word {
+    writes: [Access; 2],
+    reads: [Access; 2],
+    /// The unfinished asynchronous reads, and the instruction of the last asynchronous access.
+    readers: u32,
+    async_pc: u32,
+    is_filling: bool,
+}
+
+/// What an access races with: the reason, and the other instruction.
+pub(crate) struct Conflict(pub &'static str, pub u32);
+
+pub(crate) struct Shared {
+    pub bytes: Vec<u8>,
+    words: Vec<Word>,
+}
+
+/// The words of `range`, each with the mask of its bytes.
+#[inline]
+fn words(range: Range<usize>) -> impl Iterator<Item = (usize, u8)> {
+    (range.start / 4..range.end.div_ceil(4)).map(move |word| {
+        let (from, to) = (range.start.saturating_sub(4 * word), (range.end - 4 * word).min(4));
+        (word, (1 << to) - (1 << from))
+    })
+}
+
+impl Shared {
+    pub fn new(len: usize) -> Self {
+        Self { bytes: vec![POISON; len], words: vec![Word::default(); len.div_ceil(4)] }
+    }
+
+    /// Checks that everything which conflicts with an access by `thread` happens before it.
+    #[inline]
+    pub fn check(
+        &self,
+        range: Range<usize>,
+        mode: Mode,
+        thread: usize,
+        clocks: &Clocks,
+    ) -> Result<(), Conflict> {
+        for (word, bytes) in words(range) {
+            let word = &self.words[word];
+            if word.is_filling {
+                return Err(Conflict("an asynchronous copy that nothing has waited for", word.async_pc));
+            }
+            let is_ordered = |other: &Access| clocks.has_seen(thread, other.agent.into(), other.epoch);
+            for write in word.writes.iter().filter(|write| write.bytes & bytes != 0) {
+                if !is_ordered(write) && (mode, write.mode) != (Mode::Atomic, Mode::Atomic) {
+                    return Err(Conflict("a write that no barrier orders before it", write.pc));
+                }
+                if mode.is_async()
+                    && !write.mode.is_async()
+                    && !clocks.has_fenced(thread, write.agent.into(), write.epoch)
+                {
+                    return Err(Conflict("a write that no `fence.proxy.async` follows", write.pc));
+                }
+            }
+            if mode.writes() {
+                if word.readers > 0 {
+                    return Err(Conflict("an asynchronous read that nothing has waited for", word.async_pc));
+                }
+                if let Some(read) =
+                    word.reads.iter().find(|read| read.bytes & bytes != 0 && !is_ordered(read))
+                {
+                    return Err(Conflict("a read that no barrier orders before it", read.pc));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn record(&mut self, range: Range<usize>, access: Access) {
+        for (word, bytes) in words(range) {
+            let (Word { writes, reads, .. }, access) = (&mut self.words[word], Access { bytes, ..access });
+            if access.mode.writes() {
+                for (write, half) in
+                    writes.iter_mut().zip([0b0011, 0b1100]).filter(|(_, half)| bytes & half != 0)
+                {
+                    *write = Access { bytes: bytes & half, ..access };
+                }
+                reads.iter_mut().for_each(|read| read.bytes &= !bytes);
+            } else {
+                // The older read is kept if it is of another warp, or the only other.
+                if reads[0].agent / 32 != access.agent / 32
+                    || (reads[1].bytes == 0 && reads[0].agent != access.agent)
+                {
+                    reads[1] = reads[0];
+                }
+                reads[0] = access;
+            }
+        }
+    }
+
+    /// Starts an asynchronous access to whole words. Those that it writes are poison until [`finish`](Self::finish).
+    pub fn start(&mut self, range: Range<usize>, writes: bool, pc: u32) {
+        for word in &mut self.words[range.start / 4..range.end / 4] {
+            (word.is_filling, word.readers, word.async_pc) = (writes, word.readers + u32::from(!writes), pc);
+        }
+        if writes {
+            self.bytes[range].fill(POISON);
+        }
+    }
+
+    /// Ends one, which from now on counts as `access`.
+    pub fn finish(&mut self, range: Range<usize>, access: Access) {
+        for word in &mut self.words[range.start / 4..range.end / 4] {
+            (word.is_filling, word.readers) = (false, word.readers - u32::from(!access.mode.writes()));
+        }
+        self.record(range, access);
+    }
+}
