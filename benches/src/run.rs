@@ -75,7 +75,10 @@ pub fn run(options: &Options) -> Result<()> {
     let cases = ops::ALL
         .iter()
         .flat_map(|op| (op.benchmarks)(session.device()).into_iter().map(move |case| (op, case)));
-    let cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
+    let mut cases: Vec<_> = cases.filter(|(op, case)| wanted(operators::label(op, case))).collect();
+    cases.sort_by_key(|(op, case)| {
+        options.filter.split(',').position(|part| operators::label(op, case).matches(part))
+    });
     let others = !(options.operators || options.unproven);
     let works = Kind::ALL.map(|kind| {
         let is_wanted =
@@ -136,12 +139,16 @@ pub fn run(options: &Options) -> Result<()> {
         rows.push(row);
         save(&rows)
     };
+    let mut failed = 0;
     for (op, case) in &cases {
-        if let Some(variant) = operators::first_guess(&session, op, case, options.unproven)? {
-            record(
-                operators::measure(&session, op, case, variant, &peers)
-                    .with_context(|| operators::label(op, case))?,
-            )?;
+        let guess = operators::first_guess(&session, op, case, options.unproven).transpose();
+        match guess.map(|variant| operators::measure(&session, op, case, variant?, &peers)) {
+            Some(Ok(row)) => record(row)?,
+            Some(Err(error)) => {
+                eprintln!("error: {}: {error:#}", operators::label(op, case));
+                failed += 1;
+            }
+            None => {}
         }
     }
     for (kind, works) in works {
@@ -186,5 +193,6 @@ pub fn run(options: &Options) -> Result<()> {
     for mix in mixes {
         println!("{}", perplexity::compare(&session, &options.model, mix, &peers)?);
     }
+    ensure!(failed == 0, "{failed} rows of operators failed");
     Ok(())
 }

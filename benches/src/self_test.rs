@@ -8,19 +8,9 @@ use serde_json::json;
 /// The most work in a case under `--small`, in FLOPs plus bytes.
 const SMALL: usize = 20 << 20;
 
-/// Lists every variant as JSON, with the device that a backend opens.
-#[derive(clap::Args)]
-pub struct Target {
-    /// auto, cpu, cuda or wgpu
-    #[arg(long, default_value = "auto")]
-    backend: String,
-}
-
-/// Checks one variant against its operator's reference, and prints the outcome as JSON.
+/// The variant to check, and how hard.
 #[derive(clap::Args)]
 pub struct Options {
-    #[command(flatten)]
-    target: Target,
     /// The operator
     op: String,
     /// Its variant, which may be an unproven one
@@ -28,26 +18,28 @@ pub struct Options {
     /// Only small fixed cases in f32 and bf16, for a run under a sanitizer
     #[arg(long)]
     small: bool,
+    /// Only a sample of the cases
+    #[arg(long, conflicts_with = "small")]
+    quick: bool,
 }
 
 /// Prints the device and the variants.
-pub fn list(target: &Target) -> Result<()> {
-    let session = Session::named(&target.backend)?;
+pub fn list(session: &Session) {
+    let device = session.device();
     let variants = ops::ALL.iter().flat_map(|op| {
         op.variants
             .iter()
-            .map(|name| json!({ "op": op.name, "variant": name, "unproven": op.unproven.contains(name) }))
+            .map(|name| json!({ "op": op.name, "variant": name, "unproven": !(op.is_proven)(name, device) }))
     });
     let variants: Vec<_> = variants.collect();
     println!(
         "{}",
-        json!({ "backend": session.backend(), "device": session.device().name, "variants": variants })
+        json!({ "backend": session.backend(), "device": device.name, "large": device.is_large(), "variants": variants })
     );
-    Ok(())
 }
 
 /// Runs the cases that the variant has a plan for. It fails if any does.
-pub fn run(Options { target, op, variant, small }: &Options) -> Result<()> {
+pub fn run(session: &Session, Options { op, variant, small, quick }: &Options) -> Result<()> {
     let operator = ops::ALL
         .iter()
         .find(|other| other.name == op)
@@ -64,9 +56,10 @@ pub fn run(Options { target, op, variant, small }: &Options) -> Result<()> {
             most_work: SMALL,
             ..full
         },
+        false if *quick => Effort { fixed_cases: Some(6), random_cases: 3, ..full },
         false => full,
     };
-    let (session, report) = (Session::named(&target.backend)?, Report::default());
+    let report = Report::default();
     check(operator, session.backend(), session.context(), effort, &report);
     let failures = report.failures();
     println!("{}", json!({ "passed": report.passed(), "failures": failures }));

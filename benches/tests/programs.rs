@@ -177,8 +177,9 @@ fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
             command.arg("--out").arg(folder.path()).env("PATH", path).output().unwrap().status.success();
         let report: Value =
             serde_json::from_slice(&fs::read(folder.path().join(format!("{part}.json"))).unwrap()).unwrap();
-        let results = report["results"].as_array().unwrap().iter();
-        (succeeded, results.map(|result| result["status"].clone()).collect::<Value>())
+        let mut results = report["results"].as_array().unwrap().clone();
+        results.sort_by_key(|result| [&result["tool"], &result["variant"]].map(Value::to_string));
+        (succeeded, results.iter().map(|result| result["status"].clone()).collect::<Value>())
     };
     assert_eq!(run("self-test", "400"), (true, json!(["passed", "no plan"])));
     assert_eq!(run("self-test", "0.001"), (false, json!(["timed out", "timed out"])));
@@ -193,4 +194,54 @@ fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
         run("sanitize", "400"),
         (false, json!(["passed", "no plan", "failed", "failed", "failed", "failed"]))
     );
+
+    // One command runs every stage in its order, though each of these fails.
+    fs::remove_file(folder.path().join("kiln-probe")).unwrap();
+    let broken = format!(
+        "#!/bin/sh\n[ $1 = variants ] && exec '{}' \"$@\"\nkill -9 $$\n",
+        env!("CARGO_BIN_EXE_kiln-probe")
+    );
+    fs::write(&sanitizer, broken)
+        .and_then(|()| fs::rename(&sanitizer, folder.path().join("kiln-probe")))
+        .unwrap();
+    let mut command = Command::new("python3");
+    let output = command
+        .arg(&script)
+        .args(["--filter", "matmul mma_t", "--backend", "cpu"])
+        .current_dir(&folder)
+        .output()
+        .unwrap();
+    let report: Value =
+        serde_json::from_slice(&fs::read(folder.path().join("report.json")).unwrap()).unwrap();
+    let results = report["results"].as_array().unwrap();
+    let mut stages: Vec<_> =
+        results.iter().filter(|result| result["status"] == "failed").map(|result| &result["stage"]).collect();
+    stages.dedup();
+    let expected =
+        json!(["default variants", "unproven variants", "model", "default rows", "unproven rows", "tuning"]);
+    assert_eq!(
+        (output.status.code(), json!(stages), &results.last().unwrap()["stage"]),
+        (Some(1), expected, &json!("sanitizer"))
+    );
+}
+
+#[test]
+fn a_model_and_a_case_file_run_on_a_simulated_gpu() {
+    if !kiln::Backend::Cuda.is_linked() || !kiln_check::simulator::is_available() {
+        assert!(std::env::var_os("CI").is_none(), "the simulator cannot run");
+        return kiln_check::say("\nNOT RUN: the programs on a simulated GPU");
+    }
+    let (cases, results) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let streams = printed(&mut probe(cases.path(), &["model-test", "--simulate", "rtx4090", "streams"]));
+    assert_eq!(streams, "{\"passed\":2}\n");
+    case(cases.path(), "sum", "add", [json!({}), json!({})], &[("a", &[1.0, 2.0]), ("b", &[10.0])]);
+    assert!(
+        replay(&["--backend", "cuda", "--simulate", "t4"], cases.path(), results.path()).status.success()
+    );
+    let bytes = fs::read(results.path().join("sum.safetensors")).unwrap();
+    assert_eq!(
+        SafeTensors::deserialize(&bytes).unwrap().tensor("out").unwrap().data(),
+        [11f32, 12.0].map(f32::to_le_bytes).concat()
+    );
+    refused(replay(&["--backend", "cpu", "--simulate", "t4"], cases.path(), results.path()), "not cpu");
 }

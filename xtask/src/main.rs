@@ -31,7 +31,8 @@ Usage: cargo xtask TASK [OPTIONS]
   train          Train a small transformer in Burn, with its operators and with kiln's
   test           Run the tests; other options than these two go to `cargo test`
                  --burn: also the Burn adapter's
-                 --thorough: every fixed case in every type, more random cases, and finer sweeps
+                 --thorough: every fixed case in every type, more random cases, finer sweeps, all simulated
+                 GPUs, and the pack on lavapipe
   bench          Time the operators and the models, with --peers beside other libraries
   devices        Show each device, its measured figures, and the one that is chosen
   tune           Fill the tuning cache ahead of time
@@ -66,7 +67,7 @@ fn main() -> ExitCode {
         Some("lint-cuda" | "devices" | "tune") => {
             program("kiln-probe", &[std::slice::from_ref(&task), &options].concat())
         }
-        Some("pack") => pack::pack(&options).map(|()| ExitCode::SUCCESS),
+        Some("pack") => pack::pack(&options).map(|_| ExitCode::SUCCESS),
         Some("new-op") => scaffold::new_op(&options).map(|()| ExitCode::SUCCESS),
         Some("setup") => setup(&options).map(|()| ExitCode::SUCCESS),
         Some("" | "help" | "--help" | "-h") => {
@@ -195,6 +196,10 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
         Err(error) if std::env::var_os("CI").is_some() => return Err(error),
         Err(error) => eprintln!("warning: the offline CUDA compile and the simulator may NOT RUN: {error}"),
     }
-    run(command.args(options))?;
+    run(command.args(options.clone()))?;
+    // Any other option picks some tests.
+    if thorough && options.into_iter().all(|option| option == "--locked") {
+        pack::rehearse()?;
+    }
     Ok(ExitCode::SUCCESS)
 }

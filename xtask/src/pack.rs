@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    cargo, llvm,
+    cargo, lavapipe, llvm,
     system::{Result, at, run},
 };
 
@@ -16,7 +16,8 @@ const SCRIPT: &str = include_str!("../pack/run.py");
 const FOLDER: &str = "kiln-pack";
 const MOST_BYTES: u64 = 40_000_000;
 
-pub fn pack(options: &[OsString]) -> Result<()> {
+/// Makes the archive, and gives its path.
+pub fn pack(options: &[OsString]) -> Result<PathBuf> {
     let chosen = match options {
         [] => None,
         [option, file] if option == "--out" => Some(PathBuf::from(file)),
@@ -43,6 +44,17 @@ pub fn pack(options: &[OsString]) -> Result<()> {
         return Err(format!("{} has {bytes} bytes, past the limit of {MOST_BYTES}", archive.display()).into());
     }
     println!("{} ({:.1} MB). Unpack it with `tar -xf`, and run", archive.display(), bytes as f64 / 1e6);
-    println!("  python3 {FOLDER}/run.py self-test|bench|sanitize [--out FOLDER]");
-    Ok(())
+    println!("  python3 {FOLDER}/run.py");
+    Ok(archive)
+}
+
+/// Makes the archive, unpacks it, and runs its one command on lavapipe.
+pub fn rehearse() -> Result<()> {
+    let archive = pack(&[])?;
+    let folder = archive.with_file_name("pack-rehearsal");
+    at(&folder, fs::create_dir_all(&folder))?;
+    run(Command::new("tar").arg("-xf").arg(&archive).current_dir(&folder))?;
+    let mut command = Command::new("python3");
+    command.arg(format!("{FOLDER}/run.py")).args(["--backend", "wgpu", "--minutes", "60"]);
+    run(command.current_dir(&folder).env("KILN_CACHE_DIR", folder.join("cache")).envs(lavapipe::ensure()?))
 }

@@ -62,6 +62,11 @@ impl<'a> Batch<'a> {
         })
     }
 
+    /// Whether the last step ran as a device graph.
+    pub fn steps_as_graph(&self) -> bool {
+        self.passes[1].as_ref().is_some_and(Pass::is_graph)
+    }
+
     /// Empties a sequence, and frees its pages.
     pub fn clear(&mut self, sequence: usize) {
         if let Some(sequence) = self.sequences.get_mut(sequence) {

@@ -62,6 +62,10 @@ pub(crate) struct Pass {
 }
 
 impl Pass {
+    pub fn is_graph(&self) -> bool {
+        self.rest.is_graph()
+    }
+
     pub fn run(&mut self, ranks: Option<&Communicator>) -> Result<()> {
         for (recording, sum) in &mut self.parts {
             recording.replay()?;

@@ -81,9 +81,10 @@ fn transfer(
     collective(op, move |step| {
         let start = step.uniform(address.base, u64::MAX)?.wrapping_add(address.offset);
         let stride = step.uniform(stride, u32::MAX.into())? * size as u64;
-        // This is the CUDA programming guide's rule.
+        // This is the CUDA programming guide's rule, but for bytes: the ISA asks less of them, and NVIDIA's own sample
+        // starts their fragments 16 apart.
         ensure!(
-            start.is_multiple_of(32) && stride.is_multiple_of(16),
+            start.is_multiple_of(if size == 1 { 16 } else { 32 }) && stride.is_multiple_of(16),
             OutOfBounds,
             "a matrix at {start:#x} with lines {stride} bytes apart"
         );

@@ -78,9 +78,9 @@ const MISTAKES: &[Mistake] = &[
         "setmaxnreg",
     ),
     ("no register count", |ptx| ptx.replace(".minnctapersm 1", ""), "hopper", None, "states its registers"),
-    // The upper half of a descriptor: first half its stride, and then no swizzle.
-    ("a descriptor's stride", |ptx| ptx.replace("1073741888", "1073741856"), "hopper", None, "the reference"),
-    ("a descriptor's swizzle", |ptx| ptx.replace("1073741888", "64"), "hopper", None, "the reference"),
+    // The upper half of a descriptor: first half its stride, and then no swizzle, which leads into the next stage.
+    ("a descriptor's stride", |ptx| ptx.replace("1073741888", "1073741856"), "hopper", None, " wrong; "),
+    ("a descriptor's swizzle", |ptx| ptx.replace("1073741888", "64"), "hopper", RACE, "conflicts with"),
     (
         "an unknown instruction",
         |ptx| ptx.replace("bar.sync", "rendezvous"),
@@ -98,7 +98,7 @@ const MISTAKES: &[Mistake] = &[
         },
         "planes",
         None,
-        "the reference",
+        " wrong; ",
     ),
     ("none", str::to_string, "", None, ""),
 ];

@@ -37,13 +37,14 @@ fn waves(s: &Session, shape: &[usize], dtype: DType) -> Tensor {
 /// Runs a variant, and compares its result with the reference.
 fn judge<O: Op>(s: &Session, op: &O, variant: &str) -> Result<(), String> {
     let problem = op.problem().unwrap();
-    let (want, prepared) = (op.reference(&problem).unwrap(), s.context().prepare(op, Some(variant)).unwrap());
+    let prepared = s.context().prepare(op, Some(variant)).map_err(|error| error.to_string())?;
     let tolerance = Tolerance {
         floor: O::ERROR_FLOOR,
         extra_tolerance: O::extra_tolerance(&problem, &prepared.plan().variant, &|_| 0.5),
     };
     let got = s.context().run(op, None, Some(variant)).map_err(|error| error.to_string())?;
-    compare(&got.to_f64().map_err(|error| error.to_string())?, &want, got.dtype(), tolerance)
+    let values = got.to_f64().map_err(|error| error.to_string())?;
+    compare(&values, &op.reference(&problem).unwrap(), got.dtype(), tolerance)
 }
 
 #[test]
