@@ -122,7 +122,12 @@ fn a_race_is_reported_under_every_schedule_and_a_barrier_cures_it() {
     }
     // Neighbouring bytes are no conflict.
     run("add.u32 %r1, %s, %t; st.shared.u8 [%r1], %t; ld.shared.u8 %r2, [%r1];", [1, 64], &[], 0).unwrap();
-    fails("st.global.u32 [%own], 1; ld.global.nc.u32 %r1, [%own];", 1, FaultKind::Race, "non-coherent");
+}
+
+#[test]
+fn the_read_only_cache_gives_poison_for_what_the_kernel_has_written() {
+    let body = "st.global.u32 [%g], 1; ld.global.nc.u32 %r1, [%g]; ld.global.nc.u32 %r2, [%g+4]; st.global.v2.u32 [%g+8], {%r1, %r2};";
+    assert_eq!(run(body, [1, 1], &[5; 4], 0).unwrap(), [1, 5, u32::MAX, 5]);
 }
 
 #[test]
@@ -136,6 +141,7 @@ fn threads_that_wait_for_each_other_are_a_deadlock() {
     let starved = "mbarrier.init.shared.b64 [%s], 2; mbarrier.arrive.shared.b64 _, [%s];
                    WAIT: mbarrier.try_wait.parity.shared.b64 %p1, [%s], 0; @!%p1 bra WAIT;";
     fails(starved, 1, FaultKind::Deadlock, "try_wait");
+    assert!(run("AGAIN: bra AGAIN;", [1, 1], &[], 0).unwrap_err().reason.contains("the kernel spins"));
 }
 
 #[test]

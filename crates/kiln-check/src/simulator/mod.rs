@@ -94,7 +94,7 @@ pub fn in_own_process<'a>(roles: &[&'a str]) -> Option<&'a str> {
 
 /// [`assert_conforms`](crate::assert_conforms) on each simulated GPU, for the unproven variants too. `open` opens the
 /// CUDA backend, and `KILN_TEST_GPUS` may list fewer GPUs. Simulation is slow, so there is a sixth of the random cases,
-/// and a limit on fixed cases is taken to be 1.
+/// only the H100 gets long rows, and a limit on fixed cases is taken to be 1, with none.
 ///
 /// # Panics
 ///
@@ -107,8 +107,13 @@ pub fn assert_conforms(operators: &[Operator], open: fn() -> kiln_launch::Result
     // SAFETY: this process runs one test, for which its only other thread waits.
     unsafe { install(Setup { gpu, seed: effort.seed, ..Setup::default() }, Allocation::Separate) }.unwrap();
     let (fixed_cases, random_cases) = (effort.fixed_cases.map(|_| 1), effort.random_cases / 6);
-    let effort =
-        Effort { unproven: true, fixed_cases, random_cases, long_rows: fixed_cases.is_none(), ..effort };
+    let effort = Effort {
+        unproven: true,
+        fixed_cases,
+        random_cases,
+        long_rows: fixed_cases.is_none() && gpu == Gpu::H100,
+        ..effort
+    };
     let (context, report, backend) = (open().unwrap(), Report::default(), format!("a simulated {name}"));
     for operator in &operators {
         check(operator, &backend, &context, effort, &report);

@@ -41,6 +41,9 @@ impl Row {
             if weighed {
                 weights =
                     decay::<N>((values - Vector::new(self.row_max)) * Vector::new(self.coldness), self.team);
+                // Some devices keep subnormal weights, and others do not.
+                let is_subnormal = weights.less_than(&Vector::new(1.175_494_4e-38f32));
+                weights = select_many(is_subnormal, Vector::new(0.0f32), weights);
             }
             let inside =
                 (counting::<N>(col) - Vector::new(low as u32)).less_than(&Vector::new((high - low) as u32));

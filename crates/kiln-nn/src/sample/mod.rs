@@ -191,6 +191,8 @@ impl Listed for Sample {
             case(dtype, 9, 3000, 0.7),
             case(dtype, 9, 3000, 1.3).attr("top_k", 40).attr("top_p", 0.9),
             case(dtype, 9, 70, 1e-35).attr("top_p", 1e-40),
+            // The first token's weight is subnormal.
+            drawn(Case::new().values("logits", dtype, [1, 2], &[-96.0, 0.0]), 1.0),
             drawn(odd.clone(), 1.0).attr("top_k", 1),
             odd,
         ]

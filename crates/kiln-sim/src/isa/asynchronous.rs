@@ -108,6 +108,7 @@ struct Shape {
 impl Source {
     fn shape(&self, step: &mut Step, lane: usize, is_store: bool) -> Result<Shape> {
         let address = step.address(self.address, lane);
+        step.progress = step.time;
         if let Some(size) = self.size {
             let len = step.get(size, lane) as u32 as usize;
             ensure!(
@@ -242,6 +243,5 @@ fn store(step: &mut Step, lane: usize, shape: &Shape, from: SharedAddress) -> Re
             runs.push((address, own.to_vec()));
         }
     }
-    step.progress = step.time;
     Ok(step.warp.stores[lane].open().push(Store { from: vec![range], runs, pc: step.pc }))
 }

@@ -50,6 +50,11 @@ impl Clocks {
         self.threads[thread].epoch
     }
 
+    #[inline]
+    pub fn of(&self, thread: usize) -> &[u32] {
+        &self.threads[thread].clock
+    }
+
     /// Whether all that `agent` did in `epoch` happens before what `thread` does now.
     #[inline]
     pub fn has_seen(&self, thread: usize, agent: usize, epoch: u32) -> bool {

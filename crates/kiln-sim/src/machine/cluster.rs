@@ -166,9 +166,11 @@ impl<'k> Cluster<'k> {
     /// The bytes of `range`, for `thread` to use now.
     #[inline]
     pub fn access(&mut self, range: &SharedRange, mode: Mode, thread: usize, pc: u32) -> Result<&mut [u8]> {
-        self.check(range, mode, thread)?;
-        let access = self.by(thread, mode, pc);
-        self.blocks[range.rank].shared.record(range.bytes.clone(), access);
+        let (access, shared) = (self.by(thread, mode, pc), &mut self.blocks[range.rank].shared);
+        if mode != Mode::Read || !shared.read_ordered(range.bytes.clone(), access, self.clocks.of(thread)) {
+            self.check(range, mode, thread)?;
+            self.blocks[range.rank].shared.record(range.bytes.clone(), access);
+        }
         Ok(self.bytes(range))
     }
 

@@ -55,14 +55,14 @@ impl Memory {
         Ok((allocation, start..start + len))
     }
 
-    /// Bytes for a kernel to read. A load that is not `coherent` goes through a cache that no store updates.
+    /// Bytes for a kernel to read. A load that is not `coherent`, of up to 64 bytes, goes through a cache that no store
+    /// updates. So what this kernel has written is poison to it.
     #[inline]
     pub(crate) fn read(&mut self, address: u64, len: usize, coherent: bool) -> Result<&[u8]> {
         let (Allocation { bytes, written }, range) = self.find(address, len)?;
         let is_fresh =
             coherent || written.is_empty() || range.clone().all(|at| written[at / 8] >> (at % 8) & 1 == 0);
-        ensure!(is_fresh, Race, "a non-coherent load of bytes that this kernel has written");
-        Ok(&bytes[range])
+        Ok(if is_fresh { &bytes[range] } else { &[POISON; 64][..len] })
     }
 
     /// Bytes for a kernel to write.

@@ -15,7 +15,7 @@ use crate::{
     ptx::Preset,
 };
 
-/// The instructions after which a kernel is taken to hang, if no thread has stored to global memory or exited.
+/// The instructions after which a kernel is taken to hang, if no thread has stored, copied or exited.
 const MAX_IDLE_INSTRUCTIONS: u64 = 1 << 28;
 
 /// The arguments of `cuLaunchKernel`.

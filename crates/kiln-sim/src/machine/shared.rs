@@ -49,6 +49,17 @@ struct Word {
     is_filling: bool,
 }
 
+impl Word {
+    /// The older read is kept if it is of another warp, or the only other.
+    #[inline]
+    fn add_read(&mut self, access: Access) {
+        let [newer, older] = self.reads;
+        let keeps =
+            newer.agent / 32 != access.agent / 32 || (older.bytes == 0 && newer.agent != access.agent);
+        self.reads = [access, if keeps { newer } else { older }];
+    }
+}
+
 /// What an access races with: the reason, and the other instruction.
 pub(crate) struct Conflict(pub &'static str, pub u32);
 
@@ -69,6 +80,21 @@ fn words(range: Range<usize>) -> impl Iterator<Item = (usize, u8)> {
 impl Shared {
     pub fn new(len: usize) -> Self {
         Self { bytes: vec![POISON; len], words: vec![Word::default(); len.div_ceil(4)] }
+    }
+
+    /// Makes the commonest access quickly: a read of whole words whose writes `thread` has seen. It says whether that is
+    /// what it was; if not, [`check`](Self::check) decides.
+    #[inline]
+    pub fn read_ordered(&mut self, range: Range<usize>, access: Access, clock: &[u32]) -> bool {
+        let is_ordered =
+            |write: &Access| write.agent == access.agent || clock[usize::from(write.agent)] >= write.epoch;
+        let words = &mut self.words[range.start / 4..range.end / 4];
+        let is_plain = (range.start | range.end).is_multiple_of(4)
+            && words.iter().all(|word| !word.is_filling && word.writes.iter().all(is_ordered));
+        if is_plain {
+            words.iter_mut().for_each(|word| word.add_read(Access { bytes: 0b1111, ..access }));
+        }
+        is_plain
     }
 
     /// Checks that everything which conflicts with an access by `thread` happens before it.
@@ -114,22 +140,16 @@ impl Shared {
     #[inline]
     pub fn record(&mut self, range: Range<usize>, access: Access) {
         for (word, bytes) in words(range) {
-            let (Word { writes, reads, .. }, access) = (&mut self.words[word], Access { bytes, ..access });
+            let (word, access) = (&mut self.words[word], Access { bytes, ..access });
             if access.mode.writes() {
                 for (write, half) in
-                    writes.iter_mut().zip([0b0011, 0b1100]).filter(|(_, half)| bytes & half != 0)
+                    word.writes.iter_mut().zip([0b0011, 0b1100]).filter(|(_, half)| bytes & half != 0)
                 {
                     *write = Access { bytes: bytes & half, ..access };
                 }
-                reads.iter_mut().for_each(|read| read.bytes &= !bytes);
+                word.reads.iter_mut().for_each(|read| read.bytes &= !bytes);
             } else {
-                // The older read is kept if it is of another warp, or the only other.
-                if reads[0].agent / 32 != access.agent / 32
-                    || (reads[1].bytes == 0 && reads[0].agent != access.agent)
-                {
-                    reads[1] = reads[0];
-                }
-                reads[0] = access;
+                word.add_read(access);
             }
         }
     }

@@ -40,7 +40,7 @@ pub(crate) struct Step<'a, 'k> {
     pub pc: u32,
     /// The instructions that the launch has executed.
     pub time: u64,
-    /// The time of the last store to global memory, or exit.
+    /// The time of the last store, bulk copy or exit.
     pub progress: u64,
 }
 
@@ -151,6 +151,7 @@ impl Step<'_, '_> {
         lane: usize,
         mode: Mode,
     ) -> Result<&mut [u8]> {
+        self.progress = if mode == Mode::Write { self.time } else { self.progress };
         ensure!(
             address as usize & (len - 1) == 0,
             OutOfBounds,
@@ -161,10 +162,7 @@ impl Step<'_, '_> {
             | (Space::Local | Space::Shared | Space::SharedCluster, _) => {
                 self.on_chip(space, address, len, lane, mode)
             }
-            _ => {
-                self.progress = if mode == Mode::Write { self.time } else { self.progress };
-                self.memory.write(address, len)
-            }
+            _ => self.memory.write(address, len),
         }
     }
 
