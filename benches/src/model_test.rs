@@ -48,10 +48,11 @@ pub fn run(session: &Session, check: Check) -> Result<()> {
     write_model(&cpu, folder.path())?;
     let source = Source::open(folder.path().to_str().context("the temporary folder's name is not UTF-8")?)?;
     let agrees = |session: &Session, quantize, dtype| {
-        let apart = distance(
-            &logits(&cpu, &source, quantize, DType::F32)?,
-            &logits(session, &source, quantize, dtype)?,
-        );
+        let ((want, _), (got, is_graph)) = (logits(&cpu, &source, quantize, DType::F32)?, logits(session, &source, quantize, dtype)?);
+        // Only the first stream makes graphs of calls that check indices.
+        let may_be_list = matches!(check, Check::Streams) || session.backend() == "cpu";
+        ensure!(is_graph || may_be_list, "a step has not become a graph");
+        let apart = distance(&want, &got);
         let tolerance = if dtype == DType::F32 { TOLERANCE } else { BF16_TOLERANCE };
         ensure!(apart <= tolerance, "the logits are {apart:e} from the CPU's, and may be {tolerance:e}");
         Ok(1)
@@ -115,8 +116,8 @@ fn write_model(cpu: &Session, folder: &Path) -> Result<()> {
     )
 }
 
-/// The logits after the prompt, and after each further token.
-fn logits(session: &Session, source: &Source, quantize: Option<Quantize>, dtype: DType) -> Result<Vec<f64>> {
+/// The logits after the prompt, and after each further token, and whether those ran as a graph.
+fn logits(session: &Session, source: &Source, quantize: Option<Quantize>, dtype: DType) -> Result<(Vec<f64>, bool)> {
     let model = Model::load(session, source, Config::read(source)?, quantize)?;
     let mut batch = Batch::new(&model, &[PROMPT + STEPS], Arithmetic { dtype, ..Arithmetic::default() })?;
     let tokens: Vec<_> = (0..PROMPT + STEPS).map(|at| (at * at % VOCABULARY) as u32).collect();
@@ -124,8 +125,7 @@ fn logits(session: &Session, source: &Source, quantize: Option<Quantize>, dtype:
     for piece in [&tokens[..PROMPT]].into_iter().chain(tokens[PROMPT..].chunks(1)) {
         logits.extend(batch.feed(0, piece)?.to_f64()?);
     }
-    ensure!(batch.steps_as_graph() || session.backend() == "cpu", "a step has not become a graph");
-    Ok(logits)
+    Ok((logits, batch.steps_as_graph()))
 }
 
 /// The number of devices that got the right sum. One alone is no test.

@@ -227,9 +227,8 @@ fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
 
 #[test]
 fn a_model_and_a_case_file_run_on_a_simulated_gpu() {
-    if !kiln::Backend::Cuda.is_linked() || !kiln_check::simulator::is_available() {
-        assert!(std::env::var_os("CI").is_none(), "the simulator cannot run");
-        return kiln_check::say("\nNOT RUN: the programs on a simulated GPU");
+    if !kiln_check::simulator::is_available(kiln::Backend::Cuda.is_linked()) {
+        return assert!(std::env::var_os("CI").is_none(), "the simulator cannot run");
     }
     let (cases, results) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     let streams = printed(&mut probe(cases.path(), &["model-test", "--simulate", "rtx4090", "streams"]));

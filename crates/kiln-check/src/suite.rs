@@ -21,9 +21,7 @@ macro_rules! tests {
 
         #[test]
         fn every_cuda_variant_agrees_with_its_reference_in_the_simulator() {
-            if !::kiln::Backend::Cuda.is_linked() {
-                $crate::say("\nNOT RUN in the CUDA simulator: this build lacks kiln's cargo feature `cuda`");
-            } else if $crate::simulator::is_available() {
+            if $crate::simulator::is_available(::kiln::Backend::Cuda.is_linked()) {
                 let open = || ::kiln::Session::open(::kiln::Backend::Cuda).map(|session| session.context().clone());
                 $crate::simulator::assert_conforms(&[$($crate::Operator::of::<$op>()),+], open);
             }

@@ -56,9 +56,14 @@ pub unsafe fn install(setup: Setup, allocation: Allocation) -> Result<(), String
         .map_err(|error| format!("the simulator needs Linux: {error}"))
 }
 
-/// Whether this machine has what the simulator needs. If not, it says so.
-pub fn is_available() -> bool {
-    Nvrtc::find().inspect_err(|error| say(&format!("\nNOT RUN in the CUDA simulator: {error}"))).is_ok()
+/// Whether this machine has what the simulator needs, and the build `links_cuda`. If not, it says so.
+pub fn is_available(links_cuda: bool) -> bool {
+    let found = match (cfg!(target_os = "linux"), links_cuda) {
+        (false, _) => Err("it needs Linux".into()),
+        (_, false) => Err("this build lacks kiln's cargo feature `cuda`".into()),
+        _ => Nvrtc::find().map(drop),
+    };
+    found.inspect_err(|reason| say(&format!("\nNOT RUN in the CUDA simulator: {reason}"))).is_ok()
 }
 
 /// Runs the calling test again for each of `roles`, in a process of its own in which this gives that role. In the first

@@ -3,7 +3,7 @@
 
 mod collectives;
 mod groups;
-#[cfg(all(feature = "cuda", target_os = "linux"))]
+#[cfg(target_os = "linux")]
 mod nccl;
 mod processes;
 mod sharded;

@@ -11,7 +11,7 @@ use crate::{DeviceGroup, copy::Route, nccl::trial};
 
 /// In a process of its own, the sessions. NCCL has only the name of a runtime install, and some functions `replaced`.
 fn sessions(replaced: Option<&[(&'static str, usize)]>) -> Option<Vec<Session>> {
-    let is_available = simulator::is_available();
+    let is_available = simulator::is_available(Backend::Cuda.is_linked());
     assert!(is_available || std::env::var_os("CI").is_none());
     is_available.then(|| in_own_process(&["h100"]))??;
     // SAFETY: this process runs one test, for which its only other thread waits.

@@ -214,7 +214,7 @@ impl Rows {
             for at in 0..comptime!(keys / 2) {
                 highest = max(highest, scores[at / 2 * 4 + 2 * row + at % 2]);
             }
-            let row_max = max(self.row_maxes[row], across::<f32>(highest, SHARERS, Fold::Max));
+            let row_max = max(self.row_maxes[row], across(highest, SHARERS, Fold::Max));
             let rescale_by = two_to_the((self.row_maxes[row] - row_max) * scale);
             let mut denominator = 0.0f32;
             #[unroll]
@@ -245,7 +245,7 @@ impl Rows {
             factors[row] = select(
                 self.seen[row] == 0,
                 0.0f32,
-                1.0f32 / across::<f32>(self.denominators[row], SHARERS, Fold::Sum),
+                1.0f32 / across(self.denominators[row], SHARERS, Fold::Sum),
             );
         }
         factors

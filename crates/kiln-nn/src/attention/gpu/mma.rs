@@ -191,7 +191,7 @@ fn mma_kernel<E: Numeric, N: Size>(
                 );
                 highest = max(highest, own[at]);
             }
-            highest = across::<f32>(highest, sharers, Fold::Max);
+            highest = across(highest, sharers, Fold::Max);
             if plane::any(highest > row_max + HEADROOM) {
                 if first > begin {
                     let rescale_by = (row_max - highest).exp();
@@ -224,7 +224,7 @@ fn mma_kernel<E: Numeric, N: Size>(
             }
         }
 
-        denominator = across::<f32>(denominator, sharers, Fold::Sum);
+        denominator = across(denominator, sharers, Fold::Sum);
         let factor = Vector::new(sizes.normalizer(&visible, denominator));
         if share == 0 && query < sizes.queries {
             sizes.record(&visible, row_max, denominator);

@@ -15,7 +15,7 @@ use kiln_check::{
 use crate::{CORES, is_required, process::rerun_on};
 
 fn is_available() -> bool {
-    is_required(simulator::is_available())
+    is_required(simulator::is_available(true))
 }
 
 fn install(setup: Setup) {
