@@ -48,7 +48,8 @@ pub fn run(session: &Session, check: Check) -> Result<()> {
     write_model(&cpu, folder.path())?;
     let source = Source::open(folder.path().to_str().context("the temporary folder's name is not UTF-8")?)?;
     let agrees = |session: &Session, quantize, dtype| {
-        let ((want, _), (got, is_graph)) = (logits(&cpu, &source, quantize, DType::F32)?, logits(session, &source, quantize, dtype)?);
+        let ((want, _), (got, is_graph)) =
+            (logits(&cpu, &source, quantize, DType::F32)?, logits(session, &source, quantize, dtype)?);
         // Only the first stream makes graphs of calls that check indices.
         let may_be_list = matches!(check, Check::Streams) || session.backend() == "cpu";
         ensure!(is_graph || may_be_list, "a step has not become a graph");
@@ -117,7 +118,12 @@ fn write_model(cpu: &Session, folder: &Path) -> Result<()> {
 }
 
 /// The logits after the prompt, and after each further token, and whether those ran as a graph.
-fn logits(session: &Session, source: &Source, quantize: Option<Quantize>, dtype: DType) -> Result<(Vec<f64>, bool)> {
+fn logits(
+    session: &Session,
+    source: &Source,
+    quantize: Option<Quantize>,
+    dtype: DType,
+) -> Result<(Vec<f64>, bool)> {
     let model = Model::load(session, source, Config::read(source)?, quantize)?;
     let mut batch = Batch::new(&model, &[PROMPT + STEPS], Arithmetic { dtype, ..Arithmetic::default() })?;
     let tokens: Vec<_> = (0..PROMPT + STEPS).map(|at| (at * at % VOCABULARY) as u32).collect();

@@ -1,7 +1,7 @@
 //! The test of single variants, for a machine that has no Rust.
 
 use anyhow::{Context, Result, ensure};
-use kiln::{DType, Session, ops};
+use kiln::{DType, DeviceKind, Session, ops};
 use kiln_check::{Effort, Report, check};
 use serde_json::json;
 
@@ -61,6 +61,13 @@ pub fn run(session: &Session, Options { op, variant, small, quick }: &Options) -
     };
     let report = Report::default();
     check(operator, session.backend(), session.context(), effort, &report);
+    // Small cases then get the widest tiles, and persistent kernels wrap.
+    let mut device = session.device().clone();
+    if let (DeviceKind::Gpu(gpu), true) = (&mut device.kind, operator.unproven.contains(&variant)) {
+        gpu.multiprocessors = 2;
+        let posed = kiln::Context::on(session.context().runtime().clone(), device);
+        check(operator, "two multiprocessors", &posed, Effort { long_rows: false, ..effort }, &report);
+    }
     let failures = report.failures();
     println!("{}", json!({ "passed": report.passed(), "failures": failures }));
     ensure!(failures.is_empty(), "{} cases failed", failures.len());

@@ -38,7 +38,7 @@ MODEL_CHECKS = ["graphs", "streams", "bf16", "quantized", "collectives"]
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 # For a GPU in hardware, and for any other device.
 HEADLINES = {
-    True: "matmul a=4096x4096,attention q=2x16,linear x=4096x4096,linear x=1x4096,rms_norm 16384,softmax 16384",
+    True: "matmul a=4096x4096,attention q=2x16,rms_norm bf16 16384,softmax bf16 16384,linear weight=12288,linear Q4_K",
     False: "matmul a=256x256,softmax x=256x512",
 }
 TUNED = {True: "matmul a=4096x4096 bf16,matmul a=128x16384,matmul a=1x4096", False: "matmul a=2x576 b=576x960"}
@@ -86,7 +86,7 @@ def execute(command: list[str], deadline: float, limit: float) -> tuple[Record, 
 
 def test(run: Run, job: Record, command: list[str]) -> Record:
     """Runs a test that prints how many cases passed."""
-    outcome, out = execute(command, run.deadline, run.options.limit)
+    outcome, out = execute(command, run.deadline, run.options.limit or (240 if run.options.part else 50))
     reports = [json.loads(line) for line in out.splitlines() if line.startswith('{"') and line.endswith("}")]
     if reports:
         outcome.update(reports[-1])
@@ -108,8 +108,17 @@ def model(run: Run) -> Iterator[Record]:
 
 
 def bench(run: Run, unproven: bool) -> Iterator[Record]:
-    has_peer = "KILN_PEERS_PYTHON" in os.environ or importlib.util.find_spec("torch") is not None
-    os.environ.update({"KILN_PEERS_PYTHON": os.environ.get("KILN_PEERS_PYTHON", sys.executable)} if has_peer else {})
+    if "KILN_PEERS_PYTHON" in os.environ or importlib.util.find_spec("torch") is not None:
+        os.environ.setdefault("KILN_PEERS_PYTHON", sys.executable)
+        result = time_rows(run, unproven, has_peer=True)
+        yield result
+        # If PyTorch is at fault, kiln's own figures are still to be had.
+        if result["status"] != "failed":
+            return
+    yield time_rows(run, unproven, has_peer=False)
+
+
+def time_rows(run: Run, unproven: bool, has_peer: bool) -> Record:
     wanted = run.options.filter or ("" if run.options.part else HEADLINES[run.report["large"]])
     charts = run.options.out / ("unproven-charts" if unproven else "charts")
     with tempfile.NamedTemporaryFile("r") as file:
@@ -122,7 +131,7 @@ def bench(run: Run, unproven: bool) -> Iterator[Record]:
     rows = json.loads(text) if text.endswith("]\n") else []
     if outcome["status"] == "passed" and not rows:
         outcome["status"] = "no plan"
-    yield {"unproven": unproven, "peer": "pytorch" if has_peer else "NOT RUN: no PyTorch", **outcome, "rows": rows}
+    return {"unproven": unproven, "peer": "pytorch" if has_peer else "NOT RUN", **outcome, "rows": rows}
 
 
 def tune(run: Run) -> Iterator[Record]:
@@ -180,7 +189,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("."), help="the folder for the report")
     parser.add_argument("--filter", default="", help="only the variants or rows that hold every word of this")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at once")
-    parser.add_argument("--limit", type=float, default=240, help="seconds for one test")
+    parser.add_argument("--limit", type=float, help="seconds for one test: 50, or 240 with a part")
     parser.add_argument("--minutes", type=float, default=9, help="the time for everything")
     return parser.parse_args()
 
@@ -189,8 +198,11 @@ def main() -> int:
     options, start = parse_options(), time.monotonic()
     options.out.mkdir(parents=True, exist_ok=True)
     os.environ["CUDA_PATH"] = str(toolkit())
-    libraries = [os.environ.get("LD_LIBRARY_PATH"), toolkit() / "lib64"]
-    os.environ["LD_LIBRARY_PATH"] = ":".join(str(folder) for folder in libraries if folder)
+    # Only NVRTC: the rest of the toolkit would hide PyTorch's own libraries.
+    nvrtc = tempfile.TemporaryDirectory()
+    for library in (toolkit() / "lib64").glob("libnvrtc*"):
+        Path(nvrtc.name, library.name).symlink_to(library)
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), nvrtc.name]))
     outcome, out = execute([PROBE, "variants", "--backend", options.backend], start + 120, 60)
     if outcome["status"] != "passed":
         sys.exit(outcome["output"] or "error: the device does not open")

@@ -55,6 +55,6 @@ pub fn rehearse() -> Result<()> {
     at(&folder, fs::create_dir_all(&folder))?;
     run(Command::new("tar").arg("-xf").arg(&archive).current_dir(&folder))?;
     let mut command = Command::new("python3");
-    command.arg(format!("{FOLDER}/run.py")).args(["--backend", "wgpu", "--minutes", "60"]);
+    command.arg(format!("{FOLDER}/run.py")).args(["--backend", "wgpu", "--minutes", "60", "--limit", "600"]);
     run(command.current_dir(&folder).env("KILN_CACHE_DIR", folder.join("cache")).envs(lavapipe::ensure()?))
 }

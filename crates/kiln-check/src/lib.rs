@@ -98,14 +98,12 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
     let run = |case: &Case, values: Values, effort: Effort, place: &mut dyn FnMut() -> Placement| {
         let ran = |variant| report.ran(operator, variant, backend);
         // A device need not have every type.
+        let is_lacking = |error: Option<&Error>| match error {
+            Some(&Error::UnsupportedDType { dtype, .. }) => context.device().storage_type(dtype).is_err(),
+            _ => false,
+        };
         check_case(operator, context, case, values, effort, place, ran)
-            .or_else(|error| {
-                if matches!(error.downcast_ref(), Some(Error::UnsupportedDType { .. })) {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            })
+            .or_else(|error| if is_lacking(error.downcast_ref()) { Ok(()) } else { Err(error) })
             .map_err(|reason| format!("{} {case}{values}: {reason}", case.inputs[0].dtype))
     };
     // Any other type that it takes is tested along with the half ones.

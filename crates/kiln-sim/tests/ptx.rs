@@ -78,7 +78,7 @@ fn lanes_warps_and_blocks_take_turns_in_the_order_of_the_seed() {
 #[test]
 fn an_unknown_instruction_or_modifier_is_an_error_even_if_it_is_never_reached() {
     fails("ret; tcgen05.fence::before_thread_sync;", 1, FaultKind::Unknown, "`tcgen05`");
-    fails("add.cc.u32 %r1, %r1, 1;", 1, FaultKind::Unknown, "the modifier .cc in line 9, `add.cc.u32");
+    fails("add.sat.s32 %r1, %r1, 1;", 1, FaultKind::Unknown, "the modifier .sat in line 9, `add.sat.s32");
     fails("mov.u32 %r1, %smid;", 1, FaultKind::Unknown, "`%smid`");
 }
 
@@ -122,6 +122,49 @@ fn a_race_is_reported_under_every_schedule_and_a_barrier_cures_it() {
     }
     // Neighbouring bytes are no conflict.
     run("add.u32 %r1, %s, %t; st.shared.u8 [%r1], %t; ld.shared.u8 %r2, [%r1];", [1, 64], &[], 0).unwrap();
+}
+
+#[test]
+fn atomic_accesses_do_not_race_with_each_other_and_an_mbarrier_is_no_plain_memory() {
+    let counted =
+        |load| format!("st.volatile.shared.u32 [%s], 0; atom.shared.add.u32 %r1, [%s], 1; {load} %r2, [%s];");
+    run(&counted("ld.volatile.shared.u32"), [1, 64], &[], 0).unwrap();
+    fails(&counted("ld.shared.u32"), 64, FaultKind::Race, "no barrier orders");
+    let reused = |between| format!("mbarrier.init.shared.b64 [%s], 1; {between} st.shared.u32 [%s+4], 0;");
+    run(&reused("mbarrier.inval.shared.b64 [%s];"), [1, 1], &[], 0).unwrap();
+    fails(&reused(""), 1, FaultKind::Race, "an mbarrier");
+    let published = |fence| {
+        format!(
+            "setp.eq.u32 %p1, %t, 0; @%p1 mbarrier.init.shared.b64 [%s], 64; {fence}
+             barrier.cluster.arrive.relaxed; barrier.cluster.wait; mbarrier.arrive.shared.b64 _, [%s];"
+        )
+    };
+    run(&published("fence.mbarrier_init.release.cluster;"), [1, 64], &[], 0).unwrap();
+    fails(&published(""), 64, FaultKind::Race, "`mbarrier.init`");
+}
+
+#[test]
+fn carries_vector_atomics_and_matches_have_their_values() {
+    let body = "add.cc.u32 %r1, -1, 2; addc.u32 %r2, 5, 6; sub.cc.u32 %r3, 1, 2; subc.u32 %r4, 9, 3;
+                mad.lo.cc.u32 %r5, 0x10000, 0x18000, 0x80000001; madc.hi.u32 %r6, 0x10000, 0x18000, 4;
+                st.global.v4.u32 [%g], {%r1, %r2, %r3, %r4}; st.global.v2.u32 [%g+16], {%r5, %r6};
+                red.global.add.v2.f32 [%g+24], {1.0, 2.0}; and.b32 %r7, %t, 1; match.any.sync.b32 %r8, %r7, 7; st.global.u32 [%own+32], %r8;";
+    assert_eq!(
+        run(body, [1, 3], &[0; 11], 0).unwrap(),
+        [1, 12, u32::MAX, 5, 1, 6, 3f32.to_bits(), 6f32.to_bits(), 5, 2, 5]
+    );
+}
+
+#[test]
+fn a_fragment_of_a_may_not_change_while_wgmma_reads_it() {
+    let body = |wait| {
+        format!(
+            "wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%r20, %r21, %r22, %r23}}, {{%r1, %r2, %r3, %r4}}, 64, 0, 1, 1, 0;
+             wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {wait}; add.u32 %r3, %t, 1;"
+        )
+    };
+    run(&body(0), [1, 128], &[], 0).unwrap();
+    fails(&body(1), 128, FaultKind::Race, "before `wgmma.wait_group`");
 }
 
 #[test]

@@ -74,7 +74,13 @@ fn narrow<T: Numeric, N: Size, M: Size>(value: Vector<T, N>, #[comptime] fold: F
 /// Combines the values of each run of `units` neighbours in a plane, a power of two. The whole plane must
 /// call it, and all get the result.
 #[cube]
-pub fn across<T: Numeric>(value: T, #[comptime] units: usize, #[comptime] fold: Fold) -> T {
+pub fn across(value: f32, #[comptime] units: usize, #[comptime] fold: Fold) -> f32 {
+    butterfly::<f32>(value, units, fold)
+}
+
+/// The same for any type.
+#[cube]
+pub(crate) fn butterfly<T: Numeric>(value: T, #[comptime] units: usize, #[comptime] fold: Fold) -> T {
     let mut result = value;
     #[unroll]
     for level in 0..comptime!(units.ilog2()) {

@@ -7,7 +7,7 @@ use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    math::{Fold, across, combine, fold_lanes, inverse_root_mean},
+    math::{Fold, butterfly, combine, fold_lanes, inverse_root_mean},
     plane::is_cuda,
     spread::{CUBE_UNITS, Span, Spread, balanced_grid, core_grid, cube_grid, share},
     sum::{Sum, rescaling},
@@ -182,7 +182,7 @@ pub fn reduce<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold, 
         Team::Core => own,
         Team::Plane => {
             if is_cuda() {
-                across::<T>(own, WARP, fold)
+                butterfly::<T>(own, WARP, fold)
             } else {
                 match fold {
                     Fold::Sum => plane_sum(own),

@@ -135,6 +135,11 @@ fn processor_model() -> String {
 }
 
 fn context(backend: runtime::Backend, identity: &Identity, threads: Option<usize>) -> Result<Context> {
+    if backend.name() == "wgpu<wgsl-metal>" {
+        return Err(
+            Backend::Wgpu.error("Metal's fast math would spoil masks and sums in WGSL; kiln needs macOS 15")
+        );
+    }
     let mut device = Device::with(backend.properties());
     if let DeviceKind::Cpu(cpu) = &mut device.kind {
         cpu.cores = threads.unwrap_or(cpu.cores);

@@ -140,8 +140,8 @@ impl Turn<'_> {
     /// Every rank posts its source and its target, and the first makes NCCL's calls for all.
     fn through_nccl(&self, clique: &Clique, collective: Collective, input: Result<Tensor>) -> Result<Tensor> {
         let sessions = &self.board.sessions;
-        let buffers =
-            input.and_then(|input| collective.buffers(&sessions[self.rank], &input, sessions.len()));
+        let buffers = input
+            .and_then(|input| collective.buffers(&sessions[self.rank], &input, self.rank, sessions.len()));
         let post = |buffers: [Tensor; 2]| {
             (buffers[1].clone(), buffers.map(|tensor| Some(Parcel::Tensor(tensor))).into())
         };

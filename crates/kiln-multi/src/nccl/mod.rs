@@ -27,8 +27,10 @@ static BROKEN: AtomicBool = AtomicBool::new(false);
 /// NCCL pairs the calls of devices by their order, so there is one copy or collective at a time.
 fn turn() -> Result<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
-    let turn = lock(&TURN);
-    if BROKEN.load(Relaxed) { Err(failed("an earlier call has failed")) } else { Ok(turn) }
+    let check = || if BROKEN.load(Relaxed) { Err(failed("an earlier call has failed")) } else { Ok(()) };
+    // A call that hangs keeps the turn.
+    let turn = check().map(|()| lock(&TURN))?;
+    check().map(|()| turn)
 }
 
 /// Whether two contexts are on different devices, with a direct link between them.
@@ -65,16 +67,26 @@ pub(crate) enum Collective {
 }
 
 impl Collective {
-    /// A rank's source and target among so many `ranks`. This is all that can fail on one rank alone.
-    pub fn buffers(self, session: &Session, input: &Tensor, ranks: usize) -> Result<[Tensor; 2]> {
-        let (source, mut shape) = (finished_copy(input)?, input.shape().to_vec());
+    /// The source and the target of `rank` among so many `ranks`. This is all that can fail on one rank alone.
+    pub fn buffers(
+        self,
+        session: &Session,
+        input: &Tensor,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<[Tensor; 2]> {
+        let empty = |shape: &[usize]| {
+            let target = session.empty(shape, input.dtype())?;
+            target.export().and_then(|_| session.sync()).map(|()| target)
+        };
+        let (in_place, mut shape) = (|both: Tensor| [both.clone(), both], input.shape().to_vec());
         match self {
-            Self::AllReduce | Self::Broadcast(_) => return Ok([source.clone(), source]),
+            Self::Broadcast(root) if root != rank => return empty(&shape).map(in_place),
+            Self::AllReduce | Self::Broadcast(_) => return finished_copy(input).map(in_place),
             Self::ReduceScatter => shape[0] /= ranks,
             Self::AllGather => shape[0] *= ranks,
         }
-        let target = session.empty(shape, input.dtype())?;
-        target.export().and_then(|_| session.sync()).map(|()| [source, target])
+        Ok([finished_copy(input)?, empty(&shape)?])
     }
 }
 

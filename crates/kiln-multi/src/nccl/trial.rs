@@ -58,7 +58,7 @@ fn run([from, to]: &[Session; 2], sessions: &[Session]) -> Result<()> {
     for collective in
         [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::Broadcast(1)]
     {
-        let own = |(rank, session)| collective.buffers(session, &upload(session, rank)?, ranks);
+        let own = |(rank, session)| collective.buffers(session, &upload(session, rank)?, rank, ranks);
         let buffers = sessions.iter().enumerate().map(own).collect::<Result<Vec<_>>>()?;
         clique.run(collective, &buffers)?;
         for (rank, [_, got]) in buffers.iter().enumerate() {

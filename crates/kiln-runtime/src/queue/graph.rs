@@ -14,10 +14,11 @@ use super::{
     step::StreamState,
 };
 use crate::{
-    Error,
+    Error, Lock,
     buffer::{Access, Failure, FlagSet, Origin, Outcome},
     catch_panic,
     error::guarded,
+    process::PerProcess,
 };
 
 /// Jobs as a device graph. It keeps all their buffers alive.
@@ -87,7 +88,9 @@ impl Runner {
     pub(super) fn capture(&mut self, jobs: Vec<Job>, stream: &StreamState, origin: Origin) -> Capture {
         let gpu = self.gpu();
         let (client, own) = (gpu.order.client().clone(), gpu.order.id());
-        let flags = lease_flags(gpu, &jobs);
+        // One device's preparations would invalidate another's capture.
+        static CAPTURING: PerProcess<Lock<()>> = PerProcess::new();
+        let (_turn, flags) = (CAPTURING.lock(), lease_flags(gpu, &jobs));
         let is_sound = flags
             .as_ref()
             .is_none_or(|(flags, _)| is_sound(gpu, jobs.iter(), flags) && gpu.order.quiet_collector());

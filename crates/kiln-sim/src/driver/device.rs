@@ -58,10 +58,10 @@ extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
 }
 
 unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, _device: i32) -> Status {
+    let text = format!("{} (simulated)", super::driver().setup.gpu.product);
     // SAFETY: `cuda.h` asks this of the caller.
-    call(|driver| {
-        Ok(unsafe { write_text(&format!("{} (simulated)", driver.setup.gpu.product), name, room as usize) })
-    })
+    unsafe { write_text(&text, name, room as usize) };
+    Status::Success
 }
 
 extern "C" fn cuDeviceGetPCIBusId(_id: *mut u8, _room: i32, _device: i32) -> Status {

@@ -90,7 +90,9 @@ unsafe extern "C" fn cuGraphGetNodes(graph: usize, nodes: *mut usize, count: &mu
         let len = driver.graphs.get(graph)?.len();
         *count = if nodes.is_null() { len } else { len.min(*count) };
         // SAFETY: `cuda.h` asks for room for `count` nodes.
-        Ok((0..*count).filter(|_| !nodes.is_null()).for_each(|at| unsafe { nodes.add(at).write(at + 1) }))
+
+        (0..*count).filter(|_| !nodes.is_null()).for_each(|at| unsafe { nodes.add(at).write(at + 1) });
+        Ok(())
     })
 }
 

@@ -82,7 +82,8 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: usize, len: usize, stre
         let is_deferred = driver.pinned.holds(from) || driver.streams.get(stream)?.capture.is_some();
         let staged = (!is_deferred).then(|| source().to_vec());
         driver.enqueue(stream, move |driver| {
-            Ok(driver.bytes(to, len)?.copy_from_slice(staged.as_deref().unwrap_or_else(|| source())))
+            driver.bytes(to, len)?.copy_from_slice(staged.as_deref().unwrap_or_else(|| source()));
+            Ok(())
         })
     })
 }
@@ -94,7 +95,8 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: usize, from: u64, len: usize, stre
         driver.enqueue(stream, move |driver| {
             let (to, from) = (ptr::with_exposed_provenance_mut::<u8>(to), driver.bytes(from, len)?);
             // SAFETY: `cuda.h` asks that the target is writable until the copy has ended.
-            Ok(unsafe { to.copy_from(from.as_ptr(), len) })
+            unsafe { to.copy_from(from.as_ptr(), len) };
+            Ok(())
         })
     });
     if is_pinned || status != Status::Success { status } else { cuStreamSynchronize(stream) }
@@ -104,7 +106,8 @@ extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: usize
     call(|driver| {
         driver.enqueue(stream, move |driver| {
             let bytes = driver.bytes(from, len)?.to_vec();
-            Ok(driver.bytes(to, len)?.copy_from_slice(&bytes))
+            driver.bytes(to, len)?.copy_from_slice(&bytes);
+            Ok(())
         })
     })
 }

@@ -54,11 +54,14 @@ unsafe extern "C" fn cuLinkCreate_v2(
     link: Out<usize>,
 ) -> Status {
     // SAFETY: `cuda.h` asks for `count` of each.
-    let value = |wanted| {
-        (0..count as usize).find_map(|at| unsafe { (*options.add(at) == wanted).then(|| *values.add(at)) })
-    };
+    let option = |at: usize| unsafe { (*options.add(at), *values.add(at)) };
+    let value =
+        |wanted| (0..count as usize).map(option).find_map(|(name, value)| (name == wanted).then_some(value));
     let log = value(ERROR_LOG).zip(value(ERROR_LOG_BYTES));
-    call(|driver| Ok(_ = link.write(driver.links.add(Link { log, ptx: CString::default() }))))
+    call(|driver| {
+        _ = link.write(driver.links.add(Link { log, ptx: CString::default() }));
+        Ok(())
+    })
 }
 
 /// The arguments after `ptx` do not matter.
@@ -66,7 +69,10 @@ unsafe extern "C" fn cuLinkAddData_v2(link: usize, _kind: u32, ptx: *const c_cha
     // SAFETY: PTX is a C string.
     let ptx = unsafe { CStr::from_ptr(ptx) };
     call(|driver| match (driver.parse(ptx), driver.links.get(link)?) {
-        (Ok(_), link) => Ok(link.ptx = ptx.into()),
+        (Ok(_), link) => {
+            link.ptx = ptx.into();
+            Ok(())
+        }
         (Err(fault), link) => {
             let write = |(log, room)| {
                 // SAFETY: `cuda.h` asks that the log outlives the link.
@@ -117,7 +123,8 @@ extern "C" fn cuFuncSetAttribute(function: usize, attribute: u32, value: i32) ->
         if attribute != MAX_DYNAMIC_SHARED_BYTES || value as usize > driver.setup.gpu.shared_bytes {
             return Err(refuse(format_args!("the function attribute {attribute} cannot be {value}")));
         }
-        Ok(driver.functions.get(function)?.max_shared_bytes = value as usize)
+        driver.functions.get(function)?.max_shared_bytes = value as usize;
+        Ok(())
     })
 }
 

@@ -175,7 +175,8 @@ extern "C" fn ncclGetVersion(version: Out<i32>) -> Status {
 extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Status {
     call(|driver| {
         driver.nccl.ids += 1;
-        Ok(to_bytes(driver.nccl.ids, &mut id.write(UniqueId([0; _])).0))
+        to_bytes(driver.nccl.ids, &mut id.write(UniqueId([0; _])).0);
+        Ok(())
     })
 }
 

@@ -60,7 +60,10 @@ impl Driver {
     pub(super) fn push(&mut self, stream: usize, work: Work) -> Result<(), Status> {
         let stream = self.streams.get(stream)?;
         match (&mut stream.capture, work) {
-            (None, work) => Ok(stream.queue.push_back(work)),
+            (None, work) => {
+                stream.queue.push_back(work);
+                Ok(())
+            }
             (Some(capture), Work::Run(task)) => capture.record(task),
             (Some(capture), _) => Err(capture.invalidate(Status::CaptureIsolation)),
         }

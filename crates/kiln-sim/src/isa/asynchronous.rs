@@ -18,7 +18,10 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
     op.needs(if is_bulk { 90 } else { 80 })?;
     match (is_bulk, op.one_of(&["commit_group", "wait_group", "wait_all", "mbarrier"])) {
         (false, None) => copy(op),
-        (false, Some("commit_group")) => each_lane(|step, lane| Ok(step.warp.loads[lane].commit())),
+        (false, Some("commit_group")) => each_lane(|step, lane| {
+            step.warp.loads[lane].commit();
+            Ok(())
+        }),
         (false, Some("mbarrier")) if op.has("arrive") => arrive_after_copies(op),
         (false, Some(wait @ ("wait_group" | "wait_all"))) => {
             let pending = (wait == "wait_group").then(|| op.immediate()).transpose()?;
@@ -33,7 +36,10 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
             })
         }
         (true, None) => bulk_copy(op),
-        (true, Some("commit_group")) => each_lane(|step, lane| Ok(step.warp.stores[lane].commit())),
+        (true, Some("commit_group")) => each_lane(|step, lane| {
+            step.warp.stores[lane].commit();
+            Ok(())
+        }),
         (true, Some("wait_group")) => {
             let (only_reads, pending) = (op.has("read"), op.immediate()? as usize);
             each_lane(move |step, lane| {
@@ -73,7 +79,8 @@ fn copy(op: &mut Operands) -> Result<Action> {
             step.cluster.range(step.shared_address(Space::Shared, step.address(to, lane))?, size, size)?;
         let load = Load { to, bytes, mode: Mode::Write, pc: step.pc };
         step.cluster.start_load(&load, step.thread(lane))?;
-        Ok(step.warp.loads[lane].open().push(load))
+        step.warp.loads[lane].open().push(load);
+        Ok(())
     })
 }
 
@@ -83,7 +90,9 @@ fn arrive_after_copies(op: &mut Operands) -> Result<Action> {
     each_lane(move |step, lane| {
         signal(step, space, address, lane, false, (increment, 0))?;
         let loads = step.warp.loads[lane].0.iter_mut().flat_map(std::mem::take).collect();
-        Ok(step.cluster.track(loads, step.shared_address(space, step.address(address, lane))?, (-1, 0)))
+
+        step.cluster.track(loads, step.shared_address(space, step.address(address, lane))?, (-1, 0));
+        Ok(())
     })
 }
 
@@ -133,7 +142,8 @@ impl Source {
             "a box is stored at {coordinates:?}"
         );
         let halves = [0, 64].map(|offset| {
-            step.read(Space::Generic, address + offset, tensor_map::BYTES / 2, lane).map(<[u8]>::to_vec)
+            step.read(Space::Generic, address + offset, tensor_map::BYTES / 2, lane, Mode::Read)
+                .map(<[u8]>::to_vec)
         });
         let map = TensorMap::from_bytes(&halves.into_iter().collect::<Result<Vec<_>>>()?.concat())?;
         Ok(Shape {
@@ -243,5 +253,6 @@ fn store(step: &mut Step, lane: usize, shape: &Shape, from: SharedAddress) -> Re
             runs.push((address, own.to_vec()));
         }
     }
-    Ok(step.warp.stores[lane].open().push(Store { from: vec![range], runs, pc: step.pc }))
+    step.warp.stores[lane].open().push(Store { from: vec![range], runs, pc: step.pc });
+    Ok(())
 }

@@ -15,7 +15,7 @@ use crate::{
 
 pub(super) fn decode(op: &mut Operands) -> Result<Action> {
     op.ignore(ORDERINGS);
-    op.has("noftz");
+    op.ignore(&["noftz", "v2", "v4", "v8"]);
     let (name, space, ty) =
         (op.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "cas"]), space(op), op.ty()?);
     let update: fn(Type, [u64; 3]) -> u64 = match (name, ty) {
@@ -29,15 +29,22 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
         (Some("cas"), _) => |ty, [old, b, c]| if ty.integer(old) == ty.integer(b) { c } else { old },
         _ => return Err(op.unknown()),
     };
-    let destination = (op.name == "atom").then(|| op.destination()).transpose()?;
-    let (address, b, c) = (op.address()?, op.source(ty)?, op.source_or(0)?);
+    let destinations = if op.name == "atom" { op.destinations()? } else { Vec::new() };
+    let (address, sources, c) = (op.address()?, op.sources(ty)?, op.source_or(0)?);
     act(move |step| {
         for lane in shuffled_lanes(step) {
-            let (b, c) = (step.get(b, lane), step.get(c, lane));
-            let bytes = step.write(space, step.address(address, lane), ty.bytes(), lane, Mode::Atomic)?;
-            let old = from_bytes(bytes);
-            to_bytes(update(ty, [old, b, c]), bytes);
-            destination.into_iter().for_each(|to| step.set(to, lane, old));
+            // Each element of a vector is an access of its own.
+            for (at, &b) in sources.iter().enumerate() {
+                let (b, c, to) = (
+                    step.get(b, lane),
+                    step.get(c, lane),
+                    step.address(address, lane) + (at * ty.bytes()) as u64,
+                );
+                let bytes = step.write(space, to, ty.bytes(), lane, Mode::Atomic)?;
+                let old = from_bytes(bytes);
+                to_bytes(update(ty, [old, b, c]), bytes);
+                destinations.get(at).into_iter().for_each(|&to| step.set(to, lane, old));
+            }
         }
         Ok(())
     })

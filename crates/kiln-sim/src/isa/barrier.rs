@@ -48,7 +48,8 @@ fn block(op: &mut Operands, waits: bool) -> Result<Action> {
         let barrier = &mut step.cluster.blocks[rank].barriers[number];
         step.warp.generation = barrier.generation;
         barrier.arrive(1, (threads > 0).then_some(threads / LANES), members, &mut step.cluster.clocks);
-        Ok(step.cluster.complete_barriers(rank))
+        step.cluster.complete_barriers(rank);
+        Ok(())
     })?;
     if !waits {
         return Ok(arrive);
@@ -83,11 +84,12 @@ fn cluster(op: &mut Operands, waits: bool) -> Result<Action> {
             ((step.warp.first_thread, if is_relaxed { Lanes(0) } else { step.lanes }), &mut *step.cluster);
         step.warp.cluster_generation = cluster.barrier.generation;
         cluster.barrier.arrive(step.lanes.0.count_ones() as usize, None, members, &mut cluster.clocks);
-        Ok(cluster.complete_barriers(step.warp.rank))
+        cluster.complete_barriers(step.warp.rank);
+        Ok(())
     })
 }
 
-/// Only the proxy fence has an effect: other accesses are seen at once.
+/// Only the fences of proxies and of `mbarrier.init` have an effect: other accesses are seen at once.
 pub(super) fn fence(op: &mut Operands) -> Result<Action> {
     if op.has("proxy") && op.has("async") {
         op.needs(90)?;
@@ -100,19 +102,15 @@ pub(super) fn fence(op: &mut Operands) -> Result<Action> {
             Ok(())
         });
     }
-    op.ignore(&[
-        "sc",
-        "acq_rel",
-        "acquire",
-        "release",
-        "mbarrier_init",
-        "cta",
-        "cluster",
-        "gpu",
-        "gl",
-        "sys",
-    ]);
-    act(|_| Ok(()))
+    let covers_init = op.has("mbarrier_init");
+    op.ignore(&["sc", "acq_rel", "acquire", "release", "cta", "cluster", "gpu", "gl", "sys"]);
+    act(move |step| {
+        step.lanes
+            .iter()
+            .filter(|_| covers_init)
+            .for_each(|lane| step.cluster.fence_mbarrier_init(step.thread(lane)));
+        Ok(())
+    })
 }
 
 pub(super) fn set_max_registers(op: &mut Operands) -> Result<Action> {

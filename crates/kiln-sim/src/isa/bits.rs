@@ -10,7 +10,10 @@ use crate::{
 pub(super) fn mov(op: &mut Operands) -> Result<Action> {
     let (ty, destinations) = (op.ty()?, op.destinations()?);
     if op.named(&["%clock", "%clock64", "%globaltimer"]) {
-        return act(move |step| Ok(step.set_row(destinations[0], &[step.time; LANES])));
+        return act(move |step| {
+            step.set_row(destinations[0], &[step.time; LANES]);
+            Ok(())
+        });
     }
     let sources = op.sources(ty)?;
     let bits = ty.bits() as usize / destinations.len().max(sources.len()).max(1);
@@ -18,7 +21,10 @@ pub(super) fn mov(op: &mut Operands) -> Result<Action> {
     match (&destinations[..], &sources[..]) {
         (&[to], &[from]) => {
             op.is_move = bits == 32;
-            act(move |step| Ok(step.set_row(to, &{ *step.row(from) })))
+            act(move |step| {
+                step.set_row(to, &{ *step.row(from) });
+                Ok(())
+            })
         }
         (&[to], _) => act(move |step| {
             let packed = |lane| {
@@ -28,7 +34,8 @@ pub(super) fn mov(op: &mut Operands) -> Result<Action> {
                     .map(|(at, &from)| (step.get(from, lane) & mask) << (at * bits))
                     .sum()
             };
-            Ok(step.set_row(to, &std::array::from_fn(packed)))
+            step.set_row(to, &std::array::from_fn(packed));
+            Ok(())
         }),
         (_, &[from]) => act(move |step| {
             let packed: Row = *step.row(from);

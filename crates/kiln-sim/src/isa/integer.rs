@@ -1,6 +1,6 @@
 //! Integer arithmetic.
 
-use super::map;
+use super::{act, map};
 use crate::{
     fault::Result,
     ptx::{Action, Operands, Type},
@@ -10,7 +10,10 @@ use crate::{
 const UNSPECIFIED: u64 = u64::MAX;
 
 pub(super) fn decode(op: &mut Operands) -> Result<Action> {
-    let ty = op.ty()?;
+    let (ty, writes_carry) = (op.ty()?, op.has("cc"));
+    if writes_carry || op.name.ends_with('c') {
+        return with_carry(op, ty, writes_carry);
+    }
     let (extend, mask) = (ty.extender(), u64::MAX >> (64 - ty.bits()));
     // With this flipped, extended values compare as unsigned ones.
     let bias = u64::from(ty.is_signed()) << 63;
@@ -42,6 +45,31 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
         ("dp2a", Some(half @ ("lo" | "hi"))) => dot(op, ty, 16, if half == "hi" { 16 } else { 0 }),
         _ => Err(op.unknown()),
     }
+}
+
+/// Extended precision: `add`, `sub` and `mad` with `.cc` write the carry flag, and `addc`, `subc` and `madc` read it.
+fn with_carry(op: &mut Operands, ty: Type, writes_carry: bool) -> Result<Action> {
+    let (reads_carry, is_difference, half) =
+        (op.name.ends_with('c'), op.name.starts_with("sub"), op.one_of(&["lo", "hi"]));
+    let (destination, a, b, carry) = (op.destination()?, op.source(ty)?, op.source(ty)?, op.carry()?);
+    let product =
+        half.map(|half| op.source(ty).map(|c| (if half == "hi" { ty.bits() } else { 0 }, c))).transpose()?;
+    let unsigned = Type::Integer { bits: ty.bits(), is_signed: false };
+    act(move |step| {
+        for lane in step.lanes.iter() {
+            let (a, b) = (step.get(a, lane), step.get(b, lane));
+            let (a, b) = product.map_or((a, b), |(shift, c)| {
+                ((ty.integer(a).wrapping_mul(ty.integer(b)) >> shift) as u64, step.get(c, lane))
+            });
+            let b = unsigned.integer(b) + i128::from(reads_carry && step.get(carry, lane) == 1);
+            let result = unsigned.integer(a) + if is_difference { -b } else { b };
+            step.set(destination, lane, unsigned.extender()(result as u64));
+            if writes_carry {
+                step.set(carry, lane, (result >> ty.bits() != 0).into());
+            }
+        }
+        Ok(())
+    })
 }
 
 /// The dot product of the parts of `a`, each of `bits`, with the bytes of `b` from bit `first` on.

@@ -22,7 +22,7 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
         Some("inval") => {
             let address = op.address()?;
             each_lane(move |step, lane| {
-                Ok(step.cluster.invalidate_mbarrier(step.shared_address(space, step.address(address, lane))?))
+                step.cluster.invalidate_mbarrier(step.shared_address(space, step.address(address, lane))?)
             })
         }
         Some("arrive") => {

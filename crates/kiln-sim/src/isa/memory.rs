@@ -32,7 +32,12 @@ pub(super) fn shuffled_lanes(step: &mut Step) -> impl Iterator<Item = usize> + u
     (0..LANES).map(move |lane| lane ^ flips).filter(move |&lane| lanes.has(lane))
 }
 
+fn is_strong(op: &mut Operands) -> bool {
+    op.one_of(&["volatile", "relaxed", "acquire", "release"]).is_some()
+}
+
 pub(super) fn load(op: &mut Operands) -> Result<Action> {
+    let mode = if is_strong(op) { Mode::AtomicRead } else { Mode::Read };
     op.ignore(&[ORDERINGS, CACHE_HINTS].concat());
     let space = if op.has("nc") && op.has("global") { Space::NonCoherent } else { space(op) };
     let (ty, destinations, address) = (op.ty()?, op.destinations()?, op.address()?);
@@ -48,7 +53,7 @@ pub(super) fn load(op: &mut Operands) -> Result<Action> {
             // Lanes that read one address off the chip share the work.
             let at = step.address(address, lane);
             if last != Some(at) {
-                let bytes = step.read(space, at, size * destinations.len(), lane)?;
+                let bytes = step.read(space, at, size * destinations.len(), lane, mode)?;
                 values
                     .iter_mut()
                     .zip(bytes.chunks_exact(size))
@@ -62,6 +67,7 @@ pub(super) fn load(op: &mut Operands) -> Result<Action> {
 }
 
 pub(super) fn store(op: &mut Operands) -> Result<Action> {
+    let mode = if is_strong(op) { Mode::Atomic } else { Mode::Write };
     op.ignore(&[ORDERINGS, CACHE_HINTS].concat());
     let (space, ty, address) = (space(op), op.ty()?, op.address()?);
     let (sources, size) = (op.sources(ty)?, ty.bytes());
@@ -74,8 +80,7 @@ pub(super) fn store(op: &mut Operands) -> Result<Action> {
         let mut values = [0; 8];
         for lane in shuffled_lanes(step) {
             values.iter_mut().zip(&sources).for_each(|(value, &from)| *value = step.get(from, lane));
-            let bytes =
-                step.write(space, step.address(address, lane), size * sources.len(), lane, Mode::Write)?;
+            let bytes = step.write(space, step.address(address, lane), size * sources.len(), lane, mode)?;
             bytes.chunks_exact_mut(size).zip(values).for_each(|(bytes, value)| to_bytes(value, bytes));
         }
         Ok(())

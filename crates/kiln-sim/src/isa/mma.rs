@@ -36,7 +36,8 @@ pub(super) fn product(
     collective(op, move |step| {
         let mut sums = c.read(step, m * n);
         multiply_add(&mut sums, &a.read(step, m * k), &b.read(step, k * n), n);
-        Ok(d.write(step, 0, &sums))
+        d.write(step, 0, &sums);
+        Ok(())
     })
 }
 
@@ -84,7 +85,9 @@ pub(super) fn move_matrices(op: &mut Operands) -> Result<Action> {
                     step.cluster.range(row, 16, 16)?;
                     let (at, space) = (row.bits() + 2 * col as u64, crate::machine::Space::Shared);
                     match is_load {
-                        true => loaded |= from_bytes(step.read(space, at, 2, lane)?) << (16 * half),
+                        true => {
+                            loaded |= from_bytes(step.read(space, at, 2, lane, Mode::Read)?) << (16 * half)
+                        }
                         false => {
                             to_bytes(stored >> (16 * half), step.write(space, at, 2, lane, Mode::Write)?)
                         }

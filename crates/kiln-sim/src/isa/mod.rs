@@ -41,6 +41,7 @@ pub(crate) fn decode(op: &mut Operands) -> Result<Action> {
         }
         "add" | "sub" | "mul" | "mad" | "div" | "min" | "max" | "abs" | "neg" | "fma" | "copysign"
         | "rcp" | "sqrt" | "rsqrt" | "ex2" | "lg2" | "sin" | "cos" | "tanh" => float::decode(op),
+        "addc" | "subc" | "madc" => integer::decode(op),
         "ld" => memory::load(op),
         "st" => memory::store(op),
         "cvta" => memory::convert_address(op),
@@ -48,6 +49,7 @@ pub(crate) fn decode(op: &mut Operands) -> Result<Action> {
         "atom" | "red" => atomic::decode(op),
         "shfl" => warp::shuffle(op),
         "vote" => warp::vote(op),
+        "match" => warp::match_any(op),
         "elect" => warp::elect(op),
         "activemask" => warp::active_mask(op),
         "bar" | "barrier" => barrier::decode(op),

@@ -71,6 +71,20 @@ pub(super) fn vote(op: &mut Operands) -> Result<Action> {
     })
 }
 
+pub(super) fn match_any(op: &mut Operands) -> Result<Action> {
+    ensure!(op.has("any"), Unknown, "`match` without .any");
+    let (ty, destination) = (op.ty()?, op.destination()?);
+    let (value, mask) = (op.source(ty)?, member_mask(op)?);
+    act(move |step| {
+        let values = step.row(value).map(ty.extender());
+        for lane in step.lanes.iter() {
+            let alike = members(step, mask, lane)?.iter().filter(|&other| values[other] == values[lane]);
+            step.set(destination, lane, alike.map(|other| 1 << other).sum());
+        }
+        Ok(())
+    })
+}
+
 /// The ISA names no lane, so it is the last, which few kernels expect.
 pub(super) fn elect(op: &mut Operands) -> Result<Action> {
     op.needs(90)?;
@@ -88,5 +102,8 @@ pub(super) fn elect(op: &mut Operands) -> Result<Action> {
 pub(super) fn active_mask(op: &mut Operands) -> Result<Action> {
     let (_, destination) = (op.ty()?, op.destination()?);
     op.kernel().sees_convergence = true;
-    act(move |step| Ok(step.set_row(destination, &[step.lanes.0.into(); LANES])))
+    act(move |step| {
+        step.set_row(destination, &[step.lanes.0.into(); LANES]);
+        Ok(())
+    })
 }

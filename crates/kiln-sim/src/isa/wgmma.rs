@@ -1,5 +1,5 @@
 //! `wgmma`. Each warp multiplies its 16 rows when it issues the instruction. Until it has waited for the group, its
-//! operands in shared memory count as being read, and its accumulators carry a tag that makes their use a fault. The tag
+//! operands in shared memory count as being read, and its operands in registers carry a tag that makes their use a fault. The tag
 //! lies in the upper half of a register, so it follows the moves that an assembler would coalesce.
 
 use super::{
@@ -37,9 +37,9 @@ impl Wgmma {
             lanes.iter().any(|lane| in_flight.contains(&((step.get(register, lane) >> 32) as u32)))
         };
         ensure!(
-            instruction.is_move || !instruction.reads.iter().any(is_in_flight),
+            instruction.is_move || !instruction.reads.iter().chain(&instruction.writes).any(is_in_flight),
             Race,
-            "an accumulator is read before `wgmma.wait_group`"
+            "an accumulator or a fragment of A is used before `wgmma.wait_group`"
         );
         let unfenced = &mut step.warp.wgmma.unfenced;
         unfenced.resize(step.warp.registers.len(), 0);
@@ -62,11 +62,13 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
     match op.one_of(&["fence", "commit_group", "wait_group", "mma_async"]) {
         Some("fence") => collective(op, |step| {
             step.warp.wgmma.has_fenced = true;
-            Ok(step.warp.wgmma.unfenced.fill(0))
+            step.warp.wgmma.unfenced.fill(0);
+            Ok(())
         }),
         Some("commit_group") => collective(op, |step| {
             step.warp.wgmma.committed += 1;
-            Ok(step.warp.wgmma.groups.commit())
+            step.warp.wgmma.groups.commit();
+            Ok(())
         }),
         Some("wait_group") => {
             let pending = op.immediate()? as usize;
@@ -76,7 +78,8 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
                     step.cluster.finish_reads(&mut reads, step.thread(0));
                 }
                 // Every lane knows that the reads have ended.
-                Ok(step.cluster.clocks.synchronize(step.members()))
+                step.cluster.clocks.synchronize(step.members());
+                Ok(())
             })
         }
         Some(_) => multiply(op),
@@ -133,8 +136,16 @@ fn multiply(op: &mut Operands) -> Result<Action> {
         b.read(step, 0..n, &mut from, |col, at, value| b_values[at * n + col] = sign * value)?;
         let mut sums = if step.uniform(adds, 1)? == 1 { d.read(step, 16 * n) } else { vec![0.0; 16 * n] };
         multiply_add(&mut sums, &a_values, &b_values, n);
-        d.write(step, TAG + step.warp.wgmma.committed, &sums);
-        Ok(step.warp.wgmma.groups.open().push(Store { from, runs: Vec::new(), pc: step.pc }))
+        let tag = TAG + step.warp.wgmma.committed;
+        d.write(step, tag, &sums);
+        for &register in a_fragment.iter().flat_map(|a| &a.registers) {
+            step.set_row(
+                register,
+                &step.row(register).map(|bits| u64::from(tag) << 32 | u64::from(bits as u32)),
+            );
+        }
+        step.warp.wgmma.groups.open().push(Store { from, runs: Vec::new(), pc: step.pc });
+        Ok(())
     })
 }
 

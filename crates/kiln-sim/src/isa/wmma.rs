@@ -95,7 +95,7 @@ fn transfer(
                 for (shift, &[line, within]) in (0..32).step_by(8 * piece).zip(&mut lines) {
                     let at = start.wrapping_add(line as u64 * stride + (within * size) as u64);
                     match is_load {
-                        true => loaded |= from_bytes(step.read(space, at, piece, lane)?) << shift,
+                        true => loaded |= from_bytes(step.read(space, at, piece, lane, Mode::Read)?) << shift,
                         false => to_bytes(stored >> shift, step.write(space, at, piece, lane, Mode::Write)?),
                     }
                 }

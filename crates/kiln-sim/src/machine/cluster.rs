@@ -207,7 +207,10 @@ impl<'k> Cluster<'k> {
     }
 
     pub fn init_mbarrier(&mut self, at: SharedAddress, count: u32, thread: usize, pc: u32) -> Result<()> {
-        self.access(&self.range(at, 8, 8)?, Mode::Write, thread, pc)?;
+        let range = self.range(at, 8, 8)?;
+        self.invalidate_mbarrier(at)?;
+        self.access(&range, Mode::Write, thread, pc)?;
+        self.blocks[at.rank].shared.mark_mbarrier(range.bytes, true);
         let agent = self
             .agents
             .next()
@@ -223,6 +226,7 @@ impl<'k> Cluster<'k> {
         let barrier = self.mbarriers.get_mut(&at);
         let is_seen = |barrier: &&mut Mbarrier| {
             self.clocks.has_seen(thread, barrier.init.agent.into(), barrier.init.epoch)
+                || barrier.fenced_in.is_some_and(|generation| generation < self.barrier.generation)
         };
         let barrier = barrier
             .filter(is_seen)
@@ -230,8 +234,19 @@ impl<'k> Cluster<'k> {
         Ok((barrier, &mut self.clocks))
     }
 
-    pub fn invalidate_mbarrier(&mut self, at: SharedAddress) {
+    pub fn invalidate_mbarrier(&mut self, at: SharedAddress) -> Result<()> {
+        let range = self.range(at, 8, 8)?;
+        self.blocks[at.rank].shared.mark_mbarrier(range.bytes, false);
         self.mbarriers.remove(&at);
+        Ok(())
+    }
+
+    /// Lets the cluster's next barrier show all threads the mbarriers that `thread` has initialized, even if it is relaxed.
+    pub fn fence_mbarrier_init(&mut self, thread: usize) {
+        for barrier in self.mbarriers.values_mut().filter(|barrier| usize::from(barrier.init.agent) == thread)
+        {
+            barrier.fenced_in.get_or_insert(self.barrier.generation);
+        }
     }
 
     /// Leaves started `loads` to an mbarrier. Their end adds `counts` to its pending arrivals and its tx-count.

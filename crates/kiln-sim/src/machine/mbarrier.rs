@@ -15,6 +15,8 @@ pub(crate) struct Mbarrier {
     /// Its number in vector clocks.
     pub agent: usize,
     pub init: Access,
+    /// The generation of the cluster's barrier in which `fence.mbarrier_init` followed that.
+    pub fenced_in: Option<u32>,
     /// What those who have arrived had done, and the same at the end of the last phase.
     pub arriving: Vec<u32>,
     pub clock: Clock,
@@ -34,6 +36,7 @@ impl Mbarrier {
             transactions: 0,
             agent,
             init,
+            fenced_in: None,
             arriving: zero,
             clock,
             is_awaited: false,

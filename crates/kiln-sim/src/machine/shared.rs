@@ -13,7 +13,9 @@ pub(crate) enum Mode {
     #[default]
     Read,
     Write,
+    /// An atomic, volatile or relaxed write, which does not race with another such access.
     Atomic,
+    AtomicRead,
     /// A read through the async proxy, by TMA or `wgmma`.
     AsyncRead,
     AsyncWrite,
@@ -21,7 +23,11 @@ pub(crate) enum Mode {
 
 impl Mode {
     fn writes(self) -> bool {
-        !matches!(self, Self::Read | Self::AsyncRead)
+        !matches!(self, Self::Read | Self::AtomicRead | Self::AsyncRead)
+    }
+
+    fn is_atomic(self) -> bool {
+        matches!(self, Self::Atomic | Self::AtomicRead)
     }
 
     fn is_async(self) -> bool {
@@ -47,6 +53,7 @@ struct Word {
     readers: u32,
     async_pc: u32,
     is_filling: bool,
+    is_mbarrier: bool,
 }
 
 impl Word {
@@ -90,7 +97,9 @@ impl Shared {
             |write: &Access| write.agent == access.agent || clock[usize::from(write.agent)] >= write.epoch;
         let words = &mut self.words[range.start / 4..range.end / 4];
         let is_plain = (range.start | range.end).is_multiple_of(4)
-            && words.iter().all(|word| !word.is_filling && word.writes.iter().all(is_ordered));
+            && words
+                .iter()
+                .all(|word| !word.is_filling && !word.is_mbarrier && word.writes.iter().all(is_ordered));
         if is_plain {
             words.iter_mut().for_each(|word| word.add_read(Access { bytes: 0b1111, ..access }));
         }
@@ -108,12 +117,18 @@ impl Shared {
     ) -> Result<(), Conflict> {
         for (word, bytes) in words(range) {
             let word = &self.words[word];
+            if word.is_mbarrier {
+                return Err(Conflict("an mbarrier that has not been invalidated", word.writes[0].pc));
+            }
             if word.is_filling {
                 return Err(Conflict("an asynchronous copy that nothing has waited for", word.async_pc));
             }
-            let is_ordered = |other: &Access| clocks.has_seen(thread, other.agent.into(), other.epoch);
+            let is_ordered = |other: &Access| {
+                clocks.has_seen(thread, other.agent.into(), other.epoch)
+                    || mode.is_atomic() && other.mode.is_atomic()
+            };
             for write in word.writes.iter().filter(|write| write.bytes & bytes != 0) {
-                if !is_ordered(write) && (mode, write.mode) != (Mode::Atomic, Mode::Atomic) {
+                if !is_ordered(write) {
                     return Err(Conflict("a write that no barrier orders before it", write.pc));
                 }
                 if mode.is_async()
@@ -152,6 +167,10 @@ impl Shared {
                 word.add_read(access);
             }
         }
+    }
+
+    pub fn mark_mbarrier(&mut self, range: Range<usize>, is_mbarrier: bool) {
+        self.words[range.start / 4..range.end / 4].iter_mut().for_each(|word| word.is_mbarrier = is_mbarrier);
     }
 
     /// Starts an asynchronous access to whole words. Those that it writes are poison until [`finish`](Self::finish).

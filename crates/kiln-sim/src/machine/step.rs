@@ -120,7 +120,7 @@ impl Step<'_, '_> {
 
     /// `len` bytes that `lane` reads. They are aligned to their size, a power of two.
     #[inline]
-    pub fn read(&mut self, space: Space, address: u64, len: usize, lane: usize) -> Result<&[u8]> {
+    pub fn read(&mut self, space: Space, address: u64, len: usize, lane: usize, mode: Mode) -> Result<&[u8]> {
         ensure!(
             address as usize & (len - 1) == 0,
             OutOfBounds,
@@ -135,7 +135,7 @@ impl Step<'_, '_> {
             }
             (Space::Generic, SHARED_WINDOW | LOCAL_WINDOW)
             | (Space::Local | Space::Shared | Space::SharedCluster, _) => {
-                self.on_chip(space, address, len, lane, Mode::Read).map(|bytes| &*bytes)
+                self.on_chip(space, address, len, lane, mode).map(|bytes| &*bytes)
             }
             _ => self.memory.read(address, len, space != Space::NonCoherent),
         }

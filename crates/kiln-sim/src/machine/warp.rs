@@ -130,6 +130,10 @@ pub(super) struct Control(Vec<Group>);
 impl WarpState {
     /// A warp in the register file of an earlier one.
     pub fn new(kernel: &Kernel, mut registers: Vec<Row>) -> Self {
+        if kernel.has_wgmma {
+            // They may carry its tags.
+            registers.clear();
+        }
         registers.resize(kernel.registers, [u64::MAX; LANES]);
         Self { registers, local: vec![POISON; kernel.local_bytes * LANES], ..Self::default() }
     }

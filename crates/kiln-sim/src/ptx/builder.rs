@@ -147,7 +147,7 @@ impl<'a> Builder<'a> {
             (Some(Some(&Symbol::Register(register))), _) => return Ok(register),
             (Some(_), _) => self.fresh(),
             (None, Some(special)) => self.preset(special),
-            (None, None) if name == "_" => self.fresh(),
+            (None, None) if name == "_" || name == "%carry" => self.fresh(),
             (None, None) => return Err(fault!(Unknown, "the name `{name}`")),
         };
         self.scopes[depth.unwrap_or(0)].insert(name, Symbol::Register(register));
@@ -270,6 +270,7 @@ impl<'a> Builder<'a> {
         let (instructions, mut is_watched) =
             (&mut self.kernel.instructions, vec![false; self.kernel.registers]);
         let mut found = std::mem::take(&mut self.wgmma_registers);
+        self.kernel.has_wgmma = !found.is_empty();
         while !found.is_empty() {
             found.drain(..).for_each(|register| is_watched[register.0 as usize] = true);
             for copy in instructions.iter().filter(|instruction| instruction.is_move) {

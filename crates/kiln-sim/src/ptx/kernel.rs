@@ -84,6 +84,7 @@ pub struct Kernel {
     /// The registers of each thread, if the kernel states or implies them.
     pub(crate) register_count: Option<u32>,
     pub(crate) cluster: Option<[u32; 3]>,
+    pub(crate) has_wgmma: bool,
     /// Whether it can tell which lanes run together.
     pub(crate) sees_convergence: bool,
 }

@@ -262,6 +262,11 @@ impl<'b, 'a> Operands<'b, 'a> {
         }
     }
 
+    /// The register that stands for the carry flag.
+    pub fn carry(&mut self) -> Result<Register> {
+        self.builder.register("%carry")
+    }
+
     /// A predicate, and whether it is negated.
     pub fn predicate(&mut self) -> Result<(Register, bool)> {
         match self.rest {

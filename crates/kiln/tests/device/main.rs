@@ -23,6 +23,8 @@ mod process;
 mod processors;
 mod quantized;
 mod recordings;
+#[cfg(target_os = "linux")]
+mod rerun;
 mod sessions;
 mod sharing;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
@@ -43,10 +45,7 @@ mod wgsl;
 use std::sync::{LazyLock, Mutex};
 
 use kiln::{Backend, Session};
-use kiln_check::{
-    say,
-    simulator::{self, Allocation, Setup},
-};
+use kiln_check::say;
 
 /// It leaves a zeroed allocation untouched, so that a test can have a tensor of many gigabytes.
 #[global_allocator]
@@ -56,28 +55,15 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 static CORES: Mutex<()> = Mutex::new(());
 
 /// A session on each backend that this build and this machine have. A missing one is named; in CI
-/// only CUDA may be missing. In a process of [`process::rerun_on`], it is that one device.
+/// only CUDA may be missing. In a process of `rerun_on`, it is that one device.
 static SESSIONS: LazyLock<Vec<Session>> = LazyLock::new(|| {
     #[cfg(target_os = "linux")]
-    match std::env::var(process::DEVICE).as_deref() {
-        Ok("wgsl") => return vec![wgsl::open()],
-        Ok(gpu) => {
-            let setup = Setup { gpu: gpu.parse().unwrap(), ..Setup::default() };
-            // SAFETY: such a process runs one test at a time, and this is the first to use a device.
-            unsafe { simulator::install(setup, Allocation::Pooled) }.unwrap();
-            return vec![Session::open(Backend::Cuda).unwrap()];
-        }
-        Err(_) => {}
+    if let Some(session) = rerun::session() {
+        return vec![session];
     }
     let backends = Backend::ALL.iter().map(|&backend| (backend.name(), Session::open(backend)));
     kiln_check::present(backends).into_iter().map(|(_, session)| session).collect()
 });
-
-/// `is_there`, which says whether a tool is. In CI it must be.
-fn is_required(is_there: bool) -> bool {
-    assert!(is_there || std::env::var_os("CI").is_none(), "a tool is missing");
-    is_there
-}
 
 /// The most fixed cases that a variant runs in, if this is a quick run.
 fn fixed_cases() -> Option<usize> {

@@ -11,7 +11,11 @@ use kiln::{Backend, Session};
 use kiln_launch::runtime::process::library::provide;
 use serde_json::{Value, json};
 
-use crate::{CORES, is_required, process::rerun_on, say};
+use crate::{
+    CORES,
+    rerun::{is_required, rerun_on},
+    say,
+};
 
 const DRIVER: &str = "libkiln_wgsl.so";
 /// Names lavapipe's library to the child.
@@ -74,8 +78,8 @@ fn every_variant_agrees_with_its_reference_as_wgsl() {
         .into_iter()
         .find_map(env::var_os)
         .and_then(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
-    if !is_required(manifest.is_some()) {
-        return say("\nNOT RUN, the WGSL fallback: VK_DRIVER_FILES does not name lavapipe");
+    if !Backend::Wgpu.is_linked() || !is_required(manifest.is_some()) {
+        return say("\nNOT RUN, the WGSL fallback: it needs wgpu, and lavapipe in VK_DRIVER_FILES");
     }
     let (mut manifest, folder) = (manifest.unwrap(), tempfile::tempdir().unwrap());
     let (lavapipe, path) = (

@@ -62,6 +62,30 @@ fn a_capture_survives_the_waits_of_other_threads() {
 }
 
 #[test]
+fn two_gpus_make_graphs_at_once() {
+    if !is_available() || in_own_process(&["h100"]).is_none() {
+        return;
+    }
+    install(Setup { devices: 2, delay: Duration::from_millis(40), ..Setup::default() });
+    let record = |(at, s): (u32, Session)| {
+        let [one, sum] = [1.0f32, 0.0].map(|value| s.tensor(&[value], [1]).unwrap());
+        let mut recording = s.recording();
+        recording.push(Add::new(&sum, &one), &sum).unwrap();
+        recording.replay().and_then(|()| s.sync()).unwrap();
+        // The second prepares while the first captures.
+        move || {
+            std::thread::sleep(Duration::from_millis(60) * at);
+            (0..2).for_each(|_| recording.replay().unwrap());
+            assert_eq!((sum.to_vec::<f32>().unwrap(), recording.is_graph()), (vec![3.0], true));
+        }
+    };
+    let gpus = Session::all().unwrap().into_iter().filter(|s| s.backend() == "cuda");
+    let ranks: Vec<_> = (0..).zip(gpus).map(record).collect();
+    assert_eq!(ranks.len(), 2);
+    std::thread::scope(|scope| ranks.into_iter().for_each(|rank| drop(scope.spawn(rank))));
+}
+
+#[test]
 fn kilns_threads_spare_a_frameworks_capture() {
     if !is_available() || in_own_process(&["h100"]).is_none() {
         return;
@@ -75,5 +99,12 @@ fn kilns_threads_spare_a_frameworks_capture() {
     s.event().wait().unwrap();
     assert_eq!(sum.to_vec::<f32>().unwrap(), [3.0]);
     // SAFETY: as above.
-    unsafe { stream::end_capture(theirs) }.unwrap();
+    unsafe {
+        stream::end_capture(theirs).unwrap();
+        // Any other thread's wait does invalidate one.
+        stream::begin_capture(theirs, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        let wait =
+            || stream::create(stream::StreamKind::NonBlocking).and_then(|own| stream::synchronize(own));
+        assert!(std::thread::spawn(wait).join().unwrap().is_err() && stream::end_capture(theirs).is_err());
+    }
 }

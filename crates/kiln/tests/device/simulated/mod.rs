@@ -5,14 +5,17 @@ mod mistakes;
 
 use kiln::{
     Backend, DType, Op, Session, Tensor,
-    ops::{Activation, Attention, Linear, Matmul},
+    ops::{Activation, Attention, Linear, Matmul, Precision},
 };
 use kiln_check::{
     Tolerance, compare,
     simulator::{self, Allocation, Setup, in_own_process},
 };
 
-use crate::{CORES, is_required, process::rerun_on};
+use crate::{
+    CORES,
+    rerun::{is_required, rerun_on},
+};
 
 fn is_available() -> bool {
     is_required(simulator::is_available(true))
@@ -117,5 +120,15 @@ fn hoppers_attention_is_right_when_its_ring_wraps() {
         let s = open(Setup::default());
         let [q, k, v] = [200, 590, 590].map(|rows| waves(&s, &[1, 1, rows, 128], DType::BF16));
         judge(&s, &Attention::new(&q, &k, &v).causal(true), "hopper").unwrap();
+    }
+}
+
+/// Lavapipe has no such fragments, so no other test requires this variant to run.
+#[test]
+fn tf32_is_right_on_tensor_cores() {
+    if is_available() && in_own_process(&["a100"]).is_some() {
+        let s = open(Setup { gpu: simulator::Gpu::A100, ..Setup::default() });
+        let [a, b] = [[150, 70], [70, 130]].map(|shape| waves(&s, &shape, DType::F32));
+        judge(&s, &Matmul::new(&a, &b).precision(Precision::Reduced), "mma_tf32").unwrap();
     }
 }
