@@ -76,7 +76,7 @@ fn tensor_maps_streams_events_and_graphs_work_under_cuda() {
         ]);
     }
     if is_available() {
-        rerun_on("h100", &modules, &[]);
+        rerun_on("h100", &modules, &[("KILN_TEST_SWEEP", "18")]);
     }
 }
 
@@ -128,7 +128,9 @@ fn hoppers_attention_is_right_when_its_ring_wraps() {
 fn tf32_is_right_on_tensor_cores() {
     if is_available() && in_own_process(&["a100"]).is_some() {
         let s = open(Setup { gpu: simulator::Gpu::A100, ..Setup::default() });
-        let [a, b] = [[150, 70], [70, 130]].map(|shape| waves(&s, &shape, DType::F32));
+        // TF32 holds the values of an f16 exactly.
+        let [a, b] =
+            [[150, 70], [70, 130]].map(|shape| s.cast(&waves(&s, &shape, DType::F16), DType::F32).unwrap());
         judge(&s, &Matmul::new(&a, &b).precision(Precision::Reduced), "mma_tf32").unwrap();
     }
 }
