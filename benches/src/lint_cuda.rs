@@ -1,6 +1,6 @@
 //! The offline CUDA check of every operator, as a table.
 
-use std::{fs, iter::repeat, panic::resume_unwind, path::PathBuf, thread};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
 use kiln::ops;
@@ -45,16 +45,11 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let (mut rows, mut faulty) = (0, 0);
     println!("   # arch    operator     variant        regs  shared  stack spills  instructions | case");
-    for operator in operators {
-        let (toolkit, wanted) = (&toolkit, |variant: &str| variant.contains(&options.variant));
-        // Side by side, the architectures hide each other's serial steps.
-        let findings = thread::scope(|scope| {
-            let threads =
-                Arch::ALL.map(|arch| scope.spawn(move || lint(operator, arch, toolkit, coverage, wanted)));
-            threads.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-        });
-        let findings = Arch::ALL.into_iter().zip(findings).flat_map(|(arch, own)| repeat(arch).zip(own));
-        for (arch, Finding { op, variant, case, kernels, faults, .. }) in findings {
+    for (operator, arch) in operators.iter().flat_map(|op| Arch::ALL.map(|arch| (op, arch))) {
+        let wanted = |variant: &str| variant.contains(&options.variant);
+        for Finding { op, variant, case, kernels, faults, .. } in
+            lint(operator, arch, &toolkit, coverage, wanted)
+        {
             for kernel in kernels {
                 rows += 1;
                 let counts =
