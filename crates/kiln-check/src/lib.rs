@@ -13,6 +13,7 @@ mod nvrtc;
 #[cfg(feature = "offline")]
 #[doc(hidden)]
 pub mod offline;
+mod parallel;
 mod place;
 mod report;
 mod sample;
@@ -97,13 +98,9 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
     let plain = Values { seed: effort.seed, twist: None };
     let run = |case: &Case, values: Values, effort: Effort, place: &mut dyn FnMut() -> Placement| {
         let ran = |variant| report.ran(operator, variant, backend);
-        // A device need not have every type.
-        let is_lacking = |error: Option<&Error>| match error {
-            Some(&Error::UnsupportedDType { dtype, .. }) => context.device().storage_type(dtype).is_err(),
-            _ => false,
-        };
+        let is_lacking = |error: &Error| lacks_type(context.device(), error);
         check_case(operator, context, case, values, effort, place, ran)
-            .or_else(|error| if is_lacking(error.downcast_ref()) { Ok(()) } else { Err(error) })
+            .or_else(|error| if error.downcast_ref().is_some_and(is_lacking) { Ok(()) } else { Err(error) })
             .map_err(|reason| format!("{} {case}{values}: {reason}", case.inputs[0].dtype))
     };
     // Any other type that it takes is tested along with the half ones.
@@ -154,6 +151,11 @@ pub fn check(operator: &Operator, backend: &str, context: &Context, effort: Effo
     if let Err(TestError::Fail(reason, _) | TestError::Abort(reason)) = outcome {
         report.failed(operator, backend, format!("{reason} (seed {})", effort.seed));
     }
+}
+
+/// Whether `error` only says that `device` has no such type, which is no fault of an operator.
+fn lacks_type(device: &Device, error: &Error) -> bool {
+    matches!(error, &Error::UnsupportedDType { dtype, .. } if device.storage_type(dtype).is_err())
 }
 
 fn check_case(

@@ -20,7 +20,10 @@ use kiln_launch::{
     runtime::{RecordedLaunch, RecordingClient},
 };
 
-use crate::offline::{Coverage, Finding, Target, in_parallel, plans};
+use crate::{
+    offline::{Coverage, Finding, Target, plans},
+    parallel::in_parallel,
+};
 
 const SHARED_BYTES: usize = 32 << 10;
 const MAX_BUFFERS: usize = 28;

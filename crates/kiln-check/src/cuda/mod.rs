@@ -15,7 +15,10 @@ pub use machine_code::{MachineCode, faults};
 pub use target::Arch;
 pub use toolkit::Toolkit;
 
-use crate::offline::{Coverage, Finding, in_parallel, plans};
+use crate::{
+    offline::{Coverage, Finding, plans},
+    parallel::in_parallel,
+};
 
 /// Compiles the plans that `operator`'s fixed cases and benchmarks have on `arch`, for the variants that
 /// are `wanted`.

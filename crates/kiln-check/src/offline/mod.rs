@@ -9,8 +9,8 @@ use kiln_launch::{
     runtime::{RecordedLaunch, RecordingClient},
 };
 
+pub(crate) use self::plans::plans;
 pub use self::plans::{Coverage, Finding};
-pub(crate) use self::plans::{in_parallel, plans};
 use crate::{cuda::Arch, metal};
 
 /// What an [`Offline`] GPU poses as.

@@ -1,14 +1,12 @@
 //! The kernels of an operator's plans.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Mutex,
-};
+use std::collections::{HashMap, HashSet};
 
 use cubecl::prelude::KernelId;
-use kiln_launch::{Case, DType, Error, Operator, runtime::RecordedLaunch};
+use kiln_launch::{Case, DType, Operator, runtime::RecordedLaunch};
 
 use super::{Offline, Target};
+use crate::lacks_type;
 
 /// Which of an operator's cases are compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +68,7 @@ pub(crate) fn plans<K: Clone>(
         let call = match operator.blank(context, case) {
             Ok(call) if call.outputs().iter().all(|(_, output)| output.numel() == 0) => continue,
             Ok(call) => call,
-            Err(Error::UnsupportedDType { .. }) => continue,
+            Err(error) if lacks_type(context.device(), &error) => continue,
             Err(error) => {
                 pending.push((finding("", vec![error.to_string()]), Vec::new()));
                 continue;
@@ -122,23 +120,4 @@ pub(crate) fn plans<K: Clone>(
 fn signature(case: &Case) -> String {
     let types: Vec<_> = case.inputs.iter().map(|input| (input.name, input.dtype)).collect();
     format!("{types:?} {:?}", case.attrs.keys().collect::<Vec<_>>())
-}
-
-/// Maps `items` on all cores.
-pub(crate) fn in_parallel<T: Send, R: Send>(items: Vec<T>, map: impl Fn(T) -> R + Sync) -> Vec<R> {
-    let queue = Mutex::new(items.into_iter().enumerate());
-    let work = || {
-        std::iter::from_fn(|| queue.lock().ok()?.next()).map(|(at, item)| (at, map(item))).collect::<Vec<_>>()
-    };
-    let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from))
-            .map(|_| scope.spawn(work))
-            .collect();
-        threads
-            .into_iter()
-            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    });
-    results.sort_by_key(|(at, _)| *at);
-    results.into_iter().map(|(_, result)| result).collect()
 }

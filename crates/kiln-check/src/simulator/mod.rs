@@ -19,12 +19,16 @@ pub use kiln_sim::{
 use crate::{
     Effort, Report, check,
     nvrtc::{Nvrtc, SONAME},
+    parallel::in_parallel,
     say,
     suite::{Request, setting},
 };
 
 /// Names the part that a test's own process plays.
 const ROLE: &str = "KILN_TEST_SIMULATION";
+
+/// The fixed cases of each variant on a GPU after the first: two in each float type.
+const SAMPLE: usize = 6;
 
 /// How CubeCL allocates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,49 +80,45 @@ pub fn in_own_process<'a>(roles: &[&'a str]) -> Option<&'a str> {
     if let Ok(own) = env::var(ROLE) {
         return Some(roles.iter().find(|role| **role == own).expect("it is one of these"));
     }
-    let (test, mut failed) = (thread::current(), Vec::new());
-    let start = |role: &&'a str| {
+    let test = thread::current();
+    let outcomes = in_parallel(roles.to_vec(), |role| {
         let mut command = Command::new(env::current_exe().expect("a test has a program"));
-        command
-            .args([test.name().expect("a test's thread has its name"), "--exact", "--nocapture"])
-            .env(ROLE, role);
-        (*role, command.stdout(Stdio::piped()).spawn().expect("a test can run itself"))
-    };
-    for batch in roles.chunks(thread::available_parallelism().map_or(1, usize::from)) {
-        for (role, child) in batch.iter().map(start).collect::<Vec<_>>() {
-            let output = child.wait_with_output().expect("a child can be waited for");
-            failed.extend(
-                (!output.status.success() || !String::from_utf8_lossy(&output.stdout).contains(" 1 passed"))
-                    .then_some(role),
-            );
-        }
-    }
+        command.args([test.name().expect("a test's thread has its name"), "--exact", "--nocapture"]);
+        let output =
+            command.env(ROLE, role).stderr(Stdio::inherit()).output().expect("a test can run itself");
+        (role, output.status.success() && String::from_utf8_lossy(&output.stdout).contains(" 1 passed"))
+    });
+    let failed: Vec<_> =
+        outcomes.iter().filter(|(_, has_passed)| !has_passed).map(|(role, _)| role).collect();
     assert!(failed.is_empty(), "it fails for {failed:?}, as said above");
     None
 }
 
 /// [`assert_conforms`](crate::assert_conforms) on each simulated GPU, for the unproven variants too. `open` opens the
-/// CUDA backend, and `KILN_TEST_GPUS` may list fewer GPUs. Simulation is slow, so there is a sixth of the random cases,
-/// only the H100 gets long rows, and a limit on fixed cases is taken to be 1, with none.
+/// CUDA backend, and `KILN_TEST_GPUS` may list other GPUs or another order. Simulation is slow, so the first GPU gets a
+/// sixth of the random cases, and a limit on fixed cases is taken to be 1, with no long rows. The other GPUs run mostly
+/// the same kernels, and each gets a different sample.
 ///
 /// # Panics
 ///
 /// With a list of all that failed. That includes an unproven variant that passed no case on the H100.
 pub fn assert_conforms(operators: &[Operator], open: fn() -> kiln_launch::Result<Context>) {
     let names = setting("KILN_TEST_GPUS", Gpu::ALL.map(|gpu| gpu.name).join(","));
-    let Some(name) = in_own_process(&names.split(',').collect::<Vec<_>>()) else { return };
+    let names: Vec<_> = names.split(',').collect();
+    let Some(name) = in_own_process(&names) else { return };
     let (gpu, Request { effort, operators }) =
         (name.parse().unwrap_or_else(|error| panic!("{error}")), Request::from_env(operators));
-    // SAFETY: this process runs one test, for which its only other thread waits.
-    unsafe { install(Setup { gpu, seed: effort.seed, ..Setup::default() }, Allocation::Separate) }.unwrap();
-    let (fixed_cases, random_cases) = (effort.fixed_cases.map(|_| 1), effort.random_cases / 6);
+    let place = names.iter().take_while(|other| **other != name).count();
     let effort = Effort {
         unproven: true,
-        fixed_cases,
-        random_cases,
-        long_rows: fixed_cases.is_none() && gpu == Gpu::H100,
+        fixed_cases: effort.fixed_cases.map(|_| 1).or((place > 0).then_some(SAMPLE)),
+        random_cases: effort.random_cases / if place == 0 { 6 } else { 24 },
+        long_rows: effort.fixed_cases.is_none() && place == 0,
+        seed: effort.seed.wrapping_add(place as u64),
         ..effort
     };
+    // SAFETY: this process runs one test, for which its only other thread waits.
+    unsafe { install(Setup { gpu, seed: effort.seed, ..Setup::default() }, Allocation::Separate) }.unwrap();
     let (context, report, backend) = (open().unwrap(), Report::default(), format!("a simulated {name}"));
     for operator in &operators {
         check(operator, &backend, &context, effort, &report);

@@ -55,7 +55,7 @@ pub(super) fn select(op: &mut Operands) -> Result<Action> {
 
 pub(super) fn decode(op: &mut Operands) -> Result<Action> {
     let ty = op.ty()?;
-    let (bits, extend, mask) = (ty.bits(), ty.extender(), u64::MAX >> (64 - ty.bits()));
+    let (bits, extend, mask) = (ty.bits(), ty.extender(), ty.mask());
     let left = |value: u64, by: u64| value.unbounded_shl(by as u32);
     let right = move |value: u64, by: u64| match ty.is_signed() {
         true => (extend(value) as i64).unbounded_shr(by as u32) as u64,

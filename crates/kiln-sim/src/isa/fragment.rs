@@ -90,7 +90,7 @@ impl Fragment {
 
     /// Fills the registers with the bits of each place, and their upper halves with `tag`.
     pub fn fill(&self, step: &mut Step, tag: u32, bits: impl Fn(usize) -> u64) {
-        let mask = u64::MAX >> (64 - self.element.bits());
+        let mask = self.element.mask();
         self.for_each(|lane, register, shift, place| {
             let below = if shift == 0 { u64::from(tag) << 32 } else { step.get(register, lane) };
             step.set(register, lane, below | (bits(place) & mask) << shift);

@@ -14,7 +14,7 @@ pub(super) fn decode(op: &mut Operands) -> Result<Action> {
     if writes_carry || op.name.ends_with('c') {
         return with_carry(op, ty, writes_carry);
     }
-    let (extend, mask) = (ty.extender(), u64::MAX >> (64 - ty.bits()));
+    let (extend, mask) = (ty.extender(), ty.mask());
     // With this flipped, extended values compare as unsigned ones.
     let bias = u64::from(ty.is_signed()) << 63;
     let high = move |a, b| (ty.integer(a).wrapping_mul(ty.integer(b)) >> ty.bits()) as u64;

@@ -101,7 +101,7 @@ fn multiply(op: &mut Operands) -> Result<Action> {
     let [d_type, a_type, b_type] = [element(op)?, element(op)?, element(op)?];
     let d = Fragment::new(op.wgmma_fragment()?, d_type, accumulator_layout(n));
     let a_fragment = op
-        .is_list(0)
+        .is_list()
         .then(|| op.wgmma_fragment())
         .transpose()?
         .map(|a| Fragment::new(a, a_type, a_layout(a_type, k)));

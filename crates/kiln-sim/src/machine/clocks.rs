@@ -69,8 +69,11 @@ impl Clocks {
 
     /// Adds all that `members` have done and seen to `clock`.
     pub fn release(&mut self, (first, lanes): Members, clock: &mut [u32]) {
+        if !self.is_on() {
+            return;
+        }
         let mut joined = None;
-        for agent in lanes.iter().map(|lane| first + lane).filter(|_| self.agents > 0) {
+        for agent in lanes.iter().map(|lane| first + lane) {
             let thread = &mut self.threads[agent];
             if joined
                 .replace(Rc::as_ptr(&thread.clock))
@@ -85,7 +88,9 @@ impl Clocks {
     }
 
     pub fn acquire(&mut self, members: Members, clock: &[u32]) {
-        self.update(members, |own| join(own, clock));
+        if self.is_on() {
+            self.update(members, |own| join(own, clock));
+        }
     }
 
     /// Orders what each of `members` has done before what any does next.
@@ -99,9 +104,12 @@ impl Clocks {
     }
 
     pub fn proxy_fence(&mut self, members: Members) {
+        if !self.is_on() {
+            return;
+        }
         let agents = self.agents;
         self.update(members, |own| own.copy_within(..agents, agents));
-        for lane in members.1.iter().filter(|_| agents > 0) {
+        for lane in members.1.iter() {
             let thread = &mut self.threads[members.0 + lane];
             (thread.fenced, thread.epoch) = (thread.epoch, thread.epoch + 1);
         }
@@ -110,7 +118,7 @@ impl Clocks {
     /// Changes the clocks of `members`. Neighbours that shared one go on sharing.
     fn update(&mut self, (first, lanes): Members, change: impl Fn(&mut [u32])) {
         let mut last: Option<(Clock, Clock)> = None;
-        for lane in lanes.iter().filter(|_| self.agents > 0) {
+        for lane in lanes.iter() {
             let clock = &mut self.threads[first + lane].clock;
             let (old, new) = last.take().filter(|(old, _)| Rc::ptr_eq(old, clock)).unwrap_or_else(|| {
                 let mut new = clock.clone();

@@ -61,13 +61,18 @@ impl Type {
         self.bits() as usize / 8
     }
 
+    /// The bits of a register that this type takes.
+    pub fn mask(self) -> u64 {
+        u64::MAX >> (64 - self.bits())
+    }
+
     pub fn is_signed(self) -> bool {
         matches!(self, Self::Integer { is_signed: true, .. })
     }
 
     /// Cuts a register to this type, and extends it to 64 bits. The upper bits of a narrower register mean nothing.
     pub fn extender(self) -> impl Fn(u64) -> u64 + Copy + use<> {
-        let (mask, sign) = (u64::MAX >> (64 - self.bits()), u64::from(self.is_signed()) << (self.bits() - 1));
+        let (mask, sign) = (self.mask(), u64::from(self.is_signed()) << (self.bits() - 1));
         move |bits| ((bits & mask) ^ sign).wrapping_sub(sign)
     }
 
@@ -193,9 +198,9 @@ impl<'b, 'a> Operands<'b, 'a> {
         self.rest.len()
     }
 
-    /// Whether the operand so far ahead is a list.
-    pub fn is_list(&self, ahead: usize) -> bool {
-        matches!(self.rest.get(ahead), Some(Operand::List(_)))
+    /// Whether the next operand is a list.
+    pub fn is_list(&self) -> bool {
+        matches!(self.rest.first(), Some(Operand::List(_)))
     }
 
     /// Takes the next operand if it is one of these names.
