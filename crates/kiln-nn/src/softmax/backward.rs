@@ -89,11 +89,11 @@ impl Listed for SoftmaxBackward {
     fn cases(dtype: DType) -> Vec<Case> {
         let hidden = Case::new().values("x", dtype, [3], &[1.0, f64::NEG_INFINITY, 2.0]).attr("dim", 0);
         let far: Vec<_> = (0..3500).map(|at| 4096.0 + f64::from(at % 11) / 8.0).collect();
-        let offset = |shape: [usize; 2]| case(DType::F32, &shape, 1).values("grad", DType::F32, shape, &far);
+        let offset = |shape: [usize; 2]| case(dtype, &shape, 1).values("grad", dtype, shape, &far);
         [case(dtype, &[7, 5003], 1), logged(case(dtype, &[7, 301], 1)), hidden]
             .map(|case| case.another("grad"))
             .into_iter()
-            .chain([[700, 5], [1, 3500]].map(offset).into_iter().filter(|_| dtype == DType::F32))
+            .chain([[700, 5], [1, 3500]].map(offset))
             .collect()
     }
 
@@ -113,8 +113,8 @@ impl Listed for SoftmaxBackward {
 /// A team takes a row, and passes over it for the maximum, for the two sums, and for the result. As in the forward
 /// pass, the exponentials replace a row that is held, and a core parks them in an `f32` result.
 ///
-/// A softmax's gradient is centred on the weighted mean of `grad`. In `f32` one more pass corrects that mean's rounding,
-/// which shows where `grad` is far from zero or one weight dominates.
+/// A softmax's gradient is centred on the weighted mean of `grad`. One more pass corrects that mean's rounding, which
+/// shows where `grad` is far from zero or one weight dominates.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn softmax_backward_kernel<E: Numeric, N: Size>(
     x: &View<E>,
@@ -126,8 +126,7 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
     #[define(E)] elem: ElemType,
 ) {
     let held = comptime!(passes.held.is_some());
-    let is_f32 = comptime!(elem == ElemType::Float(FloatKind::F32));
-    let park = comptime!(passes.team == team::Team::Core && is_f32);
+    let park = comptime!(passes.team == team::Team::Core && elem == ElemType::Float(FloatKind::F32));
     let rows = team::rows(count, comptime!(passes.team));
     for number in range_stepped(rows.start, rows.end, rows.step) {
         let mut row = Row::<N>::new::<E>(x, number, minus_infinity(), passes);
@@ -158,7 +157,7 @@ fn softmax_backward_kernel<E: Numeric, N: Size>(
         let sum = Vector::new(row.total(&sums));
         let mean = sum * scale;
         let mut correction = Vector::<f32, N>::new(0.0f32);
-        if comptime!(is_f32 && !logs) {
+        if comptime!(!logs) {
             let mut distances = row.sum();
             #[unroll(held)]
             for index in 0..row.count() {
