@@ -7,6 +7,9 @@ use cubecl::{intrinsic, prelude::*};
 
 use crate::cuda::{expression, is_target};
 
+/// The units in a plane on CUDA.
+pub const WARP: usize = 32;
+
 /// The `value` of the unit whose place in the plane is this one's, exclusive-or `mask`.
 #[cube]
 pub fn shuffle_xor<T: Numeric>(value: T, #[comptime] mask: u32) -> T {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     math::{Fold, butterfly, combine, fold_lanes, inverse_root_mean},
-    plane::is_cuda,
+    plane::{WARP, is_cuda},
     spread::{CUBE_UNITS, Span, Spread, balanced_grid, core_grid, cube_grid, share},
     sum::{Sum, rescaling},
 };
@@ -32,9 +32,6 @@ impl Variant for Team {
         Self::NAMES[*self as usize]
     }
 }
-
-/// The units in a plane on CUDA.
-const WARP: usize = 32;
 
 /// The longest row for which a plane is the first guess.
 const PLANE_ROW: usize = 2048;

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     cuda::{asm, instruction, ptx, shared_address, statement, take_all_registers, words},
-    plane,
+    plane::{self, WARP},
     spread::Span,
     tile::{
         copy_out, expect, init_barrier, position, show_to_tma, starts_inside, tma_load, tma_store, wait_for,
@@ -23,7 +23,6 @@ use crate::{
 };
 
 const BOX: usize = SIDE * SIDE;
-const WARP: usize = 32;
 
 /// How a cube is divided, and what its shared memory holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

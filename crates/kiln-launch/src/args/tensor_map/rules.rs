@@ -46,8 +46,7 @@ pub(super) fn describe(layout: &Layout, form: &Form, device: &Device) -> Result<
         in_chunks("a row that is stored to", len * size)?;
         rule(form.pitch == form.width, || "a box that is stored must have no padding".into())?;
     }
-    let reaches = layout.shape().iter().zip(layout.strides()).map(|(len, stride)| (len - 1) * stride);
-    let span = reaches.sum::<usize>() * size;
+    let span = (layout.span().len() - 1) * size;
     rule(device.capability().is_none_or(|own| own < BLACKWELL) || span >= MIN_BLACKWELL_SPAN, || {
         format!("on Blackwell a tensor must span {MIN_BLACKWELL_SPAN} bytes, but spans {span}")
     })?;
