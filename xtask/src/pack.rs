@@ -32,7 +32,7 @@ pub fn pack(options: &[OsString]) -> Result<PathBuf> {
     run(Command::new("strip").arg("-o").arg(folder.join("kiln-probe")).arg(&program))?;
     let files = ["run.py", "kiln-probe"].map(|file| format!("{FOLDER}/{file}"));
     run(Command::new("tar")
-        .env("XZ_OPT", "-3 -T0")
+        .env("XZ_OPT", "--x86 --lzma2=preset=6 -T0")
         .arg("-cJf")
         .arg(&archive)
         .arg("-C")
