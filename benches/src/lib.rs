@@ -23,6 +23,7 @@ mod sparse;
 pub mod startup;
 mod tables;
 pub mod target;
+mod tiles;
 mod timing;
 pub mod tune;
 pub mod tuning;

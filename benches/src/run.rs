@@ -21,7 +21,9 @@ use crate::{
     report::{self, Label, Row},
     resnet, runtime,
     sparse::{self, Kind, Work},
-    startup, tables, tuning,
+    startup, tables,
+    tiles::Example,
+    tuning,
 };
 
 /// The time that each limit of the roofline is measured for.
@@ -94,12 +96,14 @@ pub fn run(options: &Options) -> Result<()> {
     let tasks: Vec<_> = tuning::Task::ALL.into_iter().filter(|task| wanted(task.label())).collect();
     let jobs: Vec<_> = Job::all().filter(|job| wanted(job.label())).collect();
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
+    let examples: Vec<_> = Example::ALL.iter().filter(|example| wanted(example.label())).collect();
     let loads: Vec<_> = Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
     let pressures: Vec<_> = runtime::Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
     let starts: Vec<_> =
         startup::Work::ALL.into_iter().filter(|work| wanted(work.label(&options.model))).collect();
     ensure!(
         cases.len()
+            + examples.len()
             + loads.len()
             + pressures.len()
             + starts.len()
@@ -150,6 +154,9 @@ pub fn run(options: &Options) -> Result<()> {
             }
             None => {}
         }
+    }
+    for example in examples {
+        record(example.measure(&session).with_context(|| example.label())?)?;
     }
     for (kind, works) in works {
         sparse::measure(&session, kind, &works, &peers, &mut record)?;

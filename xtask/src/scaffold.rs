@@ -1,4 +1,4 @@
-//! `new-op`: a crate for a new operator. It is a renamed copy of `examples/custom-op`, which CI tests.
+//! `new-op`: a crate for a new operator. It is a renamed copy of the shortest of `examples/tile-ops`, which CI tests.
 
 use std::{
     ffi::OsString,
@@ -8,13 +8,13 @@ use std::{
 
 use crate::system::{Result, at, root};
 
-const MANIFEST: &str = include_str!("../../examples/custom-op/Cargo.toml");
-const SOURCE: &str = include_str!("../../examples/custom-op/src/lib.rs");
+const MANIFEST: &str = include_str!("../../examples/tile-ops/Cargo.toml");
+const SOURCE: &str = include_str!("../../examples/tile-ops/src/norm.rs");
 
 /// The packages and the types that the new crate uses, and so cannot be called after.
 fn is_taken(package: &str, type_name: &str) -> bool {
     let words = SOURCE.split(|c: char| !c.is_ascii_alphanumeric());
-    words.chain(["Self"]).any(|word| word == type_name)
+    words.chain(["Self", "Block"]).any(|word| word == type_name)
         || ["cubecl", "kiln", "xtask", "std", "core", "alloc", "test"].contains(&package)
         || package.starts_with("kiln-")
 }
@@ -52,14 +52,14 @@ fn create(name: &str, parent: Option<&Path>) -> Result<PathBuf> {
 
     let examples = root().join("examples");
     let parent = parent.filter(|parent| parent.canonicalize().ok() != examples.canonicalize().ok());
-    let mut manifest = MANIFEST.replace("custom-op", &package);
+    let mut manifest = MANIFEST.replace("tile-ops", &package).replace("Operators in", "An operator in");
     if parent.is_some() {
         let crates = root().join("crates").display().to_string().replace('\\', "/").replace('"', "\\\"");
         manifest = manifest.replace("../../crates", &crates);
         // Kernels are compiled by CubeCL's code at run time, which crawls if that is not optimized.
         manifest += "\n[profile.dev.package.\"*\"]\nopt-level = 2\ndebug = false\n\n[workspace]\n";
     }
-    let source = SOURCE.replace("CustomOp", &type_name).replace("custom_op", &words.join("_"));
+    let source = SOURCE.replace("TileNorm", &type_name).replace("tile_norm", &words.join("_"));
 
     let parent = parent.map_or(examples, Path::to_path_buf);
     let folder = parent.join(&package);
@@ -83,12 +83,16 @@ mod tests {
         let (manifest, source) = (read("Cargo.toml"), read("src/lib.rs"));
         assert!(manifest.contains("name = \"layer-scale2\"") && !manifest.contains("../"), "{manifest}");
         assert!(source.contains("tests!(LayerScale2)") && source.contains("\"layer_scale2\""));
-        assert!(!(manifest + &source).to_lowercase().contains("custom"));
+        assert!(
+            ["tile-ops", "TileNorm", "tile_norm"]
+                .iter()
+                .all(|old| !manifest.contains(old) && !source.contains(old))
+        );
 
         fs::write(folder.join("src/lib.rs"), "mine").unwrap();
         assert!(create("layer-scale2", Some(&parent)).unwrap_err().to_string().contains("exists"));
         assert_eq!(read("src/lib.rs"), "mine");
-        for name in ["", "Big", "2x", "a--b", "../up", "é", "tile", "self", "kiln-nn"] {
+        for name in ["", "Big", "2x", "a--b", "../up", "é", "tensor", "self", "kiln-nn"] {
             assert!(create(name, Some(&parent)).unwrap_err().to_string().contains(&format!("`{name}`")));
         }
     }

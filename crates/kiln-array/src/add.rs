@@ -1,7 +1,7 @@
 //! The sum of two tensors.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, Op, Output, Plan, Result,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Listed, Op, OpLaunch, Output, Plan, Result,
     Tensor, broadcast_shapes,
 };
 use kiln_tile::{
@@ -58,7 +58,7 @@ impl Op for Add {
         Spread::plans(output.numel(), device)
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Self::Problem, _: &Spread, out: &Tensor) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Self::Problem, _: &Spread, out: &Tensor) -> Result<()> {
         map(launch, &Formula::binary(Binary::Add, &self.a, &self.b), &[out], out.dtype().arithmetic())
     }
 

@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
-    Tensor, View, launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, MAX_NARROW, Op, OpLaunch, Output, Plan,
+    Result, Tensor, View, ViewMut, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -83,7 +83,13 @@ impl Op for ArgMax {
         plans
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, team: &Team, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        team: &Team,
+        out: &Tensor,
+    ) -> Result<()> {
         let axis = &problem.axis;
         let mut kept = axis.input.shape.clone();
         kept[axis.dim] = 1;
@@ -95,7 +101,7 @@ impl Op for ArgMax {
                 argmax_kernel::launch_unchecked,
                 launch.lanes(),
                 launch.rows(&axis.last(&self.x)?),
-                launch.rows(&axis.last(&out.reshape(kept)?)?).scalar(),
+                launch.rows_mut(&axis.last(&out.reshape(kept)?)?)?.scalar(),
                 axis.rows(),
                 self.least,
                 *team,
@@ -174,7 +180,7 @@ impl Listed for ArgMax {
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn argmax_kernel<E: Numeric, T: Numeric, K: Int, N: Size>(
     x: &View<E>,
-    out: &mut View<i32>,
+    out: &mut ViewMut<i32>,
     count: usize,
     #[comptime] least: bool,
     #[comptime] team: Team,

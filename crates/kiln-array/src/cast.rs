@@ -1,7 +1,7 @@
 //! Strided copies, with or without a change of type.
 
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,
 };
 use kiln_tile::{elementwise::copy, spread::Spread};
 
@@ -75,7 +75,7 @@ impl Op for Cast {
         Spread::plans(problem.output.numel(), device)
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
         match self.is_plain() {
             true => copy(launch, *spread, &self.x, out),
             false => launch.run(&Map::like(&self.x, out), &[out]).map(drop),

@@ -1,7 +1,7 @@
 //! Tensors side by side.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Device, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
 };
 use kiln_tile::expr::NUMBERED;
 
@@ -21,15 +21,17 @@ impl Concat {
     }
 }
 
-impl Stepwise for Concat {
+impl Op for Concat {
     const NAME: &str = "concat";
     const FULLY_DESCRIBED: bool = true;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         NUMBERED.into_iter().zip(&self.parts).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let check = Check(Self::NAME);
         check.argument(!self.parts.is_empty(), || "it needs at least one tensor".into())?;
         check
@@ -45,19 +47,19 @@ impl Stepwise for Concat {
         Ok(Summary::new(Output::new(output.shape, output.dtype)?, 0).options(self.dim))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        let (dim, mut start) = (Check(Self::NAME).dim(self.dim, outs[0].shape())?, 0);
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        let (dim, mut start) = (Check(Self::NAME).dim(self.dim, out.shape())?, 0);
         for part in &self.parts {
             launch.run(
                 &Cast::new(part, part.dtype()),
-                &[&outs[0].slice(self.dim, start..start + part.shape()[dim])?],
+                &[&out.slice(self.dim, start..start + part.shape()[dim])?],
             )?;
             start += part.shape()[dim];
         }
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let shape = self.parts[0].shape();
         let outer: usize = shape[..Check(Self::NAME).dim(self.dim, shape)?].iter().product();
         let parts = self.parts.iter().map(Tensor::to_f64).collect::<Result<Vec<_>>>()?;

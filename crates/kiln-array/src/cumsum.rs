@@ -9,8 +9,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary,
-    Tensor, View, launch,
+    Args, Case, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, Op, OpLaunch, Output, Result, Steps,
+    Summary, Tensor, View, ViewMut, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -43,27 +43,30 @@ impl Cumsum {
     }
 }
 
-impl Stepwise for Cumsum {
+impl Op for Cumsum {
     const NAME: &str = "cumsum";
     const FULLY_DESCRIBED: bool = true;
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         Axis::of(Self::NAME, &self.x, self.dim)?;
         let dtype = if self.x.dtype().is_float() { self.x.dtype() } else { DType::I64 };
         Ok(Summary::new(Output { dtype, ..Output::like(&self.x) }, self.x.numel()).options(self.dim))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let [x, out] = Axis::of(Self::NAME, &self.x, self.dim)?.upright([&self.x, &outs[0]])?;
         scan(launch, &x, &out)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let mut x = self.x.to_f64()?;
         for row in Axis::of(Self::NAME, &self.x, self.dim)?.positions() {
             row.windows(2).for_each(|pair| x[pair[1]] += x[pair[0]]);
@@ -87,7 +90,7 @@ fn scan(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
             let spread = Spread::tasks(launch, lines * len.div_ceil(chunk), x.numel(), lanes)?;
             let elems = [launch.elem(x)?, device.storage_type(arithmetic)?, launch.elem(to)?];
             let levels = levels.iter().map(|level| launch.matrices(level)).collect();
-            let (from, to) = (launch.matrices(x), launch.matrices(to));
+            let (from, to) = (launch.matrices(x), launch.matrices_mut(to)?);
             // SAFETY: the totals have a row for each chunk, a level one for each chunk or group but the last, and the
             // result the shape of `x`.
             unsafe {
@@ -137,7 +140,7 @@ fn scan(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
 fn scan_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     x: &View<E>,
     levels: &Sequence<View<T>>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     matrices: usize,
     len: usize,
     chunk: usize,

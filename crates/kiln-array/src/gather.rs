@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, IndexFault, Launch, Layout, Listed, Output, Result,
-    Stepwise, Summary, Tensor, View, launch,
+    Args, Case, Check, DType, Device, Draw, Fill, IndexFault, Layout, Listed, Op, OpLaunch, Output, Result,
+    Steps, Summary, Tensor, View, ViewMut, launch,
 };
 use kiln_tile::{
     elementwise::{merge_rows, piece, pieces, row_count},
@@ -51,20 +51,23 @@ pub(crate) fn targets(x: &Tensor, dim: usize, index: &Tensor) -> Result<Vec<usiz
     Ok(lines.zip(index.to_f64()?).map(|(line, at)| line + at as usize * stride).collect())
 }
 
-impl Stepwise for Gather {
+impl Op for Gather {
     const NAME: &str = "gather";
     const FULLY_DESCRIBED: bool = true;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x), ("index", &self.index)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         check_index(Check(Self::NAME), &self.x, self.dim, &self.index)?;
         Ok(Summary::new(Output { dtype: self.x.dtype(), ..Output::like(&self.index) }, 0).options(self.dim))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let (dim, layout) = (Check(Self::NAME).dim(self.dim, self.x.shape())?, self.x.layout());
         let fault = launch.index_fault("index", layout.shape()[dim])?;
         // Index 0 stands in for every index; the kernel adds `index * stride`.
@@ -79,9 +82,9 @@ impl Stepwise for Gather {
             launch!(
                 launch,
                 gather_kernel::launch_unchecked,
-                launch.rows(&first),
+                launch.rows(&first).also_shifted_by(stride),
                 launch.rows(&index),
-                launch.rows(&out),
+                launch.rows_mut(&out)?,
                 fault,
                 row_count(&out),
                 stride,
@@ -92,7 +95,7 @@ impl Stepwise for Gather {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (x, dim) = (self.x.to_f64()?, Check(Self::NAME).dim(self.dim, self.x.shape())?);
         Ok(targets(&self.x, dim, &self.index)?.into_iter().map(|at| x[at]).collect())
     }
@@ -102,7 +105,7 @@ impl Stepwise for Gather {
 fn gather_kernel<E: Numeric, I: Numeric>(
     first: &View<E>,
     index: &View<I>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     fault: &mut IndexFault,
     rows: usize,
     stride: usize,

@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, Output, Plan, Result,
-    Tensor, View, launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, IndexFault, Listed, Op, OpLaunch, Output, Plan,
+    Result, Tensor, View, ViewMut, launch,
 };
 use kiln_tile::{
     elementwise::{copy_piece, merge_rows, piece, pieces, row_count},
@@ -65,7 +65,13 @@ impl Op for IndexSelect {
         Spread::plans(problem.output.numel(), device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        spread: &Spread,
+        out: &Tensor,
+    ) -> Result<()> {
         let dim = problem.dim;
         let fault = launch.index_fault("index", self.x.shape()[dim])?;
         let stride = self.x.layout().strides()[dim];
@@ -83,7 +89,7 @@ impl Op for IndexSelect {
                 launch.lanes(),
                 launch.rows(&first).also_shifted_by(stride),
                 launch.rows(&self.index).scalar(),
-                launch.rows(&out),
+                launch.rows_mut(&out)?,
                 fault,
                 row_count(&out),
                 stride,
@@ -146,7 +152,7 @@ fn case(dtype: DType, shape: &[usize], dim: usize, index: DType, count: usize) -
 fn select_kernel<E: Numeric, I: Numeric, N: Size>(
     first: &View<E>,
     index: &View<I>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     fault: &mut IndexFault,
     rows: usize,
     stride: usize,

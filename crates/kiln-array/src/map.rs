@@ -1,7 +1,8 @@
 //! Any chain of elementwise steps, as one kernel.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor,
 };
 use kiln_tile::expr::{Expr, Formula, NUMBERED, map};
 
@@ -78,30 +79,32 @@ impl Map {
     }
 }
 
-impl Stepwise for Map {
+impl Op for Map {
     const NAME: &str = "map";
     const FULLY_DESCRIBED: bool = true;
     const IN_PLACE: &[&str] = &NUMBERED;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.formula.inputs().collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (output, _) = self.types()?;
         let flops = self.formula.flops() * output.numel();
         Ok(Summary::new(output, flops).options((&self.formula, self.dtype)))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         let (output, arithmetic) = self.types()?;
         let converted = self.converted(output.dtype, arithmetic);
         let formula = converted.as_ref().unwrap_or(&self.formula);
         formula.check(Check(Self::NAME), arithmetic)?;
-        map(launch, formula, &[&outs[0]], arithmetic)
+        map(launch, formula, &[out], arithmetic)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (Output { shape, dtype }, arithmetic) = self.types()?;
         let values =
             self.converted(dtype, arithmetic).as_ref().unwrap_or(&self.formula).reference(&shape, &[])?;

@@ -1,7 +1,8 @@
 //! A tensor inside a border.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Launch, Layout, Listed, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Device, Draw, Layout, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor,
 };
 
 use crate::{Cast, Map};
@@ -31,14 +32,16 @@ impl Pad {
     }
 }
 
-impl Stepwise for Pad {
+impl Op for Pad {
     const NAME: &str = "pad";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let mut shape = self.x.shape().to_vec();
         Check(Self::NAME).shape(self.widths.len() <= shape.len(), || {
             format!("there are {} widths for shape {shape:?}", self.widths.len())
@@ -56,8 +59,8 @@ impl Stepwise for Pad {
         Ok(Summary::new(Output::new(shape, self.x.dtype())?, 0))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        let mut inner = outs[0].clone();
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        let mut inner = out.clone();
         for (dim, [before, after]) in self.dims() {
             let end = before + self.x.shape()[dim];
             for border in
@@ -70,8 +73,8 @@ impl Stepwise for Pad {
         launch.run(&Cast::new(&self.x, self.x.dtype()), &[&inner]).map(drop)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
-        let whole = Layout::contiguous(&self.describe()?.output().shape)?;
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
+        let whole = Layout::contiguous(&self.problem()?.output().shape)?;
         let offset = self.dims().map(|(dim, [before, _])| before * whole.strides()[dim]).sum();
         let mut out = vec![self.value; whole.numel()];
         Layout::new(self.x.shape(), whole.strides(), offset)?

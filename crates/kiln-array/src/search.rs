@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Fill, Launch, Listed, MAX_NARROW, Output, Result, Stepwise, Summary,
-    Tensor, View, launch,
+    Args, Case, Check, DType, Draw, Fill, Listed, MAX_NARROW, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor, View, ViewMut, launch,
 };
 use kiln_tile::{
     elementwise::{merge_rows, piece, pieces, row_count},
@@ -36,14 +36,16 @@ impl SearchSorted {
     }
 }
 
-impl Stepwise for SearchSorted {
+impl Op for SearchSorted {
     const NAME: &str = "searchsorted";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("sorted", &self.sorted), ("values", &self.values)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let check = Check(Self::NAME);
         let [len] = check.dims("sorted", &self.sorted, ["length"])?;
         check.limit(len, MAX_NARROW, || format!("a list of {len}"))?;
@@ -52,7 +54,8 @@ impl Stepwise for SearchSorted {
         Ok(Summary::new(output, self.values.numel() * len.max(2).ilog2() as usize))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         if self.sorted.numel() == 0 {
             return launch.run(&Map::like(0, &outs[0]), &[&outs[0]]).map(drop);
         }
@@ -66,7 +69,7 @@ impl Stepwise for SearchSorted {
                 search_kernel::launch_unchecked,
                 launch.rows(&self.sorted),
                 launch.rows(&values),
-                launch.rows(&out),
+                launch.rows_mut(&out)?,
                 row_count(&out),
                 self.right,
                 spread,
@@ -76,7 +79,7 @@ impl Stepwise for SearchSorted {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let sorted = self.sorted.to_f64()?;
         let count = |value: f64| {
             let order =
@@ -97,7 +100,7 @@ fn rank_at<E: Numeric, T: Numeric, K: Int>(list: &View<E>, row: usize, col: usiz
 fn search_kernel<E: Numeric, T: Numeric, K: Int>(
     sorted: &View<E>,
     values: &View<E>,
-    out: &mut View<i32>,
+    out: &mut ViewMut<i32>,
     rows: usize,
     #[comptime] right: bool,
     #[comptime] spread: Spread,

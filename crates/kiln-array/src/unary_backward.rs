@@ -1,7 +1,8 @@
 //! The gradients of the functions of one value.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor,
 };
 use kiln_tile::expr::{Expr, Unary};
 
@@ -24,27 +25,29 @@ impl UnaryBackward {
     }
 }
 
-impl Stepwise for UnaryBackward {
+impl Op for UnaryBackward {
     const NAME: &str = "unary_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
     const IN_PLACE: &[&str] = &["x", "grad"];
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x), ("grad", &self.grad)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         Check(Self::NAME).float("x", &self.x)?;
         Check(Self::NAME).like("grad", &self.grad, &Output::like(&self.x))?;
         Ok(Summary::new(Output::like(&self.x), 2 * self.x.numel()))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        launch.run(&Map::new(Expr::from(&self.x).backward(self.function, &self.grad)), &[&outs[0]]).map(drop)
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        launch.run(&Map::new(Expr::from(&self.x).backward(self.function, &self.grad)), &[out]).map(drop)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let pairs = self.x.to_f64()?.into_iter().zip(self.grad.to_f64()?);
         Ok(pairs.map(|(x, grad)| grad * self.function.reference_slope(x)).collect())
     }

@@ -2,9 +2,12 @@
 
 use std::{io::Write, str::FromStr};
 
-use kiln_launch::{Addressing, ByteDot, Context, DType, Device, DeviceKind, Operator, Result};
+use kiln_launch::{Addressing, ByteDot, Context, Device, DeviceKind, Operator, Result};
 
 use crate::{Effort, Report, check};
+
+/// The fixed cases that each variant runs in on a [`disguised`] device, where the others get all.
+const LIGHT_CASES: usize = 12;
 
 /// Declares tests that run [`assert_conforms`] for these [`Listed`](kiln_launch::Listed) operators: on each backend that
 /// `kiln` links, and if that includes CUDA, on simulated GPUs too. It needs `kiln` as a development dependency.
@@ -56,7 +59,7 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 }
 
 /// Runs [`check`] for each operator on each backend, and prints what ran where. A few cases also run
-/// with 64-bit addresses, and on a CPU with the plans for another core count and vector width.
+/// with every kernel checked, with 64-bit addresses, and on a CPU with the plans for another core count and vector width.
 ///
 /// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES`, `KILN_TEST_CLASSES` and `KILN_TEST_SEED` choose one
 /// operator, one variant, the number of random cases, their [classes](Effort::classes) and their seed.
@@ -69,8 +72,7 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Context)]) {
     let Request { effort, operators: chosen } = Request::from_env(operators);
     let light = Effort {
-        dtypes: &[DType::F32],
-        fixed_cases: effort.fixed_cases.map(|_| 1),
+        fixed_cases: Some(if effort.fixed_cases.is_some() { 1 } else { LIGHT_CASES }),
         random_cases: effort.random_cases / 6,
         long_rows: false,
         ..effort
@@ -79,7 +81,7 @@ pub fn assert_conforms(operators: &[Operator], backends: &[(&'static str, Contex
     for (name, context) in backends {
         say(&format!("\n{name} is {}", context.device().name));
         targets.push((name.to_string(), context.clone(), effort));
-        targets.extend(disguised(context).map(|context| (format!("other {name}"), context, light)));
+        targets.push((format!("checked {name}"), disguised(context), light));
     }
     let report = Report::default();
     std::thread::scope(|scope| {
@@ -128,11 +130,12 @@ pub(crate) fn setting<T: FromStr>(name: &str, default: T) -> T {
     std::env::var(name).map_or(default, parse)
 }
 
-/// The device with 64-bit addresses for small tensors too, if it has them. A CPU also gets three cores,
+/// The device with every launch checked, and with 64-bit addresses for small tensors too, if it has them. A CPU also gets three cores,
 /// and AVX2's registers and instructions or AVX-512's registers: whichever it has not. LLVM splits vectors that are
 /// too wide, so any processor runs those plans.
-fn disguised(context: &Context) -> Option<Context> {
+fn disguised(context: &Context) -> Context {
     let mut device = context.device().clone();
+    device.checks_all = true;
     if device.addressing == Addressing::Either {
         device.addressing = Addressing::Wide;
     }
@@ -143,5 +146,5 @@ fn disguised(context: &Context) -> Option<Context> {
             cpu.byte_dot = ByteDot::Avx2;
         }
     }
-    (device != *context.device()).then(|| Context::on(context.runtime().clone(), device))
+    Context::on(context.runtime().clone(), device)
 }

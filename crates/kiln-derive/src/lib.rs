@@ -4,7 +4,7 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 use syn::{Data, DataStruct, DeriveInput, Error, Fields, parse_macro_input};
 
-/// Implements `Lend` for a struct `Name`, and declares `NameLent`, as which kernels see it.
+/// Implements `Lend` for a struct `Name`, and declares `NameLent` and `NameRef`, as which kernels write and read it.
 #[proc_macro_derive(Lend)]
 pub fn derive_lend(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     lend(&parse_macro_input!(input)).unwrap_or_else(Error::into_compile_error).into()
@@ -22,11 +22,13 @@ fn lend(DeriveInput { vis, ident: host, generics, data, .. }: &DeriveInput) -> s
     }
     let names: Vec<_> = fields.named.iter().map(|field| &field.ident).collect();
     let types: Vec<_> = fields.named.iter().map(|field| &field.ty).collect();
-    let visibilities = fields.named.iter().map(|field| &field.vis);
+    let visibilities: Vec<_> = fields.named.iter().map(|field| &field.vis).collect();
+    let (read_only, read_only_expand) = (format_ident!("{host}Ref"), format_ident!("{host}RefExpand"));
     let (lent, expand) = (format_ident!("{host}Lent"), format_ident!("{host}LentExpand"));
     let (parameters, arguments, bounds) = generics.split_for_impl();
-    let (kiln, cube) = (quote!(::kiln_launch::lend), quote!(cubecl::prelude));
-    let doc = format!("A [`{host}`] inside a kernel.");
+    let (kiln, cube) = (quote!(kiln_launch::lend), quote!(cubecl::prelude));
+    let [doc, read_only_doc] =
+        ["writes", "only reads"].map(|how| format!("A [`{host}`] inside a kernel that {how} it."));
     Ok(quote! {
         #[doc = #doc]
         #[derive(#cube::CubeType)]
@@ -35,11 +37,19 @@ fn lend(DeriveInput { vis, ident: host, generics, data, .. }: &DeriveInput) -> s
             #(#visibilities #names: <#types as #kiln::Lend>::Device,)*
         }
 
+        #[doc = #read_only_doc]
+        #[derive(#cube::CubeType)]
+        #[allow(missing_docs, dead_code)]
+        #vis struct #read_only #parameters #bounds {
+            #(#visibilities #names: <#types as #kiln::Lend>::ReadOnly,)*
+        }
+
         impl #parameters #kiln::Lend for #host #arguments #bounds {
             type Device = #lent #arguments;
+            type ReadOnly = #read_only #arguments;
 
-            fn pack<'host>(&'host self, packer: &mut #kiln::Packer<'host>) -> ::kiln_launch::Result<()> {
-                #(#kiln::Lend::pack(&self.#names, packer)?;)*
+            fn pack<'host>(&'host self, packer: &mut #kiln::Packer<'host>) -> kiln_launch::Result<()> {
+                #(packer.field(stringify!(#names), &self.#names)?;)*
                 Ok(())
             }
 
@@ -50,10 +60,27 @@ fn lend(DeriveInput { vis, ident: host, generics, data, .. }: &DeriveInput) -> s
             fn expand(expander: &mut #kiln::Expander) -> #expand #arguments {
                 #expand { #(#names: <#types as #kiln::Lend>::expand(expander),)* }
             }
+
+            fn read_only(lent: #expand #arguments) -> #read_only_expand #arguments {
+                #read_only_expand { #(#names: <#types as #kiln::Lend>::read_only(lent.#names),)* }
+            }
+        }
+
+        impl #parameters #cube::LaunchArg for #read_only #arguments #bounds {
+            type RuntimeArg = #kiln::LentArg<#host #arguments>;
+            type CompilationArg = #kiln::Outline;
+
+            fn register(arg: Self::RuntimeArg, launcher: &mut #cube::KernelLauncher) -> #kiln::Outline {
+                arg.register(launcher)
+            }
+
+            fn expand(outline: &#kiln::Outline, builder: &mut #cube::KernelBuilder) -> #read_only_expand #arguments {
+                <#host #arguments as #kiln::Lend>::read_only(outline.expand::<#host #arguments>(builder))
+            }
         }
 
         impl #parameters #cube::LaunchArg for #lent #arguments #bounds {
-            type RuntimeArg = #kiln::LentArg<#host #arguments>;
+            type RuntimeArg = #kiln::LentArg<#host #arguments, true>;
             type CompilationArg = #kiln::Outline;
 
             fn register(arg: Self::RuntimeArg, launcher: &mut #cube::KernelLauncher) -> #kiln::Outline {

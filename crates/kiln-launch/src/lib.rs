@@ -14,24 +14,25 @@ mod registry;
 mod tensor;
 
 pub use args::{
-    AnyView, AnyViewArg, Grid, IndexFault, Launch, Plan, Scratch, View, ViewArg, convert,
+    Access, AnyView, AnyViewArg, AnyViewMut, Grid, IndexFault, Launch, Plan, Scratch, ScratchArg, View,
+    ViewArg, ViewMut, ViewMutArg, convert,
     lend::{self, Lend, Lent, Loan},
     settled,
-    tensor_map::{self, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap},
+    tensor_map::{self, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap, TileMapMut},
 };
 pub use check::Check;
 pub use context::{Candidates, Choice, Chooser, DynOp, KernelHandle, Placeholder, Recording};
 pub use device::{Addressing, ByteDot, Context, Cpu, Device, DeviceKind, Fragment, Gpu, MmaInput};
-#[doc(hidden)]
-pub use kiln_runtime as runtime;
 pub use kiln_runtime::{Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, Timing};
 #[doc(hidden)]
 pub use kiln_runtime::{Observer, ProblemId, Ran, catch_panic};
-pub use op::{Fill, Op, Outputs, Steps, Stepwise, Summary, Variant};
+pub use op::{Fill, Op, OpLaunch, Outputs, Setting, Steps, Summary, Variant};
 pub use registry::{Args, Call, Case, Draw, Input, Listed, Operator, Tolerance, compare};
 pub use tensor::{
     HostBytes, HostSlice, Layout, MAX_ELEMENTS, MAX_NARROW, MAX_RANK, Output, Scope, Tensor, broadcast_shapes,
 };
+#[doc(hidden)]
+pub use {kiln_runtime as runtime, serde};
 
 /// The cache of compiled kernels: its settings, and what it has done in this process.
 ///

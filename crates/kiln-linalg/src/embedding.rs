@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Fill, IndexFault, Launch, Listed, Output, Result, Stepwise, Summary,
-    Tensor, View, launch,
+    Args, Case, Check, DType, Draw, Fill, IndexFault, Launch, Listed, Op, OpLaunch, Output, Result, Steps,
+    Summary, Tensor, View, ViewMut, launch,
 };
 use kiln_tile::spread::{Spread, share};
 
@@ -37,14 +37,16 @@ impl Embedding {
     }
 }
 
-impl Stepwise for Embedding {
+impl Op for Embedding {
     const NAME: &str = "embedding";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("weight", self.weight.tensor()), ("index", &self.index)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (check, (inputs, _)) = (Check(Self::NAME), self.rhs()?.size());
         check.index("index", &self.index)?;
         let [tokens] = check.dims("index", &self.index, ["tokens"])?;
@@ -54,11 +56,11 @@ impl Stepwise for Embedding {
         Ok(Summary::new(Output::new(vec![tokens, inputs], self.dtype)?, 0).at_most())
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        copy_rows(launch, &self.rhs()?, Some(&self.index), &outs[0])
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        copy_rows(launch, &self.rhs()?, Some(&self.index), out)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let rhs = self.rhs()?;
         let ((inputs, rows), values) = (rhs.size(), &rhs.to_f64()?);
         let row = |index: f64| (0..inputs).map(move |at| values[at * rows + index as usize]);
@@ -84,7 +86,7 @@ pub(crate) fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: Option<&Tensor>, 
             rows_kernel::launch_unchecked,
             launch.matrices(&panels),
             index.map(|index| launch.rows(index)).into(),
-            launch.rows(out),
+            launch.rows_mut(out)?,
             fault.into(),
             rows,
             outputs,
@@ -102,7 +104,7 @@ pub(crate) fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: Option<&Tensor>, 
 fn rows_kernel<W: Numeric, I: Numeric, E: Numeric>(
     panels: &View<W>,
     index: &ComptimeOption<View<I>>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     fault: &mut ComptimeOption<IndexFault>,
     rows: usize,
     outputs: usize,

@@ -2,7 +2,7 @@
 
 use kiln_array::{Cast, Expr, Map, Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Launch, Listed, Op, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Device, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
 };
 
 use crate::{Linear, Matmul};
@@ -33,17 +33,19 @@ impl LinearBackward {
     }
 }
 
-impl Stepwise for LinearBackward {
+impl Op for LinearBackward {
     const NAME: &str = "linear_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         Op::inputs(&self.layer).into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        let (check, Linear { x, weight, bias, .. }) = (Check(<Self as Stepwise>::NAME), &self.layer);
+    fn problem(&self) -> Result<Summary> {
+        let (check, Linear { x, weight, bias, .. }) = (Check(Self::NAME), &self.layer);
         check.argument(self.layer.is_plain(), || {
             "the layer may have only a bias and an activation, and its weight must not be packed".into()
         })?;
@@ -55,7 +57,8 @@ impl Stepwise for LinearBackward {
             .and("grad_bias", bias.as_ref().map(Output::like)))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let ([rows, inputs, outputs], Linear { x, weight, bias, activation, .. }) =
             (self.sizes(), &self.layer);
         let function = activation.unary();
@@ -93,7 +96,7 @@ impl Stepwise for LinearBackward {
         })
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let ([rows, inputs, outputs], layer) = (self.sizes(), &self.layer);
         let (x, weight, grad) = (layer.x.to_f64()?, layer.weight.tensor().to_f64()?, self.grad.to_f64()?);
         let bias = layer.bias.as_ref().map_or(Ok(Vec::new()), Tensor::to_f64)?;

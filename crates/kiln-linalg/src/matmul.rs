@@ -1,7 +1,7 @@
 //! Batched matrix products.
 
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, MAX_ELEMENTS, Op, Output,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Listed, MAX_ELEMENTS, Op, OpLaunch, Output,
     Plan, Result, Tensor, broadcast_shapes,
 };
 
@@ -151,7 +151,13 @@ impl Op for Matmul {
         problem.plans(device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        kernel: &Kernel,
+        out: &Tensor,
+    ) -> Result<()> {
         self.operands()?.launch(launch, problem, kernel, out)
     }
 

@@ -1,7 +1,8 @@
 //! One step of the AdamW optimizer, for several tensors in one launch.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor,
 };
 use kiln_tile::{
     expr::{Expr, Formula, map_all},
@@ -104,10 +105,12 @@ impl AdamW {
     }
 }
 
-impl Stepwise for AdamW {
+impl Op for AdamW {
     const NAME: &str = "adamw";
     const OUTPUT: &str = "param";
     const IN_PLACE: &[&str] = STATES.as_flattened();
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         let grads = GRADS.into_iter().zip(self.tensors.iter().map(|(_, grad)| grad));
@@ -115,7 +118,7 @@ impl Stepwise for AdamW {
         states.chain(grads).chain(self.clip.iter().map(|(norm, _)| ("norm", norm))).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (check, count, AdamWSettings { lr, beta1, beta2, eps, weight_decay }) =
             (Check(Self::NAME), self.tensors.len(), self.settings);
         check.argument(count > 0, || "it has no tensor".into())?;
@@ -145,7 +148,8 @@ impl Stepwise for AdamW {
         }))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         // One tensor's results must not replace what another has yet to read.
         let state = self.state();
         let crossed = |(at, out): (usize, &Tensor)| {
@@ -162,7 +166,7 @@ impl Stepwise for AdamW {
         map_all(launch, &formulas.iter().zip(outs.chunks(3)).collect::<Vec<_>>(), DType::F32)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (AdamWSettings { lr, beta1, beta2, eps, weight_decay }, [first, second]) =
             (self.settings, self.corrections());
         let scale = match &self.clip {

@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Output, Result, Stepwise,
-    Summary, Tensor, View, launch,
+    Args, Case, Check, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, OpLaunch, Output, Result,
+    Steps, Summary, Tensor, View, ViewMut, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -61,14 +61,13 @@ impl CrossEntropy {
     fn launch(&self, launch: &mut Launch, grad: Option<&Tensor>, out: &Tensor) -> Result<()> {
         let axis = Axis::check(Self::NAME, &self.logits, -1)?;
         let (fault, passes) = (launch.index_fault("target", axis.width())?, axis.replan(launch)?);
-        let column = |tensor: &Tensor| {
-            tensor.reshape([tensor.shape(), &[1]].concat()).map(|column| launch.rows(&column).scalar())
-        };
-        let (classes, ignored, smoothing) = (column(&self.target)?, self.ignore_index, self.smoothing);
+        let column = |tensor: &Tensor| tensor.reshape([tensor.shape(), &[1]].concat());
+        let read = |tensor: &Tensor| column(tensor).map(|column| launch.rows_of(&column, 1));
+        let (classes, ignored, smoothing) = (read(&self.target)?, self.ignore_index, self.smoothing);
         let (logits, elems) = (launch.rows(&self.logits), [launch.elem(out)?, launch.elem(&self.target)?]);
         // SAFETY: every view has one row for each of `logits`, and `fault` keeps the targets inside those.
         unsafe {
-            match grad.map(column).transpose()? {
+            match grad.map(read).transpose()? {
                 Some(grad) => launch!(
                     launch,
                     cross_entropy_backward_kernel::launch_unchecked,
@@ -76,7 +75,7 @@ impl CrossEntropy {
                     logits,
                     TargetsLaunch::new(classes, fault, ignored, smoothing),
                     grad,
-                    launch.rows(out),
+                    launch.rows_mut(out)?,
                     axis.rows(),
                     passes,
                     elems
@@ -88,7 +87,7 @@ impl CrossEntropy {
                     logits.clone(),
                     logits.scalar(),
                     TargetsLaunch::new(classes, fault, ignored, smoothing),
-                    column(out)?,
+                    launch.rows_mut_of(&column(out)?, 1)?,
                     axis.rows(),
                     passes,
                     elems
@@ -116,15 +115,17 @@ impl CrossEntropy {
     }
 }
 
-impl Stepwise for CrossEntropy {
+impl Op for CrossEntropy {
     const NAME: &str = "cross_entropy";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("logits", &self.logits), ("target", &self.target)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (check, shape) = (Check(Self::NAME), self.logits.shape());
         check.float("logits", &self.logits)?;
         check.index("target", &self.target)?;
@@ -138,11 +139,11 @@ impl Stepwise for CrossEntropy {
         Ok(Summary::new(Output::new(rows.to_vec(), self.logits.dtype())?, 4 * self.logits.numel()))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        self.launch(launch, None, &outs[0])
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        self.launch(launch, None, out)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let loss = |row: &Vec<(f64, f64)>| {
             row.iter().filter(|(_, weight)| *weight > 0.0).map(|(log, weight)| -log * weight).sum()
         };
@@ -150,25 +151,27 @@ impl Stepwise for CrossEntropy {
     }
 }
 
-impl Stepwise for CrossEntropyBackward {
+impl Op for CrossEntropyBackward {
     const NAME: &str = "cross_entropy_backward";
     const OUTPUT: &str = "grad_logits";
     const ERROR_FLOOR: f64 = 0.01;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.loss.inputs().into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        Check(Self::NAME).like("grad", &self.grad, self.loss.describe()?.output())?;
+    fn problem(&self) -> Result<Summary> {
+        Check(Self::NAME).like("grad", &self.grad, self.loss.problem()?.output())?;
         Ok(Summary::new(Output::like(&self.loss.logits), 8 * self.loss.logits.numel()))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        self.loss.launch(launch, Some(&self.grad), &outs[0])
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        self.loss.launch(launch, Some(&self.grad), out)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (rows, grad) = (self.loss.rows()?, self.grad.to_f64()?);
         let (count, classes) = (self.loss.logits.numel(), self.loss.logits.numel() / grad.len());
         let one = |at: usize| {
@@ -204,7 +207,7 @@ fn cross_entropy_kernel<E: Numeric, I: Numeric, N: Size>(
     logits: &View<E>,
     single: &View<E>,
     targets: &mut Targets<I>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     count: usize,
     #[comptime] passes: Passes,
     #[define(E, I)] _elems: [ElemType; 2],
@@ -242,7 +245,7 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
     logits: &View<E>,
     targets: &mut Targets<I>,
     grad: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     count: usize,
     #[comptime] passes: Passes,
     #[define(E, I)] _elems: [ElemType; 2],

@@ -2,7 +2,7 @@
 
 use kiln_array::{Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
 };
 use kiln_tile::expr::NUMBERED;
 
@@ -20,14 +20,16 @@ impl GradNorm {
     }
 }
 
-impl Stepwise for GradNorm {
+impl Op for GradNorm {
     const NAME: &str = "grad_norm";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         NUMBERED.into_iter().zip(&self.0).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let check = Check(Self::NAME);
         check.limit(self.0.len(), NUMBERED.len(), || format!("a call with {} tensors", self.0.len()))?;
         self.inputs().into_iter().try_for_each(|(name, grad)| check.float(name, grad))?;
@@ -37,16 +39,16 @@ impl Stepwise for GradNorm {
         ))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         let norms = launch.temporary(&[self.0.len()], DType::F32)?;
         for (at, grad) in self.0.iter().enumerate() {
             let norm = Reduce::new(Reduction::Norm, grad, 0..grad.rank() as isize);
             launch.run(&norm.dtype(DType::F32), &[&norms.slice(0, at..at + 1)?.reshape([])?])?;
         }
-        launch.run(&Reduce::new(Reduction::Norm, norms, [0]), &[&outs[0]]).map(drop)
+        launch.run(&Reduce::new(Reduction::Norm, norms, [0]), &[out]).map(drop)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let values = self.0.iter().map(Tensor::to_f64).collect::<Result<Vec<_>>>()?;
         Ok(vec![values.iter().flatten().map(|value| value * value).sum::<f64>().sqrt()])
     }

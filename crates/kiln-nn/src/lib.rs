@@ -12,7 +12,9 @@ mod softmax;
 mod swiglu;
 
 pub use adamw::{AdamW, AdamWSettings};
-pub use attention::{Attention, AttentionBackward, MAX_HEAD_DIM, PageTable, PagedAppend, PagedAttention};
+pub use attention::{
+    Attention, AttentionBackward, MAX_HEAD_DIM, PageTable, PagedAppend, PagedAttention, ScoreIndices,
+};
 pub use cross_entropy::{CrossEntropy, CrossEntropyBackward};
 pub use grad_norm::GradNorm;
 pub use norm::{GroupNorm, GroupNormBackward, LayerNorm, Norm, NormBackward, RmsNorm};

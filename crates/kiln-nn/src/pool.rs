@@ -1,8 +1,8 @@
 //! Pooling over windows of an image, and its gradient.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Error, Launch, Layout, Listed, Output, Result, Stepwise, Summary,
-    Tensor, tensor_map::Slide,
+    Args, Case, Check, DType, Device, Draw, Error, Layout, Listed, Op, OpLaunch, Output, Result, Steps,
+    Summary, Tensor, tensor_map::Slide,
 };
 use kiln_tile::{
     expr::Expr,
@@ -84,7 +84,7 @@ impl Pool {
     fn windows(&self) -> Result<impl Iterator<Item = Vec<usize>>> {
         let ([batch, down, across, channel], window) = (self.order(), self.window);
         let (from, to) =
-            (Layout::contiguous(self.x.shape())?, Layout::contiguous(&self.describe()?.output().shape)?);
+            (Layout::contiguous(self.x.shape())?, Layout::contiguous(&self.problem()?.output().shape)?);
         Ok((0..to.numel()).map(move |at| {
             let (place, steps) =
                 (|dim: usize| at / to.strides()[dim].max(1) % to.shape()[dim], from.strides());
@@ -103,15 +103,17 @@ impl Pool {
     }
 }
 
-impl Stepwise for Pool {
+impl Op for Pool {
     const NAME: &str = "pool";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (check, [_, down, across, _]) = (Check(Self::NAME), self.order());
         check.float("x", &self.x)?;
         let names = if self.channels_last {
@@ -135,7 +137,7 @@ impl Stepwise for Pool {
         Ok(Summary::new(output, flops))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         let gather = match self.pooling {
             Pooling::Max => Gather::Max,
             Pooling::Mean => Gather::Mean,
@@ -143,13 +145,13 @@ impl Stepwise for Pool {
         self.window.gather(
             launch,
             gather,
-            [&self.x.permute(self.order())?, &outs[0].permute(self.order())?],
+            [&self.x.permute(self.order())?, &out.permute(self.order())?],
             None,
             &Expr::product(),
         )
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let x = self.x.to_f64()?;
         let pool = |window: Vec<usize>| match self.pooling {
             Pooling::Max => window.iter().fold(f64::NEG_INFINITY, |best, &at| host_winner(best, x[at], true)),
@@ -159,21 +161,24 @@ impl Stepwise for Pool {
     }
 }
 
-impl Stepwise for PoolBackward {
+impl Op for PoolBackward {
     const NAME: &str = "pool_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.pool.x), ("grad", &self.grad)]
     }
 
-    fn describe(&self) -> Result<Summary> {
-        Check(Self::NAME).like("grad", &self.grad, self.pool.describe()?.output())?;
+    fn problem(&self) -> Result<Summary> {
+        Check(Self::NAME).like("grad", &self.grad, self.pool.problem()?.output())?;
         Ok(Summary::new(Output::like(&self.pool.x), self.grad.numel().saturating_mul(self.pool.taps())))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let (Pool { pooling, x, window, .. }, order) = (&self.pool, self.pool.order());
         let (grad, out) = (self.grad.permute(order)?, outs[0].permute(order)?);
         if *pooling == Pooling::Mean {
@@ -184,7 +189,7 @@ impl Stepwise for PoolBackward {
         window.scatter(launch, [&grad, &out], Some(&choices))
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let x = self.pool.x.to_f64()?;
         let mut sums = vec![0.0; x.len()];
         for (window, grad) in self.pool.windows()?.zip(self.grad.to_f64()?) {

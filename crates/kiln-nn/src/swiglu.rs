@@ -2,8 +2,8 @@
 
 use kiln_array::Map;
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
-    broadcast_shapes,
+    Args, Case, Check, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor, broadcast_shapes,
 };
 use kiln_tile::expr::{Expr, Formula, Unary, map};
 
@@ -32,16 +32,18 @@ impl SwiGlu {
     }
 }
 
-impl Stepwise for SwiGlu {
+impl Op for SwiGlu {
     const NAME: &str = "swiglu";
     const FULLY_DESCRIBED: bool = true;
     const IN_PLACE: &[&str] = &["gate", "up"];
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("gate", &self.gate), ("up", &self.up)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let check = Check(Self::NAME);
         check.float("gate", &self.gate)?;
         check.dtype("up", &self.up, &[self.gate.dtype()])?;
@@ -55,12 +57,12 @@ impl Stepwise for SwiGlu {
         Ok(Summary::new(output, flops))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        map(launch, &Formula::new([&self.expr()]), &[&outs[0]], DType::F32)
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        map(launch, &Formula::new([&self.expr()]), &[out], DType::F32)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
-        Map::new(self.expr()).reference()
+    fn reference(&self, summary: &Summary) -> Result<Vec<f64>> {
+        Map::new(self.expr()).reference(summary)
     }
 }
 
@@ -72,31 +74,34 @@ pub struct SwiGluBackward {
     grad: Tensor,
 }
 
-impl Stepwise for SwiGluBackward {
+impl Op for SwiGluBackward {
     const NAME: &str = "swiglu_backward";
     const FULLY_DESCRIBED: bool = true;
     const OUTPUT: &str = "grad_gate";
     const IN_PLACE: &[&str] = &["gate", "up", "grad"];
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.forward.inputs().into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        let output = self.forward.describe()?.output().clone();
+    fn problem(&self) -> Result<Summary> {
+        let output = self.forward.problem()?.output().clone();
         self.inputs()
             .into_iter()
             .try_for_each(|(name, input)| Check(Self::NAME).like(name, input, &output))?;
         Ok(Summary::new(Output::like(&self.grad), 10 * output.numel()).and("grad_up", output))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let (gate, grad) = (Expr::from(&self.forward.gate), Expr::from(&self.grad));
         let grads = [gate.backward(Unary::Silu, &grad * &self.forward.up), &gate * gate.sigmoid() * grad];
         map(launch, &Formula::new(&grads), &[&outs[0], &outs[1]], DType::F32)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (gate, up, grad) = (self.forward.gate.to_f64()?, self.forward.up.to_f64()?, self.grad.to_f64()?);
         let grad_gate = (0..grad.len()).map(|at| grad[at] * up[at] * Unary::Silu.reference_slope(gate[at]));
         Ok(grad_gate.chain((0..grad.len()).map(|at| grad[at] * Unary::Silu.reference(gate[at]))).collect())

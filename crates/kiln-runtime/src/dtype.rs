@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 use serde::{Deserialize, Serialize};
@@ -51,6 +52,24 @@ macro_rules! with_element {
 impl DType {
     /// The floating-point types that every operator takes. Some also take `F64`.
     pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+
+    /// All of them.
+    pub const ALL: &[DType] =
+        &[Self::F64, Self::F32, Self::F16, Self::BF16, Self::I8, Self::I32, Self::I64, Self::Bool];
+
+    /// CubeCL's type for it, on a device that has that.
+    pub fn elem(self) -> ElemType {
+        match self {
+            Self::F64 => ElemType::Float(FloatKind::F64),
+            Self::F32 => ElemType::Float(FloatKind::F32),
+            Self::F16 => ElemType::Float(FloatKind::F16),
+            Self::BF16 => ElemType::Float(FloatKind::BF16),
+            Self::I8 => ElemType::Int(IntKind::I8),
+            Self::I32 => ElemType::Int(IntKind::I32),
+            Self::I64 => ElemType::Int(IntKind::I64),
+            Self::Bool => ElemType::UInt(UIntKind::U8),
+        }
+    }
 
     /// The size of one element, in bytes.
     pub fn size(self) -> usize {

@@ -30,6 +30,15 @@ pub enum Error {
     /// A kernel met an index outside the dimension it selects from.
     #[error("{op}: element {position} of `{argument}` is out of the range 0..{bound}")]
     IndexOutOfRange { op: &'static str, argument: &'static str, position: usize, bound: usize },
+    /// A checked kernel tried an access that is out of bounds. The access was not made.
+    #[error("{op}: the kernel `{kernel}` reached outside {place}")]
+    OutOfBounds { op: &'static str, kernel: String, place: String },
+    /// A checked kernel tried an integer division that has no result.
+    #[error("{op}: the kernel `{kernel}` divided an integer by zero, or the least one by -1")]
+    Division { op: &'static str, kernel: String },
+    /// A kernel was launched with an argument that it cannot take.
+    #[error("{op}: the kernel `{kernel}` {reason}")]
+    Kernel { op: &'static str, kernel: String, reason: String },
     /// A row of a triangular solve, or of a factorization, would divide by zero.
     #[error("{op}: zero pivot: the diagonal is zero in row {row}, counted from 0")]
     ZeroPivot { op: &'static str, row: usize },

@@ -25,7 +25,10 @@ mod queue;
 pub use self::{
     buffer::{Access, Buffer, Region},
     cpu::{Block, MAX_THREADS, try_copy, try_vec},
-    cubecl::{BufferRef, GRANULE, KernelFn, RecordedLaunch, RecordingClient, fingerprint, note_compile},
+    cubecl::{
+        BufferRef, GRANULE, KernelFn, RecordedLaunch, RecordingClient, checked, fingerprint, name_argument,
+        note_compile, refuse,
+    },
     dtype::{DType, Element},
     error::{Error, Result, catch_panic},
     lock::Lock,

@@ -2,7 +2,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor, View, launch,
+    Args, Case, Check, DType, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor, View,
+    ViewMut, launch,
 };
 use kiln_tile::{
     spread::{Spread, share},
@@ -29,19 +30,22 @@ impl Diagonal {
     }
 }
 
-impl Stepwise for Diagonal {
+impl Op for Diagonal {
     const NAME: &str = "sparse_diagonal";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.a.pattern().inputs([("values", self.a.values())])
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let side = self.a.side(Check(Self::NAME))?;
         Ok(Summary::new(Output::new(vec![side], self.a.values().dtype())?, side).at_most())
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let (pattern, values, out) = (self.a.pattern(), self.a.values(), &outs[0]);
         let spread = Spread::tasks(launch, out.numel(), pattern.entries(), 1)?;
         let elems = [launch.elem(out)?, launch.device().storage_type(out.dtype().arithmetic())?];
@@ -52,7 +56,7 @@ impl Stepwise for Diagonal {
                 diagonal_kernel::launch_unchecked,
                 pattern.places(launch),
                 launch.rows(values),
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 spread,
                 elems
             );
@@ -60,7 +64,7 @@ impl Stepwise for Diagonal {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let mut out = vec![0.0; self.a.shape()[0]];
         let entries = self.a.pattern().download()?.into_iter().zip(self.a.values().to_f64()?);
         entries.filter(|([row, col], _)| row == col).for_each(|([row, _], value)| out[row] += value);
@@ -72,7 +76,7 @@ impl Stepwise for Diagonal {
 fn diagonal_kernel<E: Numeric, T: Numeric>(
     places: &Places,
     values: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     #[comptime] spread: Spread,
     #[define(E, T)] _elems: [ElemType; 2],
 ) {

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use cubecl::prelude::*;
 use kiln_array::Cast;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, IndexFault, Launch, Listed, Op, Output, Plan,
-    Result, Tensor, View, launch,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, IndexFault, Listed, Op, OpLaunch, Output,
+    Plan, Result, Tensor, ViewMut, launch,
 };
 use kiln_tile::sum::carry;
 
@@ -84,7 +84,7 @@ impl Op for Ilu0 {
 
     fn launch(
         &self,
-        launch: &mut Launch,
+        launch: &mut OpLaunch<Self>,
         Problem { pattern, .. }: &Problem,
         sweep: &Sweep,
         out: &Tensor,
@@ -108,8 +108,8 @@ impl Op for Ilu0 {
                         factor_kernel::launch_unchecked,
                         places,
                         schedule,
-                        launch.rows(factors),
-                        launch.rows(lows),
+                        launch.rows_mut(factors)?,
+                        launch.rows_mut(lows)?,
                         fault.clone(),
                         has_long_rows,
                         elem
@@ -160,8 +160,8 @@ impl Op for Ilu0 {
 fn factor_kernel<T: Numeric>(
     places: &Places,
     schedule: &Schedule,
-    factors: &mut View<T>,
-    lows: &mut View<T>,
+    factors: &mut ViewMut<T>,
+    lows: &mut ViewMut<T>,
     fault: &mut IndexFault,
     #[comptime] has_long_rows: bool,
     #[define(T)] _elem: ElemType,

@@ -4,8 +4,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Gpu, Launch, Listed, Op, Output, Plan, Result,
-    Tensor, Variant, View, launch, settled,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Gpu, Listed, Op, OpLaunch, Output, Plan,
+    Result, Tensor, Variant, View, ViewMut, launch, settled,
 };
 use kiln_tile::{
     cpu::{Cache, prefetch},
@@ -138,7 +138,13 @@ impl Op for Sddmm {
         }
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, worker: &Worker, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        worker: &Worker,
+        out: &Tensor,
+    ) -> Result<()> {
         if problem.k_len == 0 {
             return dense::clear(launch, out);
         }
@@ -158,7 +164,7 @@ impl Op for Sddmm {
                 col_idx,
                 launch.matrices(&batched(&a, 2, batch)?),
                 launch.matrices(&batched(&b, 2, batch)?),
-                launch.rows_of(out, 1),
+                launch.rows_mut_of(out, 1)?,
                 out.numel(),
                 *worker,
                 problem.k_len > RUN * launch.lanes(),
@@ -222,7 +228,7 @@ fn sample_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     col_idx: &View<i32>,
     a: &View<E>,
     b: &View<E>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     count: usize,
     #[comptime] worker: Worker,
     #[comptime] is_deep: bool,

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 
 use cubecl::prelude::*;
-use kiln_launch::{Launch, Result, Tensor, View, launch};
+use kiln_launch::{Launch, Result, Tensor, View, ViewMut, launch};
 
 use crate::spread::{Span, Spread, share};
 
@@ -95,7 +95,7 @@ pub fn copy(launch: &mut Launch, spread: Spread, x: &Tensor, out: &Tensor) -> Re
             copy_kernel::launch_unchecked,
             launch.lanes(),
             launch.rows(&x),
-            launch.rows(&out),
+            launch.rows_mut(&out)?,
             row_count(&out),
             spread,
             [launch.elem(&x)?, launch.elem(&out)?],
@@ -107,7 +107,7 @@ pub fn copy(launch: &mut Launch, spread: Spread, x: &Tensor, out: &Tensor) -> Re
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn copy_kernel<E: Numeric, O: Numeric, N: Size>(
     x: &View<E>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     rows: usize,
     #[comptime] spread: Spread,
     #[define(E, O)] _elems: [ElemType; 2],
@@ -124,7 +124,7 @@ fn copy_kernel<E: Numeric, O: Numeric, N: Size>(
 pub fn copy_piece<E: Numeric, O: Numeric, N: Size>(
     x: &View<E>,
     x_row: usize,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     piece: &Piece,
 ) {
     let out_row = out.start(piece.row);

@@ -134,31 +134,38 @@ pub fn first_lanes<T: Numeric, N: Size>(value: Vector<T, N>, count: usize, fill:
 #[cube]
 pub fn decay<N: Size>(x: Vector<f32, N>, #[comptime] team: Team) -> Vector<f32, N> {
     if comptime!(team == Team::Core) {
-        // Adding this rounds to a whole number, and leaves that in the low bits as a biased exponent.
-        let rounder = Vector::new(12_583_039.0f32);
-        let rounded = fma(x, Vector::new(LOG2_E), rounder);
-        let whole = rounded - rounder;
-        // ln 2 in two parts, so that the first product is exact.
-        let rest = fma(
-            whole,
-            Vector::new(2.121_944_4e-4f32),
-            fma(whole, Vector::new(comptime!(-355.0f32 / 512.0)), x),
-        );
-        let mut series = Vector::new(comptime!(1.0f32 / 5040.0));
-        #[unroll]
-        for at in 0..7usize {
-            series = fma(
-                series,
-                rest,
-                Vector::new(comptime!(1.0f32 / [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0][at])),
-            );
-        }
-        let power =
-            Vector::<f32, N>::reinterpret(Vector::<u32, N>::reinterpret(rounded) << Vector::new(23u32));
-        select_many(x.less_than(&Vector::new(-87.336_5f32)), Vector::new(0.0f32), series * power)
+        select_many(x.less_than(&Vector::new(-87.336_5f32)), Vector::new(0.0f32), normal_exp::<N>(x, 0u32))
     } else {
         x.exp()
     }
+}
+
+/// `exp(x)` for any `x` on a core, with zero in place of a result below 2^-125.
+#[cube]
+pub(crate) fn flushing_exp<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+    let most = Vector::new(89.0f32);
+    let power = normal_exp::<N>(select_many(x.greater_than(&most), most, x), 1u32);
+    select_many(x.less_than(&Vector::new(-86.643_39f32)), Vector::new(0.0f32), power)
+}
+
+/// `exp(x)`, where that is a normal number once it is halved `halvings` times.
+#[cube]
+fn normal_exp<N: Size>(x: Vector<f32, N>, #[comptime] halvings: u32) -> Vector<f32, N> {
+    // Adding this rounds to a whole number, and leaves that in the low bits as a biased exponent.
+    let rounder = Vector::new(comptime!((12_583_039 - halvings) as f32));
+    let rounded = fma(x, Vector::new(LOG2_E), rounder);
+    let whole = rounded - rounder;
+    // ln 2 in two parts, so that the first product is exact.
+    let rest =
+        fma(whole, Vector::new(2.121_944_4e-4f32), fma(whole, Vector::new(comptime!(-355.0f32 / 512.0)), x));
+    let scale = comptime!((1 << halvings) as f32);
+    let mut series = Vector::new(comptime!(scale / 5040.0));
+    #[unroll]
+    for at in 0..7usize {
+        series =
+            fma(series, rest, Vector::new(comptime!(scale / [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0][at])));
+    }
+    series * Vector::<f32, N>::reinterpret(Vector::<u32, N>::reinterpret(rounded) << Vector::new(23u32))
 }
 
 /// Minus infinity.

@@ -19,7 +19,6 @@ const MAX_FITTED_ROWS: usize = 32;
 
 /// The rows of the tile that gets through `rows` rows soonest, if a step costs as much as `overhead` rows more. It is
 /// one of few sizes, since each is compiled anew.
-#[doc(hidden)]
 pub fn fitting_tile_rows(rows: usize, most: usize, overhead: usize) -> usize {
     if rows > MAX_FITTED_ROWS {
         return most;
@@ -59,7 +58,6 @@ pub fn multiply_add<N: Size>(
 }
 
 /// The vectors of scratch memory that [`transpose()`] works in, for each lane.
-#[doc(hidden)]
 pub const TRANSPOSE_WORKSPACE: usize = 2;
 
 /// Writes the transpose of the `N` vectors at `workspace` to those from `to` on. It overwrites the workspace.

@@ -197,3 +197,14 @@ pub fn rescaling(mean: f32, square: f32, eps: f32) -> f32 {
     let is_tiny = square + eps < comptime!(2f32.powi(-100)) && mean.abs() < comptime!(2f32.powi(-20));
     select(fits, select(is_tiny, RESCALE, 1.0f32), comptime!(RESCALE.recip()))
 }
+
+/// `len` accumulators, all zero.
+#[cube]
+pub fn accumulators(#[comptime] len: usize) -> Array<f32> {
+    let mut acc = Array::<f32>::new(len);
+    #[unroll]
+    for at in 0..len {
+        acc[at] = 0.0f32;
+    }
+    acc
+}

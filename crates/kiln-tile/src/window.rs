@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Check, DType, Launch, MAX_NARROW, Result, Tensor, View, ViewArg, launch, tensor_map::Slide,
+    Check, DType, Launch, MAX_NARROW, Result, Tensor, View, ViewArg, ViewMut, launch, tensor_map::Slide,
 };
 
 use crate::{
@@ -147,7 +147,7 @@ impl Window {
                 pixels(launch, image)?,
                 weight.map(|weight| launch.rows(weight)).into(),
                 then,
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 down,
                 across,
                 row_count(out),
@@ -178,7 +178,7 @@ impl Window {
                 launch.lanes(),
                 pixels(launch, grad)?,
                 choices.into(),
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 down,
                 across,
                 row_count(out),
@@ -233,7 +233,7 @@ fn window_kernel<E: Numeric, W: Numeric, O: Numeric, N: Size>(
     image: &View<E>,
     weight: &ComptimeOption<View<W>>,
     then: &Fused,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     down: &Side,
     across: &Side,
     rows: usize,
@@ -324,7 +324,7 @@ impl Side {
 fn scatter_kernel<E: Numeric, N: Size>(
     grad: &View<E>,
     choices: &ComptimeOption<View<f32>>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     down: &Side,
     across: &Side,
     rows: usize,

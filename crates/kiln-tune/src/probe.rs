@@ -6,8 +6,8 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Context, Cost, DType, Device, DeviceKind, Error, Grid, Launch, Op, Output, Plan, Result, Tensor, Variant,
-    View, launch,
+    Context, Cost, DType, Device, DeviceKind, Error, Grid, Op, OpLaunch, Output, Plan, Result, Tensor,
+    Variant, View, ViewMut, launch,
 };
 use serde::{Deserialize, Serialize};
 
@@ -103,7 +103,13 @@ impl Op for Probe {
         vec![Plan { variant, grid, lanes: device.lanes(), scratch: 0 }]
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Self::Problem, shape: &Shape, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        _: &Self::Problem,
+        shape: &Shape,
+        out: &Tensor,
+    ) -> Result<()> {
         let groups = self.x.numel() / (out.numel() * CHAINS);
         // SAFETY: `x` holds `groups` groups of vectors for each unit of the grid, and `out` one vector.
         unsafe {
@@ -112,7 +118,7 @@ impl Op for Probe {
                 probe_kernel::launch_unchecked,
                 launch.lanes(),
                 launch.rows(&self.x),
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 groups,
                 self.rounds,
                 *shape
@@ -133,7 +139,7 @@ impl Op for Probe {
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn probe_kernel<N: Size>(
     x: &View<f32>,
-    out: &mut View<f32>,
+    out: &mut ViewMut<f32>,
     groups: usize,
     rounds: usize,
     #[comptime] shape: Shape,

@@ -14,7 +14,7 @@
 //! ```
 //!
 //! The cargo features `cpu` (the default), `cuda` and `wgpu` choose which backends are linked, and `ndarray`
-//! and `safetensors` add [conversions](convert). [`ops`] has an example of each operator.
+//! and `safetensors` add [conversions](convert). [`ops`] has an example of each operator, and [`kernel`] is for writing your own.
 
 mod adapters;
 mod auto;
@@ -23,6 +23,7 @@ mod builder;
 pub mod convert;
 mod cuda;
 mod devices;
+pub mod kernel;
 mod lavapipe;
 pub mod ops;
 mod passed_over;

@@ -1,17 +1,8 @@
-//! A tiled operator for every backend: the Gaussian similarity of each row of `a` to each row of `b`.
+//! An operator with a kernel by hand and a host struct, for every backend: the Gaussian similarity of each row of `a` to each row of `b`.
 
 #![forbid(unsafe_code)]
 
-use cubecl::prelude::*;
-use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Lend, Lent, Listed, Op, Output, Plan, Result,
-    Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap, launch,
-};
-use kiln_tile::{
-    registers::zeros,
-    team::{self, Team, Tiling},
-    tile::Tile,
-};
+use kiln::kernel::{parts::registers::zeros, *};
 
 /// A team takes this many rows of `a`, rows of `b` and features at a time.
 const SIDE: usize = 32;
@@ -40,15 +31,12 @@ impl CustomOp {
 
 impl Op for CustomOp {
     const NAME: &str = "custom_op";
-    /// The result, and the number of features.
-    type Problem = (Output, usize);
+    type Problem = Summary;
     type Variant = Tiling;
 
-    fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        vec![("a", &self.a), ("b", &self.b)]
-    }
+    inputs!(a, b);
 
-    fn problem(&self) -> Result<Self::Problem> {
+    fn problem(&self) -> Result<Summary> {
         let (check, features) = (Check(Self::NAME), self.metric.weights.len());
         check.float("a", &self.a)?;
         check.dtype("b", &self.b, &[self.a.dtype()])?;
@@ -56,37 +44,30 @@ impl Op for CustomOp {
         let [n, _] = check.dims("b", &self.b, ["rows", "features"])?;
         check.has_shape("a", &self.a, &[m, features])?;
         check.has_shape("b", &self.b, &[n, features])?;
-        Ok((Output::new(vec![m, n], self.a.dtype())?, features))
+        let output = Output::new(vec![m, n], self.a.dtype())?;
+        Ok(Summary::new(output.clone(), output.numel().saturating_mul(4 * features)))
     }
 
-    fn output((output, _): &Self::Problem) -> Output {
-        output.clone()
-    }
-
-    fn plans((output, _): &Self::Problem, device: &Device) -> Vec<Plan<Tiling>> {
-        Tiling::plans(output.shape.iter().map(|len| len.div_ceil(SIDE)).product(), device)
+    fn plans(summary: &Summary, device: &Device) -> Vec<Plan<Tiling>> {
+        Tiling::plans(summary.output().shape.iter().map(|len| len.div_ceil(SIDE)).product(), device)
     }
 
     fn launch(
         &self,
-        launch: &mut Launch,
-        _: &Self::Problem,
+        launch: &mut OpLaunch<Self>,
+        _: &Summary,
         &Tiling(team): &Tiling,
         out: &Tensor,
     ) -> Result<()> {
         let map = |tensor: &Tensor| TensorMapBuilder::matrices(tensor, [SIDE, SIDE]).build(launch);
-        let (inputs, result) =
-            (TensorMapInputsLaunch::new(map(&self.a)?, map(&self.b.transpose(0, 1)?)?), map(out)?);
+        let inputs = TensorMapInputsLaunch::new(map(&self.a)?, map(&self.b.transpose(0, 1)?)?);
+        let result = TensorMapBuilder::matrices(out, [SIDE, SIDE]).build_mut(launch)?;
         launch!(launch, kernel::launch, inputs, launch.lent(&self.lent)?, result, team, launch.elem(out)?);
         Ok(())
     }
 
-    fn cost((output, features): &Self::Problem) -> Cost {
-        let read = (output.shape[0] + output.shape[1]) * features * output.dtype.size();
-        Cost { flops: output.numel().saturating_mul(4 * features), bytes: read + output.bytes() }
-    }
-
-    fn reference(&self, &(ref output, features): &Self::Problem) -> Result<Vec<f64>> {
+    fn reference(&self, summary: &Summary) -> Result<Vec<f64>> {
+        let (output, features) = (summary.output(), self.metric.weights.len());
         let (a, b, n) = (self.a.to_f64()?, self.b.to_f64()?, output.shape[1]);
         let similarity = |at: usize| {
             let gap = |k: usize| a[at / n * features + k] - b[at % n * features + k];
@@ -103,8 +84,8 @@ impl Op for CustomOp {
 #[cube(launch, address_type = "dynamic")]
 fn kernel<E: Numeric>(
     inputs: &TensorMapInputs<E, E>,
-    metric: &MetricLent,
-    out: &mut TileMap<E>,
+    metric: &MetricRef,
+    out: &mut TileMapMut<E>,
     #[comptime] team: Team,
     #[define(E)] _elem: ElemType,
 ) {

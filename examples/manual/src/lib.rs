@@ -33,15 +33,15 @@ include!(concat!(env!("OUT_DIR"), "/items.rs"));
 page!(compiling(model: kiln_encoder::Model): session);
 page!(errors(): session, x, bad_labels, total);
 page!(frameworks(client: Client, handle: Handle, shape: [usize; 2], strides: [usize; 2]): session, x, weight);
+page!(kernels_by_hand(launch: &mut Launch): session, a);
 page!(launching(inputs: Vec<Vec<f32>>): session, a, b, c, d, out, x, y, sum, weight);
 page!(lending(grid: Grid): session);
 page!(#[cfg(feature = "mpi")] multi(group: DeviceGroup, cost: Cost, gradients: Vec<Tensor>): session, a, gradient);
-page!(operators(seed: u64): session, a, b, x, weight, bias, scale, shift, goal, grad);
+page!(operators(seed: u64): session, a, b, x, weight, bias, scale, shift, goal, grad, q, k, v, slopes, table, documents);
 page!(quantization(blocks: Vec<u8>, outputs: usize, inputs: usize): session, x, norm);
 page!(sparse(a: Csr, cols: usize): session, row_ptr, col_idx, values, new_values, x, b);
 page!(tensors(): session);
 page!(tuning(run_the_model: fn() -> kiln::Result<()>): session);
-page!(writing_a_kernel(launch: &mut Launch): session, a);
 
 #[cfg(feature = "burn")]
 mod with_burn {

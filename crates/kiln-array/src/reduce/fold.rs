@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use kiln_launch::{DType, Launch, Result, Tensor, launch};
+use kiln_launch::{DType, Device, Launch, Result, Tensor, launch, variants};
 use kiln_tile::{
     expr::{Expr, Formula},
     spread::Spread,
@@ -33,6 +33,85 @@ struct Dim {
     strides: Vec<usize>,
 }
 
+variants! {
+    /// The kernels of a reduction's first stage. Later ones take the best guess.
+    pub enum Method {
+        /// A CPU's core walks along the reduced dimensions.
+        RowCores = "row_cores",
+        /// A plane does.
+        RowPlanes = "row_planes",
+        /// A cube does.
+        RowCubes = "row_cubes",
+        /// Each lane of a vector is a result.
+        Columns = "columns",
+    }
+}
+
+impl Method {
+    fn team(self) -> Option<Team> {
+        match self {
+            Self::RowCores => Some(Team::Core),
+            Self::RowPlanes => Some(Team::Plane),
+            Self::RowCubes => Some(Team::Cube),
+            Self::Columns => None,
+        }
+    }
+}
+
+/// What decides among the methods: the innermost reduced and kept dimensions of the largest input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Directions {
+    row_len: usize,
+    column_len: usize,
+    /// Whether memory runs along the reduced one.
+    pub along_rows: bool,
+    has_wide_values: bool,
+}
+
+impl Directions {
+    /// For `formula`, whose tensors broadcast to `shape`. `kept` has length one in the dimensions that are reduced.
+    pub fn of(formula: &Formula, shape: &[usize], kept: &[usize], arithmetic: DType) -> Result<Self> {
+        let tensors = formula.tensors().iter().map(|tensor| tensor.broadcast_to(shape));
+        let tensors = tensors.collect::<Result<Vec<_>>>()?;
+        let lead = lead(&tensors);
+        let [column, row] = [true, false].map(|is_kept| {
+            let innermost = dims(shape, &tensors, lead, |dim| (kept[dim] == shape[dim]) == is_kept).pop();
+            innermost.map_or((1, 0), |dim| (dim.len, dim.step(lead)))
+        });
+        let nearness = |(len, step): (usize, usize)| (len.min(LEAST), Reverse(step));
+        let along_rows = nearness(row) > nearness(column);
+        Ok(Self { row_len: row.0, column_len: column.0, along_rows, has_wide_values: arithmetic.size() > 4 })
+    }
+
+    /// The methods, best guess first. One that has a single element in its vectors is left out.
+    pub fn methods(self, device: &Device) -> Vec<Method> {
+        let teams = Team::plans(1, self.row_len, device).into_iter().map(|plan| plan.variant);
+        // Not every device has plane operations on 64 bits.
+        let rows =
+            teams.filter(|&team| team != Team::Plane || !self.has_wide_values).map(|team| match team {
+                Team::Core => Method::RowCores,
+                Team::Plane => Method::RowPlanes,
+                Team::Cube => Method::RowCubes,
+            });
+        match self.along_rows {
+            true => rows.chain((self.column_len > 1).then_some(Method::Columns)).collect(),
+            false => [Method::Columns].into_iter().chain(rows.filter(|_| self.row_len > 1)).collect(),
+        }
+    }
+}
+
+impl Dim {
+    /// Its stride in tensor number `lead`, less one, so that a broadcast counts as the farthest.
+    fn step(&self, lead: usize) -> usize {
+        self.strides.get(lead).map_or(0, |stride| stride.wrapping_sub(1))
+    }
+}
+
+/// The number of the input that spans the most memory.
+fn lead(inputs: &[Tensor]) -> usize {
+    (0..inputs.len()).max_by_key(|&at| (inputs[at].layout().span().len(), Reverse(at))).unwrap_or(0)
+}
+
 /// What is computed from the `count` values of each result.
 #[derive(Clone, Copy)]
 pub(super) struct Goal {
@@ -51,8 +130,9 @@ pub(super) fn fold(
     formula: &Formula,
     shape: &[usize],
     out: &Tensor,
+    method: Method,
 ) -> Result<()> {
-    stage(launch, goal, formula, shape, out, true)
+    stage(launch, goal, formula, shape, out, method, true)
 }
 
 /// [`fold`] of the values themselves if it `reads_values`, and else of an earlier stage's partials.
@@ -62,6 +142,7 @@ fn stage(
     formula: &Formula,
     shape: &[usize],
     out: &Tensor,
+    method: Method,
     reads_values: bool,
 ) -> Result<()> {
     let Goal { statistic, arithmetic, .. } = goal;
@@ -72,22 +153,18 @@ fn stage(
         .map(|tensor| tensor.broadcast_to(shape))
         .collect::<Result<Vec<_>>>()?;
     let (inputs, last) = (&tensors[..tensors.len() - 1], tensors.len() - 1);
-    let lead = (0..last).max_by_key(|&at| (tensors[at].layout().span().len(), Reverse(at))).unwrap_or(0);
+    let lead = lead(inputs);
     let [mut kept, reduced] =
-        [true, false].map(|kept| dims(&tensors, lead, |dim| (out.shape()[dim] == shape[dim]) == kept));
+        [true, false].map(|kept| dims(shape, &tensors, lead, |dim| (out.shape()[dim] == shape[dim]) == kept));
     let ([outputs, count], [column, row]) = (
         [&kept, &reduced].map(|dims| dims.iter().map(|dim| dim.len).product::<usize>()),
         [&kept, &reduced].map(|dims| dims[dims.len() - 1].clone()),
     );
-    let nearness = |dim: &Dim| (dim.len.min(LEAST), Reverse(dim.strides[lead].wrapping_sub(1)));
-    let along_rows = nearness(&row) > nearness(&column);
+    let along_rows = method != Method::Columns;
 
     let device = launch.device().clone();
     let (lanes, elem) = (device.lanes(), device.storage_type(arithmetic)?);
-    let mut plans = Team::plans(outputs, row.len, &device);
-    // Not every device has plane operations on 64 bits.
-    plans.retain(|plan| plan.variant != Team::Plane || arithmetic.size() == 4);
-    let team = plans[0].variant;
+    let team = method.team().unwrap_or_else(|| Team::plans(outputs, row.len, &device)[0].variant);
     let members = team.members(&device);
     let (piece, block) = (RUN * members * lanes, if team == Team::Core { CORE_BLOCK } else { 1 });
     let (items, tasks, least) = match along_rows {
@@ -126,7 +203,7 @@ fn stage(
             );
             launch.replan(plans.iter().find(|plan| plan.variant == team).unwrap_or(&plans[0]))?;
             let target =
-                launch.any_rows(&first_target.reshape([first_target.shape(), &[1]].concat())?)?.scalar();
+                launch.any_rows_mut_of(&first_target.reshape([first_target.shape(), &[1]].concat())?, 1)?;
             let sizes = SizesLaunch::new(outputs, count / row.len, row.len, shares, each);
             launch!(
                 launch,
@@ -149,7 +226,7 @@ fn stage(
                 columns_kernel::launch_unchecked,
                 lanes,
                 fused(launch)?,
-                launch.any_rows(first_target)?,
+                launch.any_rows_mut_of(first_target, lanes)?,
                 sizes,
                 scalars,
                 block,
@@ -163,20 +240,21 @@ fn stage(
         let target = target.reshape([&[1], target.shape()].concat())?;
         let part = |at: usize| partial.slice(0, at * shares..(at + 1) * shares).map(Expr::from);
         let parts = (0..statistic.partials()).map(part).collect::<Result<Vec<_>>>()?;
-        stage(launch, goal, &Formula::new(&parts), &[&[shares], &lengths[..]].concat(), &target, false)
+        let (formula, shape) = (Formula::new(&parts), [&[shares], &lengths[..]].concat());
+        let method = Directions::of(&formula, &shape, target.shape(), arithmetic)?.methods(&device)[0];
+        stage(launch, goal, &formula, &shape, &target, method, false)
     })
 }
 
 /// The `chosen` dimensions in the order of the memory of tensor number `lead`, merged wherever all tensors allow.
 /// There is at least one.
-fn dims(tensors: &[Tensor], lead: usize, chosen: impl Fn(usize) -> bool) -> Vec<Dim> {
-    let shape = tensors[0].shape();
+fn dims(shape: &[usize], tensors: &[Tensor], lead: usize, chosen: impl Fn(usize) -> bool) -> Vec<Dim> {
     let dim = |dim: usize| Dim {
         len: shape[dim],
         strides: tensors.iter().map(|tensor| tensor.layout().strides()[dim]).collect(),
     };
     let mut dims: Vec<_> = (0..shape.len()).filter(|&dim| shape[dim] > 1 && chosen(dim)).map(dim).collect();
-    dims.sort_by_key(|dim| Reverse(dim.strides[lead].wrapping_sub(1)));
+    dims.sort_by_key(|dim| Reverse(dim.step(lead)));
     dims.dedup_by(|inner, outer| {
         let goes_on = inner.strides.iter().zip(&outer.strides).all(|(&step, &leap)| leap == step * inner.len);
         if goes_on {

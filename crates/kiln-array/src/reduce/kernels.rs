@@ -5,7 +5,7 @@
 //! - Down columns: a unit takes some vectors of results, and walks the reduced elements.
 
 use cubecl::prelude::*;
-use kiln_launch::AnyView;
+use kiln_launch::AnyViewMut;
 use kiln_tile::{
     expr::Fused,
     math::{Fold, combine, first_lanes, fold_lanes},
@@ -147,7 +147,7 @@ fn across_team<T: Numeric, N: Size>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn rows_kernel<T: Numeric, N: Size>(
     fused: &Fused,
-    out: &mut AnyView,
+    out: &mut AnyViewMut,
     sizes: &Sizes,
     scalars: &Scalars,
     piece: usize,
@@ -202,7 +202,7 @@ pub(super) fn rows_kernel<T: Numeric, N: Size>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn columns_kernel<T: Numeric, N: Size>(
     fused: &Fused,
-    out: &mut AnyView,
+    out: &mut AnyViewMut,
     sizes: &Sizes,
     scalars: &Scalars,
     #[comptime] block: usize,

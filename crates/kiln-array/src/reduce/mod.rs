@@ -5,8 +5,8 @@ mod kernels;
 mod statistic;
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, Launch, Layout, Listed, Output, Result, Stepwise, Summary,
-    Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Layout, Listed, Op, OpLaunch, Output, Plan,
+    Result, Summary, Tensor,
 };
 use kiln_tile::{
     expr::{Expr, Formula},
@@ -15,7 +15,10 @@ use kiln_tile::{
 };
 use serde::Deserialize;
 
-use self::{fold::Goal, statistic::Statistic};
+use self::{
+    fold::{Directions, Goal, Method},
+    statistic::Statistic,
+};
 use crate::{Map, other_types};
 
 /// What a [`Reduce`] computes.
@@ -185,23 +188,66 @@ impl Reduce {
     }
 }
 
-impl Stepwise for Reduce {
+/// A checked [`Reduce`].
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    summary: Summary,
+    reduction: Reduction,
+    arithmetic: DType,
+    directions: Directions,
+}
+
+impl Op for Reduce {
     const NAME: &str = "reduce";
     const FULLY_DESCRIBED: bool = true;
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.formula.inputs().collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        let Extent { input, output, .. } = self.extent()?;
+    fn problem(&self) -> Result<Problem> {
+        let Extent { input, kept, output, .. } = self.extent()?;
+        let is_wide = output.dtype == DType::I64 && !input.dtype.is_float();
+        let arithmetic = if is_wide { DType::I64 } else { input.dtype.arithmetic() };
+        let directions = Directions::of(&self.formula, &input.shape, &kept, arithmetic)?;
         let Self { reduction, expr: _, formula, dims, keep_dims, correction, dtype } = self;
         let options = (*reduction as u8, formula, dims, keep_dims, correction.to_bits(), dtype);
-        Ok(Summary::new(output, (1 + self.formula.flops()) * input.numel()).options(options))
+        let summary = Summary::new(output, (1 + self.formula.flops()) * input.numel()).options(options);
+        Ok(Problem {
+            summary: summary.reading(&self.inputs()),
+            reduction: *reduction,
+            arithmetic,
+            directions,
+        })
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn output(problem: &Problem) -> Output {
+        problem.summary.output().clone()
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.summary.cost()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Method>> {
+        problem.directions.methods(device).into_iter().map(|method| Plan::of_steps(method, device)).collect()
+    }
+
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("reduction", problem.reduction as usize), ("along_rows", problem.directions.along_rows.into())]
+    }
+
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        &Problem { arithmetic, .. }: &Problem,
+        &method: &Method,
+        _: &Tensor,
+    ) -> Result<()> {
+        let outs = &launch.outputs();
         let Extent { input, kept, count, output } = self.extent()?;
         let (x, out) = (&self.expr, &outs[0].reshape(&kept)?);
         if count == 0 {
@@ -218,14 +264,12 @@ impl Stepwise for Reduce {
                 )
                 .map(drop);
         }
-        let arithmetic =
-            if counts && !input.dtype.is_float() { DType::I64 } else { input.dtype.arithmetic() };
         let fold = |launch: &mut Launch, statistic, x: Expr, out: Option<&Tensor>| {
             let out = out.map_or_else(|| launch.temporary(&kept, arithmetic), |out| Ok(out.clone()))?;
             let (formula, goal) =
                 (Formula::new([&x]), Goal { statistic, arithmetic, count, divisor: self.divisor(count) });
             formula.check(Check(Self::NAME), arithmetic)?;
-            fold::fold(launch, goal, &formula, &input.shape, &out).map(|()| Expr::from(out))
+            fold::fold(launch, goal, &formula, &input.shape, &out, method).map(|()| Expr::from(out))
         };
         let [sum, product, max, min] = [Fold::Sum, Fold::Product, Fold::Max, Fold::Min].map(Statistic::Plain);
         match self.reduction {
@@ -250,7 +294,7 @@ impl Stepwise for Reduce {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
         let Extent { input, kept, output, .. } = self.extent()?;
         let strides = Layout::contiguous(&kept)?
             .strides()

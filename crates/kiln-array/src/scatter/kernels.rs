@@ -5,7 +5,7 @@
 //! Kahan's sum. Each worker has its own rows of that: a core on a CPU, and a task on a GPU.
 
 use cubecl::prelude::*;
-use kiln_launch::{IndexFault, View};
+use kiln_launch::{IndexFault, View, ViewMut};
 use kiln_tile::{
     spread::{Spread, in_bounds, share},
     sum::{RUN, carry},
@@ -28,8 +28,8 @@ fn worker(task: usize, #[comptime] spread: Spread) -> usize {
 pub(super) fn elements_kernel<E: Numeric, I: Numeric, T: Numeric>(
     source: &View<E>,
     index: &View<I>,
-    sums: &mut View<T>,
-    lows: &mut ComptimeOption<View<f32>>,
+    sums: &mut ViewMut<T>,
+    lows: &mut ComptimeOption<ViewMut<f32>>,
     fault: &mut IndexFault,
     lines: usize,
     count: usize,
@@ -91,8 +91,8 @@ fn target_of<I: Numeric>(index: &View<I>, fault: &mut IndexFault, row: usize) ->
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn slots_kernel<I: Numeric>(
     index: &View<I>,
-    tallies: &mut View<i32>,
-    slots: &mut View<i32>,
+    tallies: &mut ViewMut<i32>,
+    slots: &mut ViewMut<i32>,
     fault: &mut IndexFault,
     #[define(I)] _elem: ElemType,
 ) {
@@ -126,7 +126,7 @@ pub(super) struct Compensation {
     /// From [`slots_kernel`].
     pub slots: View<i32>,
     /// A row of `block` values for each of the `most` slots, for each worker.
-    pub lows: View<f32>,
+    pub lows: ViewMut<f32>,
     pub most: usize,
 }
 
@@ -135,7 +135,7 @@ pub(super) struct Compensation {
 pub(super) fn slices_kernel<E: Numeric, I: Numeric, T: Numeric, N: Size>(
     source: &View<E>,
     index: &View<I>,
-    sums: &mut View<T>,
+    sums: &mut ViewMut<T>,
     compensation: &mut ComptimeOption<Compensation>,
     fault: &mut IndexFault,
     matrices: usize,

@@ -3,8 +3,8 @@
 mod kernels;
 
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Output, Result, Stepwise, Summary,
-    Tensor, launch,
+    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps,
+    Summary, Tensor, launch,
 };
 use kiln_tile::{axis::Axis, indices::check_indices, spread::Spread, sum::RUN};
 
@@ -92,17 +92,19 @@ impl ScatterAdd {
         let elems = [launch.elem(source)?, launch.elem(index)?, launch.elem(sums)?];
         let [source, index, sums] = [source, index, sums].map(|tensor| {
             let view = tensor.permute(&order)?;
-            view.reshape([view.shape(), &[1]].concat()).map(|view| launch.matrices(&view))
+            view.reshape([view.shape(), &[1]].concat())
         });
-        let lows = lows.map(|lows| launch.rows(&lows).scalar());
+        let (source, index, sums) =
+            (launch.matrices(&source?), launch.matrices(&index?), launch.matrices_mut(&sums?)?);
+        let lows = lows.map(|lows| launch.rows_mut_of(&lows, 1)).transpose()?;
         // SAFETY: the three list the same lines, `lows` has one for each worker, and `fault` keeps every index inside.
         unsafe {
             launch!(
                 launch,
                 elements_kernel::launch_unchecked,
-                source?,
-                index?.scalar(),
-                sums?,
+                source,
+                index.scalar(),
+                sums,
                 lows.into(),
                 fault,
                 lines,
@@ -133,8 +135,8 @@ impl ScatterAdd {
             let (tallies, slots) =
                 (launch.temporary(&[bound], DType::I32)?, launch.temporary(&[count], DType::I32)?);
             Spread::tasks(launch, 1, 1, 1)?;
-            let [listed, tallies, numbers] =
-                [index, &tallies, &slots].map(|tensor| launch.rows(tensor).scalar());
+            let (listed, tallies, numbers) =
+                (launch.rows_of(index, 1), launch.rows_mut_of(&tallies, 1)?, launch.rows_mut_of(&slots, 1)?);
             // SAFETY: `slots` is as long as `index`, and `fault` keeps every index inside `tallies`.
             unsafe {
                 launch!(
@@ -153,9 +155,13 @@ impl ScatterAdd {
             ));
         }
         let spread = Spread::tasks(launch, tasks, source.numel(), lanes)?;
-        let compensation = kept.map(|(slots, lows)| {
-            CompensationLaunch::new(launch.rows(&slots).scalar(), launch.rows(&lows), count / RUN)
-        });
+        let compensation = kept
+            .map(|(slots, lows)| {
+                launch
+                    .rows_mut(&lows)
+                    .map(|lows| CompensationLaunch::new(launch.rows(&slots).scalar(), lows, count / RUN))
+            })
+            .transpose()?;
         // SAFETY: both list the same matrices and columns, `fault` keeps every index inside the rows, and a slot takes
         // more than `RUN` slices.
         unsafe {
@@ -165,7 +171,7 @@ impl ScatterAdd {
                 lanes,
                 launch.matrices(&source),
                 launch.rows(index).scalar(),
-                launch.matrices(&sums),
+                launch.matrices_mut(&sums)?,
                 compensation.into(),
                 fault,
                 matrices,
@@ -190,16 +196,18 @@ fn workers(launch: &Launch, tasks: usize) -> usize {
     }
 }
 
-impl Stepwise for ScatterAdd {
+impl Op for ScatterAdd {
     const NAME: &str = "scatter_add";
     const ERROR_FLOOR: f64 = 0.1;
     const IN_PLACE: &[&str] = &["x"];
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x), ("index", &self.index), ("source", &self.source)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (dim, index, _) = self.operands()?;
         if self.x.shape()[dim] == 0 && index.numel() > 0 {
             return Err(kiln_launch::Error::IndexOutOfRange {
@@ -212,7 +220,8 @@ impl Stepwise for ScatterAdd {
         Ok(Summary::new(Output::like(&self.x), index.numel()))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let ((dim, index, source), out, arithmetic) =
             (self.operands()?, &outs[0], self.x.dtype().arithmetic());
         let sums = if arithmetic == out.dtype() {
@@ -236,7 +245,7 @@ impl Stepwise for ScatterAdd {
         if sums.is(out) { Ok(()) } else { launch.run(&Cast::new(&sums, out.dtype()), &[out]).map(drop) }
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let ((dim, index, source), mut x) = (self.operands()?, self.x.to_f64()?);
         targets(&self.x, dim, &index)?
             .into_iter()

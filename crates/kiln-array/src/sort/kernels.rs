@@ -1,7 +1,7 @@
 //! The kernels that make sorted runs of ranks and positions, merge them, and look up the values.
 
 use cubecl::prelude::*;
-use kiln_launch::View;
+use kiln_launch::{View, ViewMut};
 use kiln_tile::{
     order,
     spread::{Spread, share},
@@ -30,9 +30,9 @@ fn digit<K: Int>(rank: K, byte: usize) -> usize {
 fn radix_pass<K: Int>(
     ranks: &View<K>,
     places: &View<i32>,
-    to_ranks: &mut View<K>,
-    to_places: &mut View<i32>,
-    counts: &mut View<i32>,
+    to_ranks: &mut ViewMut<K>,
+    to_places: &mut ViewMut<i32>,
+    counts: &mut ViewMut<i32>,
     start: usize,
     end: usize,
     byte: usize,
@@ -66,11 +66,11 @@ fn radix_pass<K: Int>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn radix_kernel<E: Numeric, T: Numeric, K: Int>(
     x: &View<E>,
-    ranks: &mut View<K>,
-    places: &mut View<i32>,
-    spare_ranks: &mut View<K>,
-    spare_places: &mut View<i32>,
-    counts: &mut View<i32>,
+    ranks: &mut ViewMut<K>,
+    places: &mut ViewMut<i32>,
+    spare_ranks: &mut ViewMut<K>,
+    spare_places: &mut ViewMut<i32>,
+    counts: &mut ViewMut<i32>,
     rows: usize,
     width: usize,
     #[comptime] descending: bool,
@@ -114,8 +114,8 @@ pub(super) fn radix_kernel<E: Numeric, T: Numeric, K: Int>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn insert_kernel<E: Numeric, T: Numeric, K: Int>(
     x: &View<E>,
-    ranks: &mut View<K>,
-    places: &mut View<i32>,
+    ranks: &mut ViewMut<K>,
+    places: &mut ViewMut<i32>,
     rows: usize,
     width: usize,
     keep: usize,
@@ -157,8 +157,8 @@ pub(super) fn insert_kernel<E: Numeric, T: Numeric, K: Int>(
 pub(super) fn merge_kernel<K: Int>(
     ranks: &View<K>,
     places: &View<i32>,
-    merged_ranks: &mut View<K>,
-    merged_places: &mut View<i32>,
+    merged_ranks: &mut ViewMut<K>,
+    merged_places: &mut ViewMut<i32>,
     count: usize,
     len: usize,
     width: usize,
@@ -209,8 +209,8 @@ pub(super) fn merge_kernel<K: Int>(
 pub(super) fn finish_kernel<E: Numeric>(
     x: &View<E>,
     places: &View<i32>,
-    values: &mut View<E>,
-    indices: &mut View<i32>,
+    values: &mut ViewMut<E>,
+    indices: &mut ViewMut<i32>,
     rows: usize,
     stretch: usize,
     #[comptime] spread: Spread,

@@ -8,8 +8,8 @@ mod kernels;
 
 use kernels::{DIGITS, finish_kernel, insert_kernel, merge_kernel, radix_kernel};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, MAX_NARROW, Output, Result,
-    Stepwise, Summary, Tensor, launch,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, MAX_NARROW, Op, OpLaunch,
+    Output, Plan, Result, Summary, Tensor, ViewMutArg, launch, variants,
 };
 use kiln_tile::{axis::Axis, order, spread::Spread};
 
@@ -57,15 +57,47 @@ impl Sort {
     }
 }
 
-impl Stepwise for Sort {
+variants! {
+    /// How a [`Sort`] makes its first runs.
+    pub enum Method {
+        /// Long runs by radix, on a CPU.
+        Radix = "radix",
+        /// The top of a long stretch by insertion, on a CPU.
+        Top = "top",
+        /// Short runs by insertion.
+        Merge = "merge",
+    }
+}
+
+/// A checked [`Sort`], of rows of `len` elements of which the first `keep` are wanted.
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    summary: Summary,
+    len: usize,
+    keep: usize,
+}
+
+/// The elements of a core's long run, in a row of `len`.
+fn stretch(len: usize) -> usize {
+    len.div_ceil(len.div_ceil(CORE_STRETCH).max(1))
+}
+
+/// The view of a temporary whose runs start anywhere in its rows.
+fn runs_mut(launch: &Launch, runs: &Tensor) -> Result<ViewMutArg> {
+    Ok(launch.rows_mut(runs)?.also_shifted_by(1))
+}
+
+impl Op for Sort {
     const NAME: &str = "sort";
     const OUTPUT: &str = "values";
+    type Problem = Problem;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.x)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Problem> {
         let (check, axis) = (Check(Self::NAME), Axis::of(Self::NAME, &self.x, self.dim)?);
         let (len, mut values) = (axis.width(), Output::like(&self.x));
         check.limit(len, MAX_NARROW / 2, || format!("a dimension of {len}"))?;
@@ -75,17 +107,41 @@ impl Stepwise for Sort {
         })?;
         values.shape.get_mut(axis.dim).into_iter().for_each(|len| *len = count);
         let indices = Output { dtype: DType::I32, ..values.clone() };
-        Ok(Summary::new(values, self.x.numel() * (count.max(2).ilog2() as usize)).and("indices", indices))
+        let summary = Summary::new(values, self.x.numel() * (count.max(2).ilog2() as usize));
+        Ok(Problem { summary: summary.and("indices", indices).reading(&self.inputs()), len, keep: count })
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn output(problem: &Problem) -> Output {
+        problem.summary.output().clone()
+    }
+
+    fn further_outputs(problem: &Problem) -> Vec<(&'static str, Output)> {
+        problem.summary.further_outputs()
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.summary.cost()
+    }
+
+    fn plans(&Problem { len, keep, .. }: &Problem, device: &Device) -> Vec<Plan<Method>> {
+        let on_cores = matches!(device.kind, DeviceKind::Cpu(_)) && len > RUN;
+        // Each with whether it can run, and whether it is likely to beat merging.
+        let long = [
+            (Method::Radix, on_cores && keep >= stretch(len), len >= LEAST_RADIX),
+            (Method::Top, on_cores && keep <= CORE_TOP, len >= 16 * keep),
+        ];
+        let offered = |likely| long.into_iter().filter(move |way| way.1 && way.2 == likely).map(|way| way.0);
+        let methods = offered(true).chain([Method::Merge]).chain(offered(false));
+        methods.map(|method| Plan::of_steps(method, device)).collect()
+    }
+
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let axis = Axis::of(Self::NAME, &self.x, self.dim)?;
         let (rows, len, keep) = (axis.rows(), axis.width(), self.count.unwrap_or(axis.width()));
         let (x, on_cores) = (axis.last(&self.x)?, matches!(launch.device().kind, DeviceKind::Cpu(_)));
-        let stretch = len.div_ceil(len.div_ceil(CORE_STRETCH));
-        let by_radix = on_cores && len >= LEAST_RADIX && keep >= stretch;
-        let mut width =
-            if by_radix || on_cores && keep <= CORE_TOP && len >= 16 * keep { stretch } else { RUN };
+        let by_radix = method == Method::Radix;
+        let mut width = if method == Method::Merge { RUN } else { stretch(len) };
         let shape = [rows, len.div_ceil(width) * width.min(keep)];
         let ([values, ranks], stored) = (order::elems(x.dtype(), launch.device())?, launch.elem(&x)?);
         let rank_type = if x.dtype().size() == 8 { DType::I64 } else { DType::I32 };
@@ -99,21 +155,22 @@ impl Stepwise for Sort {
         let mut spare = (by_radix || width < len).then(|| runs(launch)).transpose()?;
 
         let spread = Spread::tasks(launch, rows * len.div_ceil(width), 8 * x.numel(), 1)?;
-        let [to_ranks, to_places] = sorted.each_ref().map(|tensor| launch.rows(tensor));
+        let [to_ranks, to_places] = [runs_mut(launch, &sorted[0])?, runs_mut(launch, &sorted[1])?];
         // SAFETY: a row of the temporaries holds every run, each of at most `keep` elements.
         unsafe {
             if let (true, Some(spare), DeviceKind::Cpu(cpu)) = (by_radix, &spare, launch.device().kind) {
                 let counts = launch.temporary(&[cpu.cores, DIGITS], DType::I32)?;
-                let [x, a, b, counts] = [&x, &spare[0], &spare[1], &counts].map(|tensor| launch.rows(tensor));
+                let (x, [a, b, counts]) =
+                    (launch.rows(&x), [&spare[0], &spare[1], &counts].map(|tensor| runs_mut(launch, tensor)));
                 launch!(
                     launch,
                     radix_kernel::launch_unchecked,
                     x,
                     to_ranks,
                     to_places,
-                    a,
-                    b,
-                    counts,
+                    a?,
+                    b?,
+                    counts?,
                     rows,
                     width,
                     self.descending,
@@ -139,8 +196,8 @@ impl Stepwise for Sort {
             let stretch = if on_cores { CORE_MERGE } else { RUN };
             let tasks = rows * len.div_ceil(2 * width) * (2 * width).min(keep).div_ceil(stretch);
             let spread = Spread::tasks(launch, tasks, 8 * sorted[0].numel(), 1)?;
-            let [a, b, c, d] =
-                [&sorted[0], &sorted[1], &merged[0], &merged[1]].map(|tensor| launch.rows(tensor));
+            let [a, b] = sorted.each_ref().map(|tensor| launch.rows(tensor).also_shifted_by(1));
+            let [c, d] = [runs_mut(launch, &merged[0])?, runs_mut(launch, &merged[1])?];
             // SAFETY: as above; merged runs take no more room than their halves.
             unsafe {
                 launch!(
@@ -164,8 +221,9 @@ impl Stepwise for Sort {
         }
         let stretch = if on_cores { CORE_MERGE } else { 1 };
         let spread = Spread::tasks(launch, rows * keep.div_ceil(stretch), rows * keep, 1)?;
-        let [x, places, values, indices] =
-            [&x, &sorted[1], &axis.last(&outs[0])?, &axis.last(&outs[1])?].map(|tensor| launch.rows(tensor));
+        let (x, places) = (launch.rows(&x), launch.rows(&sorted[1]));
+        let (values, indices) =
+            (launch.rows_mut(&axis.last(&outs[0])?)?, launch.rows_mut(&axis.last(&outs[1])?)?);
         // SAFETY: the first `keep` places of each row are positions in that row of `x`.
         unsafe {
             launch!(
@@ -184,7 +242,7 @@ impl Stepwise for Sort {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
         let (x, axis) = (self.x.to_f64()?, Axis::of(Self::NAME, &self.x, self.dim)?);
         let mut result = axis.clone();
         result.input.shape[axis.dim] = self.count.unwrap_or(axis.width());

@@ -12,12 +12,7 @@ use kiln_runtime::{
     Access, Buffer, BufferRef, CallInfo, FLAG_BYTES, Fault, Job, KernelFn, Kernels, MAX_FLAGS,
 };
 
-use super::{
-    Grid, Plan,
-    fault::IndexFaultArg,
-    scratch::ScratchArg,
-    view::{AnyViewArg, ViewArg},
-};
+use super::{Grid, Plan, fault::IndexFaultArg, scratch::ScratchArg};
 use crate::{Addressing, Check, Context, DType, Device, Error, Layout, MAX_NARROW, Result, Tensor};
 
 /// The most cubes that every backend takes in one dimension.
@@ -28,6 +23,9 @@ const MAX_CUBES: usize = 65_535;
 pub struct Launch<'a> {
     op: &'static str,
     context: &'a Context,
+    /// The call's inputs and then its results, by name.
+    operands: Vec<(&'static str, Tensor)>,
+    inputs: usize,
     /// What the operator at work has. That changes while it runs another.
     frame: Frame,
     /// The most elements in any view so far, or in its buffer.
@@ -39,6 +37,10 @@ pub struct Launch<'a> {
     taken: Vec<Arc<Buffer>>,
     flags: Vec<(BufferRef, Fault)>,
     kernels: Vec<KernelFn>,
+    /// The number of calls that this one stands for, to the chooser of its nested operators.
+    pub(crate) calls: usize,
+    /// See [`Job::choices`].
+    pub(crate) choices: Vec<&'static str>,
 }
 
 #[derive(Clone)]
@@ -73,15 +75,27 @@ impl<'a> Launch<'a> {
     ) -> Result<Self> {
         let ((reads, writes), (scratch, taken, flags, kernels)) =
             (accesses(inputs, outs), Default::default());
+        let operands =
+            inputs.iter().map(|&(name, input)| (name, input.clone())).chain(outs.to_vec()).collect();
         let outs = outs.iter().map(|(_, out)| out.clone()).collect();
         let frame = Frame { outs, grid: plan.grid, lanes: plan.lanes, scratch: None, general_rows: None };
-        let mut launch =
-            Self { op, context, frame, reach: Cell::new(0), reads, writes, scratch, taken, flags, kernels };
-        inputs
-            .iter()
-            .map(|&(_, input)| input)
-            .chain(&launch.frame.outs)
-            .for_each(|tensor| launch.addresses(tensor));
+        let mut launch = Self {
+            op,
+            context,
+            operands,
+            inputs: inputs.len(),
+            frame,
+            reach: Cell::new(0),
+            reads,
+            writes,
+            scratch,
+            taken,
+            flags,
+            kernels,
+            calls: 1,
+            choices: Vec::new(),
+        };
+        launch.operands.iter().for_each(|(_, tensor)| launch.addresses(tensor));
         launch.replan(plan)?;
         Ok(launch)
     }
@@ -146,8 +160,11 @@ impl<'a> Launch<'a> {
             })?;
         }
         let scratch = self.scratch.iter().map(|buffer| buffer.reference).collect();
-        let kernels = Kernels::new(self.kernels, self.reads.iter().chain(&self.writes), scratch, &self.flags);
-        Ok(Job::new(self.op, info, self.reads, self.writes, kernels))
+        let tensors = self.reads.iter().chain(&self.writes);
+        let kernels = Kernels::new(self.op, device.checks_all, self.kernels, tensors, scratch, &self.flags);
+        let mut job = Job::new(self.op, info, self.reads, self.writes, kernels);
+        job.choices = self.choices;
+        Ok(job)
     }
 
     /// Notes that kernels must be able to count the elements of `tensor`, and those of its buffer.
@@ -164,8 +181,12 @@ impl<'a> Launch<'a> {
         self.context
     }
 
-    /// Whether `tensor` is a view of what the operator writes.
-    pub(crate) fn writes(&self, tensor: &Tensor) -> bool {
+    pub(super) fn operands(&self) -> &[(&'static str, Tensor)] {
+        &self.operands
+    }
+
+    /// Whether `tensor` is a view of one of the operator's results, or of scratch memory.
+    pub(super) fn writes(&self, tensor: &Tensor) -> bool {
         let span = tensor.layout.span();
         let within = |out: &Tensor| {
             let all = out.layout.span();
@@ -174,7 +195,13 @@ impl<'a> Launch<'a> {
                 && all.start <= span.start
                 && span.end <= all.end
         };
-        self.frame.outs.iter().any(within) && tensor.layout.is_injective()
+        self.frame.outs.iter().any(within) || self.scratch.iter().any(|own| Arc::ptr_eq(own, &tensor.buffer))
+    }
+
+    /// The length of the longest dimension of the call's inputs.
+    pub fn longest_input(&self) -> usize {
+        let inputs = self.operands.iter().take(self.inputs);
+        inputs.flat_map(|(_, input)| input.shape()).copied().max().unwrap_or(0)
     }
 
     /// The properties of the device.
@@ -219,24 +246,8 @@ impl<'a> Launch<'a> {
         self.context.device().storage_type(tensor.dtype)
     }
 
-    /// `tensor` as a list of rows along its last dimension, read in vectors of the plan's width.
-    pub fn rows(&self, tensor: &Tensor) -> ViewArg {
-        self.rows_of(tensor, self.frame.lanes)
-    }
-
-    /// Like [`rows`](Self::rows), in vectors of `lanes`.
-    pub fn rows_of(&self, tensor: &Tensor, lanes: usize) -> ViewArg {
-        self.addresses(tensor);
-        let view = ViewArg::new(tensor, 1, lanes);
-        match self.frame.general_rows {
-            Some(dims) => view.scalar().listed_over(dims),
-            None => view,
-        }
-    }
-
     /// Calls `steps`, whose views of rows count as unaligned and as listed over at least `dims` dimensions. That suits
     /// the minor steps of an operator, which then have one kernel for all sizes.
-    #[doc(hidden)]
     pub fn generalize_rows<T>(&mut self, dims: usize, steps: impl FnOnce(&mut Self) -> T) -> T {
         let before = self.frame.general_rows.replace(dims);
         let outcome = steps(self);
@@ -244,21 +255,8 @@ impl<'a> Launch<'a> {
         outcome
     }
 
-    /// Like [`rows`](Self::rows), for an [`AnyView`](crate::AnyView).
-    pub fn any_rows(&self, tensor: &Tensor) -> Result<AnyViewArg> {
-        self.any_rows_of(tensor, self.frame.lanes)
-    }
-
-    /// Like [`rows_of`](Self::rows_of), for an [`AnyView`](crate::AnyView).
-    pub fn any_rows_of(&self, tensor: &Tensor, lanes: usize) -> Result<AnyViewArg> {
-        Ok(AnyViewArg(self.rows_of(tensor, lanes), self.elem(tensor)?))
-    }
-
-    /// `tensor` as a list of matrices over its last two dimensions, read in vectors of the plan's
-    /// width.
-    pub fn matrices(&self, tensor: &Tensor) -> ViewArg {
-        self.addresses(tensor);
-        ViewArg::new(tensor, 2, self.frame.lanes)
+    pub(super) fn general_rows(&self) -> Option<usize> {
+        self.frame.general_rows
     }
 
     /// The plan's scratch memory.
@@ -290,13 +288,18 @@ impl<'a> Launch<'a> {
     }
 
     /// A place to [`raise`](crate::IndexFault::raise) an [`Error::ZeroPivot`].
-    #[doc(hidden)]
     pub fn pivot_fault(&mut self) -> Result<IndexFaultArg> {
         self.flag(Fault::Pivot { op: self.op }, 0)
     }
 
+    /// A place to [`raise`](crate::IndexFault::raise) the number of an expression's tensor that is looked up outside its shape.
+    pub fn lookup_fault(&mut self) -> Result<IndexFaultArg> {
+        self.flag(Fault::Lookup { op: self.op }, 0)
+    }
+
     fn flag(&mut self, fault: Fault, bound: usize) -> Result<IndexFaultArg> {
-        Check(self.op()).limit(self.flags.len() + 1, MAX_FLAGS, || "the number of index tensors".into())?;
+        Check(self.op())
+            .limit(self.flags.len() + 1, MAX_FLAGS - 1, || "the number of index tensors".into())?;
         Ok(IndexFaultArg { flag: self.flags.push_mut((BufferRef::new(FLAG_BYTES), fault)).0, bound })
     }
 
@@ -316,8 +319,10 @@ impl<'a> Launch<'a> {
 ///
 /// The kernel must be declared with `#[cube(launch, address_type = "dynamic")]`: its `usize` has 32
 /// bits, or 64 if a tensor needs them. The arguments are those that follow the address type in CubeCL's
-/// launch function. They are evaluated now; the kernel runs later. A `launch_unchecked` needs an `unsafe`
-/// block around the macro.
+/// launch function. They are evaluated now; the kernel runs later.
+///
+/// Its accesses and its integer divisions are checked, and one that fails is an error when a result is read.
+/// `launch_unchecked` leaves the checks out, and needs an `unsafe` block around the macro.
 #[macro_export]
 macro_rules! launch {
     (@bound $launch:ident, $kernel:expr, [$($bound:ident)*]) => {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Device;
+
 /// A variant, and the resources that it runs with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan<V> {
@@ -16,6 +18,12 @@ pub struct Plan<V> {
 }
 
 impl<V> Plan<V> {
+    /// The plan of a variant that sizes each of its kernels as it queues it, with
+    /// [`Launch::replan`](crate::Launch::replan).
+    pub fn of_steps(variant: V, device: &Device) -> Self {
+        Self { variant, grid: Grid { cubes: 1, units: 1 }, lanes: device.lanes(), scratch: 0 }
+    }
+
     /// The same resources, with the variant wrapped by `wrap`.
     pub fn map<U>(self, wrap: impl FnOnce(V) -> U) -> Plan<U> {
         Plan { variant: wrap(self.variant), grid: self.grid, lanes: self.lanes, scratch: self.scratch }

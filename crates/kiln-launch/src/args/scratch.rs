@@ -4,7 +4,11 @@
 #![allow(missing_docs)]
 
 use cubecl::prelude::*;
-use kiln_runtime::BufferRef;
+use kiln_runtime::{
+    BufferRef,
+    checked::{self, Argument},
+    name_argument,
+};
 
 /// A plan's scratch memory inside a kernel: `f32` values with unspecified contents, reached singly
 /// or as vectors. Large local arrays would do the same, but take seconds to compile.
@@ -51,20 +55,30 @@ impl Scratch {
 /// The launch argument of a [`Scratch`].
 pub struct ScratchArg(pub(crate) BufferRef);
 
+impl ScratchArg {
+    /// The number of its values.
+    pub fn values(&self) -> usize {
+        self.0.bytes / size_of::<f32>()
+    }
+}
+
 impl LaunchArg for Scratch {
     type RuntimeArg = ScratchArg;
-    type CompilationArg = BufferCompilationArg;
+    type CompilationArg = (BufferCompilationArg, Option<Argument>);
 
-    fn register(ScratchArg(buffer): ScratchArg, launcher: &mut KernelLauncher) -> BufferCompilationArg {
+    fn register(ScratchArg(buffer): ScratchArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
         let len = buffer.bytes / size_of::<f32>();
         <usize as LaunchArg>::register(len, launcher);
         // SAFETY: the length is that of the buffer itself.
-        <[f32]>::register(unsafe { BufferArg::from_raw_parts(buffer.placeholder(), len) }, launcher)
+        let values = unsafe { BufferArg::from_raw_parts(buffer.placeholder(), len) };
+        (<[f32]>::register(values, launcher), name_argument(launcher, "scratch"))
     }
 
-    fn expand(arg: &BufferCompilationArg, builder: &mut KernelBuilder) -> ScratchExpand {
+    fn expand((arg, argument): &Self::CompilationArg, builder: &mut KernelBuilder) -> ScratchExpand {
         kiln_runtime::note_compile();
         let len = <usize as LaunchArg>::expand(&(), builder);
-        ScratchExpand { values: <Box<[f32]> as LaunchArg>::expand(arg, builder), len }
+        let values = <Box<[f32]> as LaunchArg>::expand(arg, builder);
+        argument.inspect(|&argument| checked::label(values.value(&builder.scope), argument));
+        ScratchExpand { values, len }
     }
 }

@@ -98,7 +98,7 @@ pub(super) fn job<O: Op>(
         return Ok(operands.job(O::NAME, info, kernels));
     }
     let job = context.job(op, &entry.problem, &entry.plans[at], info, operands)?;
-    if operands.are_all_of(&job) {
+    if operands.can_share(&job) {
         entry.kernels[at].get_or_init(|| job.kernels.clone());
     }
     Ok(job)

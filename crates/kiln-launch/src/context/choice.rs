@@ -153,7 +153,7 @@ impl<O: Op> Erased for Typed<'_, O> {
 
     fn job(&self, variant: &str) -> Result<Job> {
         let plan = &self.plans[find::<O>(self.plans, Some(variant), self.context.device())?];
-        self.context.job(self.op, self.problem, plan, CallInfo::default(), self.operands)
+        self.context.job_for(0, self.op, self.problem, plan, CallInfo::default(), self.operands)
     }
 }
 
@@ -181,8 +181,6 @@ impl<O: Op> Typed<'_, O> {
 #[derive(Clone, Copy)]
 pub(crate) enum Want<'a> {
     Named(&'a str),
-    /// The operator's own guess.
-    Guess,
     /// The best, for [`Candidates::calls`].
     Best {
         calls: usize,

@@ -3,7 +3,8 @@
 use cubecl::prelude::*;
 
 use crate::{
-    Check, DeviceKind, Element, Grid, Launch, Output, Result, Stepwise, Summary, Tensor, View, launch,
+    Check, DeviceKind, Element, Grid, Op, OpLaunch, Output, Result, Steps, Summary, Tensor, View, ViewMut,
+    launch,
 };
 
 /// The elements that a thread of the CPU copies at once. A GPU's unit copies one.
@@ -43,19 +44,21 @@ impl Tensor {
 /// A copy of a tensor, bit for bit.
 struct CopyOf(Tensor);
 
-impl Stepwise for CopyOf {
+impl Op for CopyOf {
     const NAME: &str = "copy";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.0)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         Ok(Summary::new(Output::like(&self.0), 0))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        let (x, out) = (&self.0, &outs[0]);
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        let x = &self.0;
         let len = x.shape().last().copied().unwrap_or(1);
         let (piece, grid) = match launch.device().kind {
             DeviceKind::Cpu(cpu) => {
@@ -67,13 +70,13 @@ impl Stepwise for CopyOf {
         };
         launch.regrid(grid)?;
         let pieces = x.numel() / len * len.div_ceil(piece);
-        let [from, to] = [x, out].map(|tensor| launch.rows_of(tensor, 1));
+        let (from, to) = (launch.rows_of(x, 1), launch.rows_mut_of(out, 1)?);
         // SAFETY: the two views have one shape, and the kernel stays inside it.
         unsafe { launch!(launch, copy_kernel::launch_unchecked, from, to, pieces, piece, launch.elem(x)?) };
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         self.0.to_f64()
     }
 }
@@ -82,7 +85,7 @@ impl Stepwise for CopyOf {
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn copy_kernel<E: Numeric>(
     x: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     pieces: usize,
     #[comptime] piece: usize,
     #[define(E)] _elem: ElemType,

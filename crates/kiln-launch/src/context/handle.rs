@@ -31,7 +31,7 @@ impl<O: Op> Prepared<O> {
         let add = || {
             let job =
                 self.context.job(op, &self.problem, &self.planned.plan, self.planned.info, operands).ok();
-            (Signature::of(operands), job.filter(|job| operands.are_all_of(job)).map(|job| job.kernels))
+            (Signature::of(operands), job.filter(|job| operands.can_share(job)).map(|job| job.kernels))
         };
         let mut known = self.known.iter().map(|slot| slot.get_or_init(add));
         known.find(|(signature, _)| signature.fits(operands))?.1.as_ref()

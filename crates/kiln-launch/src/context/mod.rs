@@ -17,7 +17,9 @@ pub use handle::KernelHandle;
 use kiln_runtime::{CallInfo, Job, Kernels};
 pub use recording::Recording;
 
-use crate::{Context, Grid, Launch, Op, Outputs, Plan, Result, Tensor, args::accesses};
+use crate::{
+    Context, Grid, Launch, Op, OpLaunch, Outputs, Plan, Result, Tensor, args::accesses, op::describe,
+};
 
 /// The tensors of a call, once they are checked.
 pub(crate) struct Operands<'a> {
@@ -30,9 +32,11 @@ impl Operands<'_> {
         self.inputs.iter().copied().chain(self.outs.iter())
     }
 
-    /// Whether `job` uses just these. The buffers of a lent value are not among them.
-    fn are_all_of(&self, job: &Job) -> bool {
-        (job.inputs.len(), job.outputs.len()) == (self.inputs.len(), self.outs.0.len())
+    /// Whether later calls on such tensors can share the kernels of `job`. They cannot if it also uses the buffers of a
+    /// lent value, or if the chooser may yet change its mind about a nested operator.
+    fn can_share(&self, job: &Job) -> bool {
+        job.choices.is_empty()
+            && (job.inputs.len(), job.outputs.len()) == (self.inputs.len(), self.outs.0.len())
     }
 
     /// The job that runs `kernels`, which are those of another call with the same layouts, on these.
@@ -89,7 +93,7 @@ impl Context {
         for (argument, tensor) in inputs.iter().copied().chain(outs.iter().map(|&out| ("out", out))) {
             self.check_owned(O::NAME, argument, tensor)?;
         }
-        let problem = op.problem()?;
+        let problem = describe(op, &inputs)?;
         let outs = Outputs::of::<O>(&problem, &inputs, outs, |output| {
             self.unallocated(&output.shape, output.dtype)
         })?;
@@ -103,11 +107,25 @@ impl Context {
         problem: &O::Problem,
         plan: &Plan<O::Variant>,
         info: CallInfo,
+        operands: &Operands,
+    ) -> Result<Job> {
+        self.job_for(1, op, problem, plan, info, operands)
+    }
+
+    /// The same, where it stands for so many `calls`.
+    fn job_for<O: Op>(
+        &self,
+        calls: usize,
+        op: &O,
+        problem: &O::Problem,
+        plan: &Plan<O::Variant>,
+        info: CallInfo,
         Operands { inputs, outs }: &Operands,
     ) -> Result<Job> {
         let mut launch = Launch::new(O::NAME, self, plan, inputs, &outs.0)?;
+        launch.calls = calls;
         if !outs.hold_nothing() {
-            op.launch(&mut launch, problem, &plan.variant, outs.first())?;
+            op.launch(&mut OpLaunch::new(&mut launch), problem, &plan.variant, outs.first())?;
         }
         launch.finish(info)
     }
@@ -129,20 +147,25 @@ impl Context {
 }
 
 impl Launch<'_> {
-    /// Queues another operator's best guess as a part of this one, and gives its first result. The first few
-    /// results go into `outs`, and the rest into temporaries. All its tensors must be views of this call's
-    /// inputs, results and temporaries.
+    /// Queues another operator as a part of this one, and gives its first result. It is tuned like any other call. The
+    /// first few results go into `outs`, which are views of this call's results or temporaries, and the rest into
+    /// new temporaries. It may read those and this call's inputs.
     pub fn run<O: Op>(&mut self, op: &O, outs: &[&Tensor]) -> Result<Tensor> {
-        let (problem, inputs) = (op.problem()?, op.inputs());
+        let inputs = op.inputs();
+        let problem = describe(op, &inputs)?;
+        outs.iter().try_for_each(|out| self.check_writes(out))?;
         let outs =
             Outputs::of::<O>(&problem, &inputs, outs, |output| self.temporary(&output.shape, output.dtype))?;
         let operands = Operands { inputs, outs };
         if !operands.outs.hold_nothing() {
-            let plan = self.context().plan(op, &problem, &operands, Want::Guess)?.plan;
+            let (plans, want) = (O::plans(&problem, self.device()), Want::Best { calls: self.calls });
+            let (at, info) = self.context().choose(op, &problem, &plans, &operands, want)?;
+            let plan = &plans[at];
+            self.choices.extend((plans.len() > 1).then_some(info.variant));
             self.scope(|launch| {
                 launch.set_outputs(&operands.outs.0);
-                launch.replan(&plan)?;
-                op.launch(launch, &problem, &plan.variant, operands.outs.first())
+                launch.replan(plan)?;
+                op.launch(&mut OpLaunch::new(launch), &problem, &plan.variant, operands.outs.first())
             })?;
         }
         Ok(operands.outs.into_first())

@@ -47,9 +47,13 @@ impl<O: Op<Problem: Send + Sync> + Send + Sync> Call for Recorded<O> {
     fn review(&mut self, context: &Context) -> Result<bool> {
         let operands = Operands { inputs: self.op.inputs(), outs: self.outs.clone() };
         let planned = context.plan(&self.op, &self.problem, &operands, Want::Best { calls: REVIEW })?;
-        let changed = planned.info.variant != self.job.info.variant;
+        if planned.info.variant == self.job.info.variant && self.job.choices.is_empty() {
+            return Ok(false);
+        }
+        let job = context.job_for(REVIEW, &self.op, &self.problem, &planned.plan, planned.info, &operands)?;
+        let changed = (job.info.variant, &job.choices) != (self.job.info.variant, &self.job.choices);
         if changed {
-            self.job = context.job(&self.op, &self.problem, &planned.plan, planned.info, &operands)?;
+            self.job = job;
         }
         Ok(changed)
     }

@@ -3,7 +3,7 @@
 use cubecl::{
     client::Client,
     features::TypeUsage,
-    ir::{AddressType, DeviceProperties, ElemType, FloatKind, IntKind, UIntKind},
+    ir::{AddressType, DeviceProperties, ElemType, FloatKind, UIntKind},
 };
 
 use serde::{Deserialize, Serialize};
@@ -104,6 +104,8 @@ pub struct Device {
     pub max_buffers: usize,
     /// The width of addresses.
     pub addressing: Addressing,
+    /// Whether kernels that are launched unchecked, as kiln's own are, get the checks too. Tests set this.
+    pub checks_all: bool,
     /// How kernels see each element type that the device can hold.
     storage: Vec<(DType, ElemType)>,
 }
@@ -129,17 +131,8 @@ impl Device {
             None => DeviceKind::Gpu(Gpu::of(properties)),
         };
         let needed = TypeUsage::Buffer | TypeUsage::Conversion;
-        let storage = [
-            (DType::F64, ElemType::Float(FloatKind::F64)),
-            (DType::F32, ElemType::Float(FloatKind::F32)),
-            (DType::F16, ElemType::Float(FloatKind::F16)),
-            (DType::BF16, ElemType::Float(FloatKind::BF16)),
-            (DType::BF16, ElemType::UInt(UIntKind::U16)),
-            (DType::I8, ElemType::Int(IntKind::I8)),
-            (DType::I32, ElemType::Int(IntKind::I32)),
-            (DType::I64, ElemType::Int(IntKind::I64)),
-            (DType::Bool, ElemType::UInt(UIntKind::U8)),
-        ];
+        let natural = DType::ALL.iter().map(|&dtype| (dtype, dtype.elem()));
+        let storage = natural.chain([(DType::BF16, ElemType::UInt(UIntKind::U16))]);
         // Most processors cannot round to bf16. LLVM then calls a library for each value, which may be missing.
         let is_sound = |elem| matches!(kind, DeviceKind::Gpu(_)) || elem != ElemType::Float(FloatKind::BF16);
         let held =
@@ -156,7 +149,8 @@ impl Device {
                 true => Addressing::Either,
                 false => Addressing::Narrow,
             },
-            storage: storage.into_iter().filter(held).collect(),
+            checks_all: false,
+            storage: storage.filter(held).collect(),
         }
     }
 

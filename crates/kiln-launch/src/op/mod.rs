@@ -1,19 +1,31 @@
 //! The trait that ties an operator to the rest of kiln.
 
+mod fields;
 mod fill;
 mod outputs;
-mod stepwise;
+mod summary;
+mod variant;
 
-use std::fmt::Debug;
+use std::{
+    any::Any,
+    fmt::Debug,
+    hash::Hash,
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+};
 
+pub use fields::Setting;
 pub use fill::Fill;
 pub use outputs::Outputs;
-use serde::{Serialize, de::DeserializeOwned};
-pub use stepwise::{Steps, Stepwise, Summary};
+pub use summary::Summary;
+pub use variant::{Steps, Variant};
 
-use crate::{Cost, Device, Launch, Output, Plan, Result, Tensor};
+use crate::{Cost, Device, Error, Launch, Output, Plan, Result, Tensor};
 
 /// An operator, together with the arguments of one call.
+///
+/// A simple one has a [`Summary`] as its problem, and [`Steps`] or a list of tile sizes as its variant. It then needs only
+/// [`inputs`](Self::inputs), [`problem`](Self::problem) and [`launch`](Self::launch).
 pub trait Op: Sized + 'static {
     /// Its name in errors, case files and benchmarks.
     const NAME: &str;
@@ -33,7 +45,7 @@ pub trait Op: Sized + 'static {
 
     /// Whether [`Problem`](Self::Problem) holds every option, so that two calls with equal problems and
     /// layouts launch the same kernels with the same scalars. Their arguments are then packed only once, and
-    /// the problem is kept for that, so it should hold no tensor.
+    /// the problem is kept for that, so it should hold no tensor. A [`Summary`] takes them by [`Summary::options`].
     const FULLY_DESCRIBED: bool = false;
 
     /// Raise it when the kernels change, and what was tuned for them before is not used.
@@ -52,34 +64,46 @@ pub trait Op: Sized + 'static {
     /// Checks the arguments, and describes the call.
     fn problem(&self) -> Result<Self::Problem>;
 
+    /// What kiln adds to the [options](Summary::options) of a problem that is a [`Summary`]. [`fields!`](crate::fields) gives it.
+    fn options(&self) -> impl Hash {}
+
     /// The shape and type of the result.
-    fn output(problem: &Self::Problem) -> Output;
+    fn output(problem: &Self::Problem) -> Output {
+        const CURE: &str = "implement `Op::output`, or make the operator's `Problem` a `Summary`";
+        // Types cannot be compared at compile time, but nearly all differ in size.
+        const { assert!(size_of::<Self::Problem>() == size_of::<Summary>(), "{}", CURE) };
+        Summary::of(problem).expect(CURE).output().clone()
+    }
 
     /// Its other results, by name. [`Launch::outputs`] has them after the first.
-    fn further_outputs(_problem: &Self::Problem) -> Vec<(&'static str, Output)> {
-        Vec::new()
+    fn further_outputs(problem: &Self::Problem) -> Vec<(&'static str, Output)> {
+        Summary::of(problem).map_or_else(Vec::new, Summary::further_outputs)
     }
 
     /// The plans that can run `problem` on `device`, best guess first. No two have the same name.
-    fn plans(problem: &Self::Problem, device: &Device) -> Vec<Plan<Self::Variant>>;
+    fn plans(problem: &Self::Problem, device: &Device) -> Vec<Plan<Self::Variant>> {
+        Self::Variant::default_plans(&Self::output(problem), device)
+    }
 
     /// Queues the kernels of one plan. Not every result is empty. `out` matches [`output`](Self::output), and
     /// overlaps neither itself nor an input, but as [`IN_PLACE`](Self::IN_PLACE) allows.
     fn launch(
         &self,
-        launch: &mut Launch,
+        launch: &mut OpLaunch<Self>,
         problem: &Self::Problem,
         variant: &Self::Variant,
         out: &Tensor,
     ) -> Result<()>;
 
-    /// The work that any variant must do.
-    fn cost(problem: &Self::Problem) -> Cost;
+    /// The work that any variant must do, for benchmarks and counters.
+    fn cost(problem: &Self::Problem) -> Cost {
+        Summary::of(problem).map_or_else(Cost::default, Summary::cost)
+    }
 
     /// Whether [`cost`](Self::cost) is the real work. If that depends on what the tensors hold, it is only
     /// the most, and times are not judged by it.
-    fn cost_is_exact(_problem: &Self::Problem) -> bool {
-        true
+    fn cost_is_exact(problem: &Self::Problem) -> bool {
+        Summary::of(problem).map_or_else(|| Self::cost(problem) != Cost::default(), |summary| summary.exact)
     }
 
     /// A bound on the error of each element that `variant` adds by rounding values on the way, as its
@@ -104,36 +128,55 @@ pub trait Op: Sized + 'static {
         None
     }
 
-    /// The results one after another, each in row-major order, computed on the host in `f64`.
-    fn reference(&self, problem: &Self::Problem) -> Result<Vec<f64>>;
+    /// The results one after another, each in row-major order, computed on the host in `f64`. Only tests need it.
+    fn reference(&self, _problem: &Self::Problem) -> Result<Vec<f64>> {
+        Err(Error::Argument {
+            op: Self::NAME,
+            reason: "to be tested, it must implement `Op::reference`".into(),
+        })
+    }
 }
 
-/// One way to run an operator, with its block sizes.
-pub trait Variant: Clone + Debug + Serialize + DeserializeOwned {
-    /// Every name that [`name`](Self::name) can give.
-    const NAMES: &[&str];
+/// The checked description of a call of `op`, whose inputs are `inputs`.
+pub(crate) fn describe<O: Op>(op: &O, inputs: &[(&'static str, &Tensor)]) -> Result<O::Problem> {
+    let mut problem = op.problem()?;
+    if let Some(summary) = (&mut problem as &mut dyn Any).downcast_mut::<Summary>() {
+        summary.count_reads(inputs);
+        summary.add_options(op.options());
+    }
+    Ok(problem)
+}
 
-    /// The names of those that only hardware can prove, such as all that use TMA. They run only on request, except
-    /// where they are [`PROVEN_ON`](Self::PROVEN_ON).
-    const UNPROVEN: &[&str] = &[];
+/// The [`Launch`] of a call of `O` whose arguments have been checked. Only kiln makes one, so [`Op::launch`] can trust its
+/// arguments. To run another operator, use [`Launch::run`]:
+///
+/// ```compile_fail,E0308
+/// # use kiln_launch::{Op, OpLaunch, Result, Tensor};
+/// fn sneak<A: Op, B: Op>(launch: &mut OpLaunch<A>, other: &B, variant: &B::Variant, out: &Tensor) -> Result<()> {
+///     other.launch(launch, &other.problem()?, variant, out)
+/// }
+/// ```
+pub struct OpLaunch<'a, 'context, O> {
+    launch: &'a mut Launch<'context>,
+    op: PhantomData<fn(O) -> O>,
+}
 
-    /// Pairs of an unproven name and a [compute capability](crate::Gpu::capability) whose hardware has passed it. One
-    /// architecture proves nothing of another.
-    const PROVEN_ON: &[(&str, u32)] = &[];
+impl<'a, 'context, O> OpLaunch<'a, 'context, O> {
+    pub(crate) fn new(launch: &'a mut Launch<'context>) -> Self {
+        Self { launch, op: PhantomData }
+    }
+}
 
-    /// The names of the plainest ones. The tuner checks all others against the first of these that has a
-    /// plan, or else against the best guess.
-    const BASELINES: &[&str] = &[];
+impl<'context, O> Deref for OpLaunch<'_, 'context, O> {
+    type Target = Launch<'context>;
 
-    /// For some of the names, the instructions that their CUDA machine code must have, such as `HMMA`.
-    const CLAIMS: &[(&str, &[&str])] = &[];
+    fn deref(&self) -> &Self::Target {
+        self.launch
+    }
+}
 
-    /// A stable name, by which users and tests pick it.
-    fn name(&self) -> &'static str;
-
-    /// Whether the variant called `name` may run on `device` without being asked for.
-    fn is_proven(name: &str, device: &Device) -> bool {
-        !Self::UNPROVEN.contains(&name)
-            || device.capability().is_some_and(|own| Self::PROVEN_ON.contains(&(name, own)))
+impl<O> DerefMut for OpLaunch<'_, '_, O> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.launch
     }
 }

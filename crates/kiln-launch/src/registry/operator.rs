@@ -64,7 +64,7 @@ impl Operator {
             benchmarks: O::benchmarks,
             bind: |args| {
                 let op = O::from_args(args)?;
-                Ok(Box::new(Checked { problem: op.problem()?, op }))
+                Ok(Box::new(Checked { problem: crate::op::describe(&op, &op.inputs())?, op }))
             },
         }
     }

@@ -24,6 +24,11 @@ impl Output {
         Self { shape: tensor.shape().to_vec(), dtype: tensor.dtype() }
     }
 
+    /// One row of `tensor`: its last dimension, and its type.
+    pub fn row_of(tensor: &Tensor) -> Self {
+        Self { shape: vec![tensor.shape().last().copied().unwrap_or(1)], dtype: tensor.dtype() }
+    }
+
     /// The number of elements.
     pub fn numel(&self) -> usize {
         self.shape.iter().product()

@@ -2,8 +2,8 @@
 
 use kiln_array::{Cast, Expr, Map, Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor,
-    tensor_map::Slide,
+    Args, Case, Check, DType, Device, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor, tensor_map::Slide,
 };
 
 use super::{Conv, Geometry, cases, unview};
@@ -28,16 +28,18 @@ impl Conv {
     }
 }
 
-impl Stepwise for ConvBackward {
+impl Op for ConvBackward {
     const NAME: &str = "conv_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.conv.inputs().into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (check, geometry, Conv { x, weight, bias, then, .. }) =
             (Check(Self::NAME), self.conv.geometry()?, &self.conv);
         check.argument(then.is_none(), || "the convolution must have no expression".into())?;
@@ -48,7 +50,8 @@ impl Stepwise for ConvBackward {
         Ok(summary.and("grad_weight", Output::like(weight)).and("grad_bias", bias.as_ref().map(Output::like)))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let geometry = self.conv.geometry()?;
         let (grad, grad_x) = (self.conv.image(&self.grad)?, self.conv.image(&outs[0])?);
         let grad_weight = launch.temporary(geometry.weight.shape(), DType::F32)?;
@@ -69,7 +72,7 @@ impl Stepwise for ConvBackward {
         })
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (geometry, conv) = (self.conv.geometry()?, &self.conv);
         let (x, weight, grad) =
             (geometry.image.to_f64()?, geometry.weight.to_f64()?, conv.image(&self.grad)?.to_f64()?);

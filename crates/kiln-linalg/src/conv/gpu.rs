@@ -1,56 +1,53 @@
-//! Convolution on any GPU.
+//! Convolution on any GPU, with or without tensor cores.
 //!
-//! A cube takes a square tile of pixels by outputs of one group. For each tap and slice of the channels, an
-//! im2col tensor map loads the pixels that the tap meets, with the padding as zeros. Each unit keeps 32
-//! accumulators.
+//! A cube takes a tile of pixels by outputs of one group. For each tap, an im2col tensor map loads the pixels that the tap
+//! meets, with the padding as zeros.
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Launch, Plan, Result, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, View, launch,
+    Check, Launch, Result, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, ViewMut, launch,
     tensor_map::Transfer,
 };
 use kiln_tile::{
     expr::{Formula, Fused},
-    shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
-    spread::cube_grid,
-    sum::{Carries, PLAIN_TERMS},
-    team::Team,
-    tile::Tile,
+    lang::*,
 };
 
 use super::Geometry;
 
-const SIDE: usize = 64;
-const K_LEN: usize = 16;
-const OWN_COLS: usize = SIDE / GRID_COLS;
-const OWN: usize = SIDE / GRID_ROWS * OWN_COLS;
-
 /// `out` is [group, batch, height, width, outputs of the group].
-pub(super) fn launch(launch: &mut Launch, geometry: &Geometry, then: &Formula, out: &Tensor) -> Result<()> {
+pub(super) fn launch(
+    launch: &mut Launch,
+    geometry: &Geometry,
+    then: &Formula,
+    tensor_cores: bool,
+    out: &Tensor,
+) -> Result<()> {
     let (weight, groups) = (geometry.by_group(&geometry.weight)?, geometry.groups);
     let (taps, outputs) = (weight.shape()[1] * weight.shape()[2], weight.shape()[4]);
-    let pixels = out.numel() / (groups * outputs);
-    let grid = cube_grid(groups * pixels.div_ceil(SIDE) * outputs.div_ceil(SIDE));
-    launch.replan(&Plan { variant: (), grid, lanes: 1, scratch: 0 })?;
-    let windows = TensorMapBuilder::im2col(&geometry.image, geometry.window.0, [SIDE, K_LEN]);
+    let (rows, depth) = (64, if tensor_cores { 32 } else { 16 });
+    let (sizes, pixels) =
+        (TileSizes { rows, cols: 64, depth, ..TileSizes::DEFAULT }, out.numel() / (groups * outputs));
+    let plan = sizes.plan(groups * pixels.div_ceil(rows) * outputs.div_ceil(sizes.cols), launch.device());
+    Check("conv").argument(plan.is_some(), || "this GPU's cubes are too small".into())?;
+    plan.iter().try_for_each(|plan| launch.replan(plan))?;
+    let windows =
+        TensorMapBuilder::im2col(&geometry.image, geometry.window.0, [rows, depth]).transfer(Transfer::Copy);
     let windows = if groups > 1 { windows.unaligned() } else { windows };
-    // No machine has yet run TMA.
-    let [lhs, rhs] = [windows, TensorMapBuilder::matrices(&weight, [K_LEN, SIDE])]
-        .map(|map| map.padded().transfer(Transfer::Copy).build(launch));
-    let then = then.epilogue(out.shape(), |tensor| launch.any_rows(&tensor))?;
-    // SAFETY: `out` and the tensors of `then` have a row for each pixel of each group, and the kernel tests both
-    // coordinates.
+    let then = then.epilogue(out.shape(), |tensor| launch.any_rows_of(&tensor, 1))?;
+    // SAFETY: blocks stay inside their maps, and `out` and the tensors of `then` have a row for each pixel of each group.
     unsafe {
         launch!(
             launch,
             conv_kernel::launch_unchecked,
-            TensorMapInputsLaunch::new(lhs?, rhs?),
+            TensorMapInputsLaunch::new(windows.build(launch)?, launch.map(&weight)?),
             then,
-            launch.rows(out),
+            launch.rows_mut_of(out, 1)?,
+            sizes.cut_for(launch, taps * weight.shape()[3])?.tensor_cores(tensor_cores),
             groups,
             pixels,
             taps,
-            taps * weight.shape()[3] > PLAIN_TERMS,
+            groups > 1,
             [launch.elem(out)?, launch.elem(&weight)?],
         );
     }
@@ -61,53 +58,34 @@ pub(super) fn launch(launch: &mut Launch, geometry: &Geometry, then: &Formula, o
 fn conv_kernel<E: Numeric, W: Numeric>(
     inputs: &TensorMapInputs<E, W>,
     then: &Fused,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
+    cut: &Cut,
     groups: usize,
     pixels: usize,
     taps: usize,
-    #[comptime] long: bool,
+    #[comptime] grouped: bool,
     #[define(E, W)] _elems: [ElemType; 2],
 ) {
-    let (mut lhs, mut rhs) =
-        (Tile::<E>::new(&inputs.lhs, Team::Cube), Tile::<W>::new(&inputs.rhs, Team::Cube));
-    let (down, across, channels) = (pixels.div_ceil(SIDE), out.len.div_ceil(SIDE), inputs.rhs.rows());
-    for task in range_stepped(CUBE_POS, groups * down * across, CUBE_COUNT) {
-        let (group, top, first_col) =
-            (task / (down * across), task / across % down * SIDE, task % across * SIDE);
-        let mut acc = zeros(OWN);
-        let mut carries = Carries::<Const<1>>::new(OWN, long);
-        for tap in 0..taps {
-            for channel in range_stepped(0, channels, K_LEN) {
-                let mut at = Sequence::<i32>::new();
-                at.push(top as i32);
-                at.push(tap as i32);
-                at.push((group * channels + channel) as i32);
-                lhs.fetch(&inputs.lhs, at);
-                rhs.fetch(&inputs.rhs, inputs.rhs.matrix(group * taps + tap, channel, first_col));
-                lhs.land();
-                rhs.land();
-                sync_cube();
-                for k in 0..min(K_LEN, channels - channel) {
-                    multiply_add::<E, W>(&mut acc, 0usize, &lhs, &rhs, k, 1.0f32);
-                }
-                carries.count::<f32>(&mut acc, min(K_LEN, channels - channel));
-                sync_cube();
+    let channels = inputs.rhs.rows();
+    for at in cut.tiles(groups, pixels, out.len) {
+        let mut sum = Block::zeros(at.rows, at.cols);
+        for tap in cut.single_steps(taps) {
+            let weights = at.matrix * taps + tap.start();
+            for k in cut.steps(channels) {
+                let own = if grouped { k.shifted(at.matrix * channels) } else { k };
+                sum += inputs
+                    .lhs
+                    .load_from(tap.start(), at.rows, own)
+                    .dot(inputs.rhs.load_from(weights, k, at.cols));
             }
         }
-        carries.finish::<f32>(&mut acc);
-        // The accumulators leave their registers here, so that the epilogue is compiled once and not 32 times.
-        let mut finished = Array::<f32>::new(OWN);
-        #[unroll]
-        for at in 0..OWN {
-            finished[at] = acc[at];
-        }
-        for at in 0..kiln_tile::math::opaque(OWN) {
-            let (pixel, col) = (top + own_row(at / OWN_COLS), first_col + own_col(at % OWN_COLS));
-            if pixel < pixels && col < out.len {
-                let row = group * pixels + pixel;
-                let value = then.value::<f32, Const<1>>(&then.starts(row), col, Vector::new(finished[at]));
-                out.store::<f32, Const<1>>(out.start(row), col, value);
-            }
+        for cell in sum.cells::<Const<1>>() {
+            let row = at.matrix * pixels + cell.row;
+            out.store::<f32, Const<1>>(
+                out.start(row),
+                cell.col,
+                then.value::<f32, Const<1>>(&then.starts(row), cell.col, cell.values),
+            );
         }
     }
 }

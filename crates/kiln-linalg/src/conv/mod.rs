@@ -11,8 +11,8 @@ mod gpu;
 pub use backward::ConvBackward;
 use kiln_array::Cast;
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Output, Result, Stepwise, Summary,
-    Tensor, tensor_map::Slide,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Listed, MmaInput, Op, OpLaunch, Output, Plan,
+    Result, Summary, Tensor, tensor_map::Slide, variants,
 };
 use kiln_tile::{
     expr::{Expr, Formula, NUMBERED},
@@ -256,10 +256,39 @@ fn unview(
     Ok(ordered)
 }
 
-impl Stepwise for Conv {
+variants! {
+    /// The kernels of a [`Conv`].
+    pub enum Method {
+        /// A sum over each pixel's window, where each channel is a group.
+        Depthwise = "depthwise",
+        /// An implicit GEMM on a CPU.
+        Cores = "cores",
+        /// An implicit GEMM on any GPU.
+        Tiles = "tiles",
+        /// The same on tensor cores, for an image and a weight of one half type.
+        Mma = "mma",
+    }
+}
+
+/// A checked [`Conv`].
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    summary: Summary,
+    groups: usize,
+    is_depthwise: bool,
+    /// What tensor cores would multiply.
+    mma_input: Option<MmaInput>,
+}
+
+/// The most channels at which a depthwise convolution is also offered as one GEMM for each. Those waste all lanes but one.
+const FEW_GROUPS: usize = 4;
+
+impl Op for Conv {
     const NAME: &str = "conv";
     const ERROR_FLOOR: f64 = 0.1;
     const IN_PLACE: &[&str] = &NUMBERED;
+    type Problem = Problem;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         let fixed = [("x", &self.x), ("weight", &self.weight)]
@@ -268,16 +297,39 @@ impl Stepwise for Conv {
         fixed.chain(self.then.iter().flat_map(|(_, then)| then.inputs())).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Problem> {
         let geometry = self.geometry()?;
         Formula::new([&self.epilogue(&geometry.output.shape, |tensor| Ok(tensor.clone()))?])
             .check(Check(Self::NAME), DType::F32)?;
-        Ok(Summary::new(geometry.output.clone(), geometry.flops()))
+        let summary = Summary::new(geometry.output.clone(), geometry.flops()).reading(&self.inputs());
+        let mma_input = MmaInput::exact(self.x.dtype()).filter(|_| self.x.dtype() == self.weight.dtype());
+        Ok(Problem { summary, groups: self.groups, is_depthwise: geometry.is_depthwise(), mma_input })
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        let (geometry, out, shape) = (self.geometry()?, self.image(&outs[0])?, outs[0].shape());
-        if geometry.is_depthwise() {
+    fn output(problem: &Problem) -> Output {
+        problem.summary.output().clone()
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.summary.cost()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Method>> {
+        let gemm = if let DeviceKind::Cpu(_) = device.kind { Method::Cores } else { Method::Tiles };
+        let has_mma = matches!((device.kind, problem.mma_input), (DeviceKind::Gpu(gpu), Some(input)) if gpu.fragment(input).is_some());
+        let gemm = (has_mma && !problem.is_depthwise).then_some(Method::Mma).into_iter().chain([gemm]);
+        let gemm = gemm.filter(|_| !problem.is_depthwise || problem.groups <= FEW_GROUPS);
+        let methods = problem.is_depthwise.then_some(Method::Depthwise).into_iter().chain(gemm);
+        methods.map(|method| Plan::of_steps(method, device)).collect()
+    }
+
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("groups", problem.groups)]
+    }
+
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, out: &Tensor) -> Result<()> {
+        let (geometry, shape, out) = (self.geometry()?, out.shape(), self.image(out)?);
+        if method == Method::Depthwise {
             let (weight, then) = (&geometry.weight, self.epilogue(shape, |tensor| Ok(tensor.clone()))?);
             let weight = Cast::dense(launch, weight, DType::F32)?.reshape([
                 weight.shape()[0],
@@ -298,11 +350,11 @@ impl Stepwise for Conv {
         );
         match launch.device().kind {
             DeviceKind::Cpu(cpu) => cpu::launch(launch, cpu, &geometry, then, &out),
-            DeviceKind::Gpu(_) => gpu::launch(launch, &geometry, &then, &out),
+            DeviceKind::Gpu(_) => gpu::launch(launch, &geometry, &then, method == Method::Mma, &out),
         }
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
         let geometry = self.geometry()?;
         let (x, weight, shape) =
             (geometry.image.to_f64()?, geometry.weight.to_f64()?, &geometry.output.shape);

@@ -5,7 +5,7 @@
 //! K, and add up their lanes at the end.
 
 use cubecl::prelude::*;
-use kiln_launch::{Device, Launch, Plan, Result, Tensor, View, launch};
+use kiln_launch::{Device, Launch, Plan, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     math::Fold,
     registers::zeros,
@@ -47,7 +47,7 @@ pub(super) fn launch(
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(&operands.rhs.tensor().transpose(-1, -2)?),
             operands.epilogue(launch, 1)?,
-            launch.rows(out).scalar(),
+            launch.rows_mut(out)?.scalar(),
             problem.batch,
             problem.m,
             problem.row_group(),
@@ -65,7 +65,7 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     prologue: &Prologue<G>,
     columns: &View<W>,
     epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     batch: usize,
     m: usize,
     #[comptime] group: usize,

@@ -1,7 +1,7 @@
 //! What happens to a finished sum on its way to memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Check, DType, Launch, Result, Tensor, View};
+use kiln_launch::{Check, DType, Launch, Result, Tensor, View, ViewMut};
 use kiln_tile::{
     activation::{Activation, activate},
     expr::{Formula, Fused},
@@ -28,7 +28,7 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
     /// `last` are the accumulators of the first and the last part, which may be the same.
     pub fn store<N: Size>(
         &self,
-        out: &mut View<E>,
+        out: &mut ViewMut<E>,
         row: usize,
         col: usize,
         first: Vector<f32, N>,

@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Device, Launch, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, View, launch,
+    Device, Launch, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, ViewMut, launch,
     tensor_map::Transfer,
 };
 use kiln_tile::{
@@ -12,7 +12,7 @@ use kiln_tile::{
     tile::Tile,
 };
 
-use super::{Kernel, Operands, Problem, gpu::pipeline::Work, gpu::split_k::SplitK};
+use super::{Kernel, Operands, Problem, gpu::split_k::SplitK, gpu::tasks::Work};
 
 const SIDE: usize = 32;
 
@@ -37,7 +37,7 @@ pub(super) fn launch(
             exact_kernel::launch_unchecked,
             launch.lanes(),
             TensorMapInputsLaunch::new(lhs?, rhs?),
-            launch.rows(out),
+            launch.rows_mut(out)?,
             SplitK::WHOLE.work(problem),
             team,
             [launch.elem(&operands.lhs)?, launch.elem(out)?],
@@ -49,7 +49,7 @@ pub(super) fn launch(
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn exact_kernel<E: Numeric, T: Numeric, N: Size>(
     inputs: &TensorMapInputs<E, E>,
-    out: &mut View<T>,
+    out: &mut ViewMut<T>,
     work: &Work,
     #[comptime] team: Team,
     #[define(E, T)] _elems: [ElemType; 2],
@@ -63,10 +63,10 @@ fn exact_kernel<E: Numeric, T: Numeric, N: Size>(
         for index in 0..count {
             acc[index] = Vector::new(T::from_int(0));
         }
-        for first in range_stepped(0, task.end_k, SIDE) {
+        for first in range_stepped(0, inputs.lhs.cols(), SIDE) {
             lhs.load(&inputs.lhs, inputs.lhs.matrix(task.matrix, task.top, first));
             rhs.load(&inputs.rhs, inputs.rhs.matrix(task.matrix, first, task.col));
-            for k in 0..min(SIDE, task.end_k - first) {
+            for k in 0..min(SIDE, inputs.lhs.cols() - first) {
                 for index in 0..count {
                     let at = own.start + index * own.step;
                     acc[index] += Vector::new(lhs.get::<T>(at / SIDE, k)) * rhs.vector::<T, N>(k, at % SIDE);

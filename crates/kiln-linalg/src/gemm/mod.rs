@@ -13,7 +13,7 @@ mod row_group;
 use cpu::{blocked, int8, stream};
 use cubecl::ir::ElemType;
 pub(crate) use epilogue::check_then;
-use gpu::{columns, hopper, mma, quantized, tiles};
+use gpu::{columns, hopper, quantized, tiles};
 use kiln_launch::{Cost, Cpu, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
 use kiln_tile::{
     expr::{Formula, Program},
@@ -250,10 +250,7 @@ impl Operands {
             Kernel::Expanded => quantized::launch_expanded(launch, self, problem, out),
             Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
             Kernel::Columns(split) => columns::launch(launch, self, problem, split, out),
-            Kernel::Tiles(transfer, split) => tiles::launch(launch, self, problem, transfer, split, out),
-            Kernel::Mma(blocks, transfer, split) => {
-                mma::launch(launch, self, problem, (blocks, transfer, split), out)
-            }
+            Kernel::Tiles(blocks, split) => tiles::launch(launch, self, problem, blocks, split, out),
             Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
             Kernel::Exact(Tiling(team)) => exact::launch(launch, self, problem, team, out),
         }

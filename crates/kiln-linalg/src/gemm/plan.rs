@@ -1,12 +1,12 @@
 //! The kernels of a GEMM, and the first guess among them.
 
-use kiln_launch::{Cpu, Device, DeviceKind, Gpu, MmaInput, Plan, Variant, tensor_map::Transfer};
+use kiln_launch::{Cpu, Device, DeviceKind, Gpu, MmaInput, Plan, Variant};
 use kiln_tile::team::{Team, Tiling};
 use serde::{Deserialize, Serialize};
 
 use super::{
     FEW_ROWS, Order, Problem, cpu::blocked, cpu::int8, cpu::stream, dots, exact, gpu::columns, gpu::hopper,
-    gpu::mma, gpu::quantized, gpu::split_k::SplitK, gpu::tiles,
+    gpu::quantized, gpu::split_k::SplitK, gpu::tiles,
 };
 
 /// The most rows for which the kernels for few rows are offered.
@@ -32,11 +32,9 @@ pub enum Kernel {
     Dots(Team),
     /// GPU-shaped, for a few rows against vectors of columns.
     Columns(SplitK),
-    /// GPU-shaped, for many rows.
-    Tiles(Transfer, SplitK),
-    /// On any tensor cores.
-    Mma(mma::Blocks, Transfer, SplitK),
-    /// On Hopper's.
+    /// GPU-shaped, for many rows, on FMA units or any tensor cores.
+    Tiles(tiles::Blocks, SplitK),
+    /// On Hopper's tensor cores.
     Hopper(hopper::Blocks),
     /// Of integers or `f64`, with no special hardware.
     Exact(Tiling),
@@ -55,23 +53,19 @@ impl Variant for Kernel {
         "columns",
         "tiles",
         "tiles_split",
-        "tiles_tma",
         "mma",
         "mma_split",
-        "mma_tma",
         "mma_tf32",
         "hopper",
         "mma_i8",
         "exact_cores",
         "exact_cubes",
     ];
-    const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
+    const UNPROVEN: &[&str] = &["hopper"];
     const BASELINES: &[&str] = &["cores", "tiles", "panel_cubes", "exact_cores", "exact_cubes"];
     const CLAIMS: &[(&str, &[&str])] = &[
-        ("tiles_tma", &["UTMALDG"]),
         ("mma", &["HMMA"]),
         ("mma_split", &["HMMA"]),
-        ("mma_tma", &["HMMA", "UTMALDG"]),
         ("mma_tf32", &["HMMA.TF32"]),
         ("mma_i8", &["IMMA"]),
         ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"]),
@@ -88,14 +82,14 @@ impl Variant for Kernel {
             Self::Dots(Team::Plane) => "dot_planes",
             Self::Dots(Team::Cube) => "dot_cubes",
             Self::Columns(_) => "columns",
-            Self::Tiles(Transfer::Copy, SplitK::WHOLE) => "tiles",
-            Self::Tiles(Transfer::Copy, _) => "tiles_split",
-            Self::Tiles(..) => "tiles_tma",
-            Self::Mma(blocks, ..) if blocks.fragment.input == MmaInput::TF32 => "mma_tf32",
-            Self::Mma(blocks, ..) if blocks.fragment.input == MmaInput::I8 => "mma_i8",
-            Self::Mma(_, Transfer::Copy, SplitK::WHOLE) => "mma",
-            Self::Mma(_, Transfer::Copy, _) => "mma_split",
-            Self::Mma(..) => "mma_tma",
+            Self::Tiles(blocks, split) => match (blocks.input, split) {
+                (None, SplitK::WHOLE) => "tiles",
+                (None, _) => "tiles_split",
+                (Some(MmaInput::TF32), _) => "mma_tf32",
+                (Some(MmaInput::I8), _) => "mma_i8",
+                (Some(_), SplitK::WHOLE) => "mma",
+                (Some(_), _) => "mma_split",
+            },
             Self::Hopper(_) => "hopper",
             Self::Exact(Tiling(Team::Core)) => "exact_cores",
             Self::Exact(_) => "exact_cubes",
@@ -168,30 +162,27 @@ impl Problem {
     fn many_rows(&self, device: &Device, gpu: Gpu) -> Plans {
         let hopper = hopper::plan(self, gpu).filter(|_| SplitK::WHOLE.suits_tensor_cores(self));
         let mut plans: Plans = hopper.into_iter().collect();
-        // A split is the first guess wherever there is one, and TMA the next.
+        // A split is the first guess wherever there is one.
         let ways = |split: SplitK| {
-            let split = Some(split).filter(|&split| split != SplitK::WHOLE);
-            let tma = self.suits_tma.then_some((Transfer::Best, SplitK::WHOLE));
-            split
-                .map(|split| (Transfer::Copy, split))
-                .into_iter()
-                .chain(tma)
-                .chain([(Transfer::Copy, SplitK::WHOLE)])
+            Some(split).filter(|&split| split != SplitK::WHOLE).into_iter().chain([SplitK::WHOLE])
         };
-        if let Some(blocks) = mma::Blocks::of(self, device, gpu) {
-            let plan = |(transfer, split)| mma::plan(self, device, blocks, transfer, split);
-            match blocks.fragment.input {
-                MmaInput::F16 | MmaInput::BF16 => {
+        let plan = |blocks: tiles::Blocks, split| blocks.plan(self, device, split);
+        if let Some(blocks) = tiles::Blocks::mma(self, gpu) {
+            match blocks.input {
+                Some(MmaInput::F16 | MmaInput::BF16) => {
                     let ways = ways(SplitK::of(self, blocks.tiles(self), gpu).for_tensor_cores(self));
-                    plans.extend(ways.filter(|(_, split)| split.suits_tensor_cores(self)).map(plan));
+                    plans.extend(
+                        ways.filter(|split| split.suits_tensor_cores(self))
+                            .filter_map(|split| plan(blocks, split)),
+                    );
                 }
-                _ => plans.push(plan((Transfer::Copy, SplitK::WHOLE))),
+                _ => plans.extend(plan(blocks, SplitK::WHOLE)),
             }
         }
         if !self.is_exact() {
+            let blocks = tiles::Blocks::fma(self);
             plans.extend(
-                ways(SplitK::of(self, tiles::count(self), gpu))
-                    .map(|(transfer, split)| tiles::plan(self, transfer, split)),
+                ways(SplitK::of(self, blocks.tiles(self), gpu)).filter_map(|split| plan(blocks, split)),
             );
         }
         plans

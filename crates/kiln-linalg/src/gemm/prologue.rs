@@ -5,11 +5,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{Tensor, View, ViewArg};
-use kiln_tile::{
-    math::inverse_root_mean,
-    sum::{RESCALE, Sum, rescaling},
-    team::{self, Team},
-};
+use kiln_tile::team::{self, Team};
 
 use super::Operands;
 
@@ -24,7 +20,7 @@ pub(crate) struct Norm {
 #[derive(CubeType, CubeLaunch)]
 pub struct Prologue<G: Numeric> {
     weight: ComptimeOption<View<G>>,
-    eps: f32,
+    pub eps: f32,
 }
 
 #[cube]
@@ -45,32 +41,6 @@ impl<G: Numeric> Prologue<G> {
         #[comptime]
         if let ComptimeOption::Some(_weight) = &self.weight {
             scale = team::inverse_rms::<E, N>(lhs, start, self.eps, team);
-        }
-        scale
-    }
-
-    /// Adds the square of one more element of a row to `squares`, whose lanes are in each unit that [`rescaling`] may
-    /// ask for.
-    pub fn measure(&self, squares: &mut Sum<f32, Const<4>>, value: f32) {
-        #[comptime]
-        if let ComptimeOption::Some(_weight) = &self.weight {
-            let mut scaled = Vector::<f32, Const<4>>::new(value);
-            scaled.insert(1usize, value * RESCALE);
-            scaled.insert(2usize, value * comptime!(RESCALE.recip()));
-            squares.add_product(scaled, scaled);
-        }
-    }
-
-    /// The scale of a row of `len` elements that have been measured.
-    pub fn scale_of(&self, squares: &Sum<f32, Const<4>>, len: usize) -> f32 {
-        let mut scale = 1.0f32;
-        #[comptime]
-        if let ComptimeOption::Some(_weight) = &self.weight {
-            let acc = squares.value();
-            let unit = rescaling(0.0f32, acc.extract(0usize) / f32::cast_from(max(len, 1usize)), self.eps);
-            let rescaled = select(unit > 1.0f32, acc.extract(1usize), acc.extract(2usize));
-            let sum = select(unit == 1.0f32, acc.extract(0usize), rescaled);
-            scale = unit * inverse_root_mean(sum, len, self.eps * unit * unit);
         }
         scale
     }

@@ -2,7 +2,7 @@
 
 mod cases;
 
-use kiln_launch::{Check, Cost, Device, Fill, Launch, Op, Output, Plan, Result, Tensor};
+use kiln_launch::{Check, Cost, Device, Fill, Op, OpLaunch, Output, Plan, Result, Tensor};
 use kiln_tile::expr::{Expr, Formula};
 
 use crate::{
@@ -173,7 +173,13 @@ impl Op for Linear {
         problem.plans(device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        kernel: &Kernel,
+        out: &Tensor,
+    ) -> Result<()> {
         self.operands()?.launch(launch, problem, kernel, out)
     }
 

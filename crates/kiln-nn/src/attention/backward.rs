@@ -8,11 +8,12 @@ use std::{cmp::Reverse, ops::Range};
 use cubecl::prelude::*;
 use kiln_array::{Cast, Expr, Map};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Op, Output, Result, Stepwise,
-    Summary, Tensor, View, launch,
+    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps,
+    Summary, Tensor, ViewMut, launch,
 };
 use kiln_linalg::Matmul;
 use kiln_tile::{
+    expr::Formula,
     math::{Fold, counting, decay, minus_infinity},
     sum::{PLAIN_TERMS, Sum},
     team::{self, Team},
@@ -20,6 +21,7 @@ use kiln_tile::{
 
 use super::{
     Attention, Host, Problem, cases,
+    learned::{self, Learned, Terms},
     mask::{Sizes, VisibleKeys},
 };
 
@@ -39,12 +41,22 @@ const ALIGNMENT: usize = 32;
 pub struct AttentionBackward {
     forward: Attention,
     grad: Tensor,
+    learned: Vec<Tensor>,
+}
+
+impl AttentionBackward {
+    /// Adds a result: the gradient of a float `tensor` that [`score_mod`](Attention::score_mod) reads, such as a table of
+    /// biases. These are named `grad_0` to `grad_3`. Each place that reads it takes 8 more bytes for each score of a band.
+    pub fn learning(mut self, tensor: &Tensor) -> Self {
+        self.learned.push(tensor.clone());
+        self
+    }
 }
 
 impl Attention {
     /// Its gradients, given `grad` for its result.
     pub fn backward(self, grad: &Tensor) -> AttentionBackward {
-        AttentionBackward { forward: self, grad: grad.clone() }
+        AttentionBackward { forward: self, grad: grad.clone(), learned: Vec::new() }
     }
 }
 
@@ -59,15 +71,23 @@ impl Problem {
     }
 }
 
+/// What the bands share.
+struct Shared {
+    /// `k` and `v` as `f32`, and their gradients so far.
+    wide: [Tensor; 2],
+    acc: [Tensor; 2],
+    /// The expressions, with their slopes.
+    formula: Option<Formula>,
+    learned: Vec<Learned>,
+}
+
 impl AttentionBackward {
-    /// `wide` is `k` and `v` as `f32`, and `acc` their gradients so far.
     fn band(
         &self,
         launch: &mut Launch,
         problem: &Problem,
         band: Range<usize>,
-        wide: &[Tensor; 2],
-        acc: &[Tensor; 2],
+        Shared { wide, acc, formula, learned }: &Shared,
         grad_q: &Tensor,
     ) -> Result<()> {
         let (keys, grad_q) = (problem.keys_of(&band), grad_q.slice(2, band.clone())?);
@@ -92,16 +112,18 @@ impl AttentionBackward {
 
         let plan = Team::plans(problem.key_heads * rows, keys.len(), launch.device()).swap_remove(0);
         launch.replan(&plan)?;
-        let sizes = self.forward.sizes(launch, problem)?;
+        let sizes = self.forward.sizes_with(launch, problem, formula.as_ref(), None)?;
+        let terms = learned::terms(launch, learned, [problem.key_heads * rows, keys.len()])?;
         // SAFETY: both views have a row of these keys for each of these queries.
         unsafe {
             launch!(
                 launch,
                 weights_kernel::launch_unchecked,
                 plan.lanes,
-                launch.rows(&scores),
-                launch.rows(&slopes),
+                launch.rows_mut(&scores)?,
+                launch.rows_mut(&slopes)?,
                 sizes,
+                learned::argument(launch, &terms)?,
                 band.start,
                 band.len(),
                 keys.start,
@@ -109,6 +131,7 @@ impl AttentionBackward {
             );
         }
 
+        learned::add(launch, learned, &terms, band.len())?;
         let wide_grad_q = launch.run(&Matmul::new(&slopes, &k), &[])?;
         Cast::store(launch, &wide_grad_q.reshape(grad_q.shape())?, &grad_q)?;
         [(slopes, q, grad_k?), (scores, grad, grad_v?)].iter().try_for_each(|(left, right, acc)| {
@@ -119,28 +142,34 @@ impl AttentionBackward {
     }
 }
 
-impl Stepwise for AttentionBackward {
+impl Op for AttentionBackward {
     const NAME: &str = "attention_backward";
     const OUTPUT: &str = "grad_q";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         Op::inputs(&self.forward).into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let (check, problem, Attention { q, k, v, .. }) =
-            (Check(<Self as Stepwise>::NAME), self.forward.problem()?, &self.forward);
+            (Check(Self::NAME), self.forward.problem()?, &self.forward);
         check.argument(!problem.ragged && !problem.options.lse, || {
             "the forward pass must have no `lengths`, for which a mask serves, and no `lse`".into()
         })?;
         check.like("grad", &self.grad, &problem.output)?;
         let summary = Summary::new(Output::like(q), problem.work().saturating_mul(5));
         let summary = summary.and("grad_k", Output::like(k)).and("grad_v", Output::like(v));
+        learned::check(check, &self.forward, &self.learned)?;
+        let named = learned::NAMES.into_iter().zip(&self.learned);
+        let summary = named.fold(summary, |summary, (name, tensor)| summary.and(name, Output::like(tensor)));
         Ok(if problem.options.window.is_some() { summary.at_most() } else { summary })
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let (problem, Attention { q, k, v, .. }) = (self.forward.problem()?, &self.forward);
         let wide = [Cast::dense(launch, k, DType::F32)?, Cast::dense(launch, v, DType::F32)?];
         let [grad_k, grad_v] = [k, v].map(|like| launch.run(&Map::new(0).shape(like.shape()), &[]));
@@ -154,21 +183,25 @@ impl Stepwise for AttentionBackward {
         let mut bands: Vec<_> = ends.map(|end| end.saturating_sub(height)..end).collect();
         // The largest goes first, so that the others fit its temporaries.
         bands.sort_by_key(|band| Reverse(band.len() * problem.keys_of(band).len()));
+        let (formula, learned) = learned::start(launch, &self.forward, &self.learned)?;
+        let shared = Shared { wide, acc, formula, learned };
         for band in bands {
-            launch.scope(|launch| self.band(launch, &problem, band, &wide, &acc, &outs[0]))?;
+            launch.scope(|launch| self.band(launch, &problem, band, &shared, &outs[0]))?;
         }
-        acc.iter().zip(&outs[1..]).try_for_each(|(acc, out)| Cast::store(launch, acc, out))
+        let sums = shared.acc.iter().chain(shared.learned.iter().map(|learned| &learned.acc));
+        sums.zip(&outs[1..]).try_for_each(|(acc, out)| Cast::store(launch, acc, out))
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
-        Ok(Host::new(&self.forward, &self.forward.problem()?)?.backward(&self.grad.to_f64()?))
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
+        let problem = self.forward.problem()?;
+        Ok(Host::learning(&self.forward, &problem, &self.learned)?.backward(&self.grad.to_f64()?))
     }
 }
 
 /// The scores of the keys from `key` on, given their dot products.
 #[cube]
 fn scores_of<N: Size>(
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     visible: &VisibleKeys,
     products: Vector<f32, N>,
     key: usize,
@@ -184,9 +217,10 @@ fn scores_of<N: Size>(
 /// A team takes a row. `products` become the weights as they meet `v`, and `slopes` the gradient of those dot products.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn weights_kernel<N: Size>(
-    products: &mut View<f32>,
-    slopes: &mut View<f32>,
-    sizes: &Sizes,
+    products: &mut ViewMut<f32>,
+    slopes: &mut ViewMut<f32>,
+    sizes: &mut Sizes,
+    terms: &mut ComptimeOption<Terms>,
     top: usize,
     height: usize,
     first: usize,
@@ -227,9 +261,17 @@ fn weights_kernel<N: Size>(
             let weights =
                 decay::<N>(scores_of::<N>(sizes, &visible, own, first + col) - row_max, team) * inverse;
             let kept = sizes.kept::<N>(weights, query, counting::<N>(first + col)) * boost;
-            let slope = (kept * slopes.load::<N>(start, col) - weights * mean)
-                * sizes.cap_slope::<N>(own * scale)
-                * scale;
+            let mut slope = kept * slopes.load::<N>(start, col) - weights * mean;
+            #[comptime]
+            if let ComptimeOption::Some(mods) = &sizes.mods {
+                let values = sizes.evaluate_row::<N>(&visible, first + col, sizes.capped::<N>(own * scale));
+                #[comptime]
+                if let ComptimeOption::Some(terms) = terms {
+                    terms.store::<N>(&mods.formula, &values, slope, row, col);
+                }
+                slope = learned::chained::<N>(slope, mods.formula.result::<N>(&values, 1usize));
+            }
+            let slope = slope * sizes.cap_slope::<N>(own * scale) * scale;
             products.store::<f32, N>(start, col, kept);
             slopes.store::<f32, N>(start, col, slope);
         }
@@ -240,13 +282,19 @@ impl Listed for AttentionBackward {
     const MODERATE: &[&str] = Attention::MODERATE;
 
     fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Attention::from_args(args)?.backward(&args.tensor("grad")?))
+        let (forward, learning) =
+            (Attention::from_args(args)?, args.optional_attr("learning")?.unwrap_or(false));
+        let read = forward.mods.iter().flat_map(|mods| mods.formula.tensors());
+        let learned = read.filter(|tensor| learning && tensor.dtype().is_float()).cloned().collect();
+        Ok(Self { learned, ..forward.backward(&args.tensor("grad")?) })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
         let edges = [cases::causal(dtype, [1, 1], [300, 32], 32), cases::causal(dtype, [2, 1], [0, 32], 32)];
         let options = cases::with_options(dtype).into_iter().take(if dtype == DType::F32 { 3 } else { 1 });
-        options.chain(edges).map(with_grad).collect()
+        let mods = cases::with_mods(dtype).map(|case| case.attr("learning", true));
+        let mods = mods.into_iter().take(if dtype == DType::F32 { usize::MAX } else { 1 });
+        options.chain(edges).chain(mods).map(with_grad).collect()
     }
 
     fn long_cases() -> Vec<Case> {

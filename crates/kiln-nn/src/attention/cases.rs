@@ -56,6 +56,7 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
     ]
     .into_iter()
     .chain(with_options(dtype).map(|case| case.attr("lse", true)))
+    .chain(with_mods(dtype))
     .collect()
 }
 
@@ -74,6 +75,34 @@ pub(super) fn with_options(dtype: DType) -> [Case; 3] {
             .filled("mask", DType::Bool, [2, 1, 45, 77], Fill::Below(2))
             .attr("window", 2)
             .attr("causal", true),
+    ]
+}
+
+/// A relative position bias, ALiBi, document masks, a prefix LM, and a plain mask that hides whole blocks.
+pub(super) fn with_mods(dtype: DType) -> [Case; 5] {
+    let grouped = |lengths| case(dtype, 2, [4, 2], lengths, [32; 2]);
+    let documents = (0..2 * 200).map(|at| f64::from(i32::MAX - at % 200 / [70, 45][at as usize / 200]));
+    let stripes =
+        (0..4 * 40 * 330).map(|at| f64::from(at / 330 != 7 && (at % 330 / 128 + at / 330 / 32) % 2 == 0));
+    [
+        // Only the keys that are seen have a place in the table.
+        grouped([45, 77])
+            .attr("causal", true)
+            .random("table", DType::F32, [77, 4])
+            .attr("score_mod", "score position key sub head table@ add"),
+        grouped([3, 150])
+            .attr("softcap", 5.0)
+            .values("slopes", dtype, [4], &[0.5, 0.25, 0.125, 0.0625])
+            .attr("score_mod", "score 0.5 mul head slopes@ key position sub -40 maximum mul add"),
+        grouped([200, 200])
+            .filled("documents", DType::I32, [2, 200], Fill::Values(documents.collect()))
+            .attr("mask_mod", "batch query documents@ batch key documents@ eq"),
+        grouped([150, 150])
+            .values("prefixes", DType::I32, [2], &[0.0, 70.0])
+            .random("gains", DType::F32, [4, 1, 1])
+            .attr("mask_mod", "key batch prefixes@ lt key query le maximum")
+            .attr("score_mod", "score gains mul tanh 3 mul"),
+        grouped([40, 330]).filled("mask", DType::Bool, [4, 40, 330], Fill::Values(stripes.collect())),
     ]
 }
 
@@ -102,5 +131,16 @@ pub(super) fn benchmarks(device: &Device) -> Vec<Case> {
         causal(DType::F32, [8, 8], [2048, 2048], 64),
         causal(DType::F32, [32, 8], [1, 4096], 128),
         case(DType::F32, 1, [8, 8], [1024; 2], [64; 2]).random("mask", DType::F32, [1024, 1024]),
+        causal(DType::F32, [8, 8], [2048, 2048], 64)
+            .random("slopes", DType::F32, [8])
+            .attr("score_mod", "score head slopes@ key position sub mul 0.01 mul add"),
+        case(DType::F32, 1, [8, 8], [2048; 2], [64; 2])
+            .filled(
+                "documents",
+                DType::I32,
+                [2048],
+                Fill::Values((0..2048).map(|at| f64::from(at / 256)).collect()),
+            )
+            .attr("mask_mod", "query documents@ key documents@ eq"),
     ]
 }

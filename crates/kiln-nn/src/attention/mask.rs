@@ -2,15 +2,17 @@
 //! and what the options do to a score. An option that is not set compiles to nothing.
 
 use cubecl::prelude::*;
-use kiln_launch::{AnyView, DType, IndexFault, Launch, Result, Tensor, View};
+use kiln_launch::{AnyView, DType, IndexFault, Launch, Result, Tensor, View, ViewMut};
 use kiln_tile::{
-    expr::{log, tanh},
-    math::{counting, minus_infinity},
+    expr::{Expr, Formula, Indexed, Values, log, tanh},
+    math::{Fold, counting, fold_lanes, minus_infinity},
     random::{uniform, words},
 };
 
 use super::{
     Attention, Problem,
+    block_mask::{BlockMask, BlockMaskLaunch},
+    mods::KEY,
     paged::{Pages, Resolved},
 };
 
@@ -21,6 +23,8 @@ use super::{
 #[derive(CubeType, CubeLaunch)]
 pub struct Sizes {
     pub key_heads: usize,
+    /// The query heads of one sequence.
+    pub heads: usize,
     pub rows: usize,
     pub scale: f32,
     pub group: usize,
@@ -33,14 +37,38 @@ pub struct Sizes {
     window: ComptimeOption<usize>,
     softcap: ComptimeOption<f32>,
     mask: ComptimeOption<Mask>,
+    pub mods: ComptimeOption<Modifier>,
+    block_mask: ComptimeOption<BlockMask>,
     dropout: ComptimeOption<Dropout>,
-    lse: ComptimeOption<View<f32>>,
-    /// Whether a mask or a window may hide keys.
+    lse: ComptimeOption<ViewMut<f32>>,
+    /// Whether a mask, an expression or a window may hide keys.
     #[cube(comptime)]
     pub hides: bool,
     #[cube(comptime)]
     pub masked: bool,
+    /// Whether any option changes scores, and whether one changes weights.
+    #[cube(comptime)]
+    pub adjusts: bool,
+    #[cube(comptime)]
+    pub drops: bool,
+    /// Whether the log-sum-exp is wanted.
+    #[cube(comptime)]
+    pub records: bool,
+    /// Whether there is a block mask.
+    #[cube(comptime)]
+    pub skips: bool,
 }
+
+/// The expressions, whose first result is the new score.
+#[derive(CubeType, CubeLaunch)]
+pub struct Modifier {
+    pub formula: Indexed,
+    fault: IndexFault,
+}
+
+/// The sets of coordinates that differ among neighbouring keys, and among the rows of a key head.
+pub const ALONG_KEYS: u8 = 1 << KEY;
+pub const ALONG_ROWS: u8 = 0b10110;
 
 /// The number of keys of each sequence, where that is on the device.
 #[derive(CubeType, CubeLaunch)]
@@ -72,11 +100,33 @@ pub struct VisibleKeys {
     pub query: usize,
     pub first: usize,
     pub seen: usize,
+    /// The number of keys less that of queries.
+    shift: i32,
     mask_row: usize,
 }
 
 impl Attention {
+    /// The launch argument for a forward kernel. It queues that of the block mask.
     pub(super) fn sizes(&self, launch: &mut Launch, problem: &Problem) -> Result<SizesLaunch> {
+        let score = self.mods.as_ref().map(|mods| mods.of(&Expr::product())).transpose()?;
+        let block_mask = self.block_mask(launch, problem)?;
+        self.sizes_with(launch, problem, score.map(|score| Formula::new([&score])).as_ref(), block_mask)
+    }
+
+    /// The same with `formula` for the expressions.
+    pub(super) fn sizes_with(
+        &self,
+        launch: &mut Launch,
+        problem: &Problem,
+        formula: Option<&Formula>,
+        block_mask: Option<BlockMaskLaunch>,
+    ) -> Result<SizesLaunch> {
+        let mods = match formula {
+            Some(formula) => Some(ModifierLaunch::new(formula.indexed(launch)?, launch.lookup_fault()?)),
+            None => None,
+        };
+        let (hides, skips) =
+            (problem.masked || problem.options.window.is_some() || mods.is_some(), block_mask.is_some());
         let Problem { key_heads, scale, group, queries, keys, causal, masked, options, .. } = *problem;
         let lengths = match &self.lengths {
             Some(lengths) => Some(LengthsLaunch::new(
@@ -92,9 +142,10 @@ impl Attention {
         let dropout = options.dropout.map(|(rate, seed)| {
             DropoutLaunch::new(rate, options.boost() as f32, words(seed)[0], words(seed)[1])
         });
-        let lse = |lse: &Tensor| Ok(launch.rows(&lse.reshape([lse.shape(), &[1]].concat())?).scalar());
+        let lse = |lse: &Tensor| launch.rows_mut_of(&lse.reshape([lse.shape(), &[1]].concat())?, 1);
         Ok(SizesLaunch::new(
             key_heads,
+            problem.output.shape[1],
             problem.rows(),
             scale,
             group,
@@ -106,10 +157,16 @@ impl Attention {
             options.window.map(|window| window.min(keys)).into(),
             options.softcap.into(),
             self.mask.as_ref().map(mask).transpose()?.into(),
+            mods.into(),
+            block_mask.into(),
             dropout.into(),
             options.lse.then(|| lse(&launch.outputs()[1])).transpose()?.into(),
-            masked || options.window.is_some(),
+            hides,
             masked,
+            hides || options.softcap.is_some(),
+            options.dropout.is_some(),
+            options.lse,
+            skips,
         ))
     }
 }
@@ -126,16 +183,6 @@ impl Sizes {
         }
     }
 
-    /// Whether sequences have lengths of their own.
-    pub fn is_ragged(&self) -> bool {
-        let mut ragged = false;
-        #[comptime]
-        if let ComptimeOption::Some(_lengths) = &self.lengths {
-            ragged = true;
-        }
-        ragged
-    }
-
     /// The number, among all the rows of `q` and of the result, of `row` of `key_head`.
     pub fn query(&self, key_head: usize, row: usize) -> usize {
         (key_head * self.group + row % self.group) * self.queries + row / self.group
@@ -150,6 +197,22 @@ impl Sizes {
             keys = min(max(length, 0i32) as usize, keys);
         }
         keys
+    }
+
+    /// The number of keys of `key_head` less that of queries.
+    pub fn shift(&self, key_head: usize) -> i32 {
+        self.length(key_head) as i32 - self.queries as i32
+    }
+
+    /// Whether a query of `key_head` at a position from `top` to `bottom` may see a key from `first` up to `end`.
+    pub fn is_live(&self, key_head: usize, top: usize, bottom: usize, first: usize, end: usize) -> bool {
+        let mut live = true;
+        #[comptime]
+        if let ComptimeOption::Some(mask) = &self.block_mask {
+            let each = self.heads / self.group;
+            live = mask.is_live(key_head / each, key_head % each, top, bottom, first, end);
+        }
+        live
     }
 
     /// The end of the keys that `row` of `key_head` sees.
@@ -185,6 +248,7 @@ impl Sizes {
             query,
             first: self.first_by(key_head, position, 1usize),
             seen: self.seen_by(key_head, position),
+            shift: self.shift(key_head),
             mask_row,
         }
     }
@@ -258,19 +322,124 @@ impl Sizes {
         select_many(counting::<N>(key).less_than(&Vector::new(visible.first as u32)), hidden, bias)
     }
 
+    /// The coordinates of the scores of the queries with these numbers, which are of one key head. The keys are zero.
+    pub fn coordinates<N: Size>(&self, numbers: Vector<u32, N>, shift: i32) -> Sequence<Vector<i32, N>> {
+        let (queries, heads) = (Vector::new(self.queries as u32), Vector::new(self.heads as u32));
+        let (head, query) = (numbers / queries, Vector::<i32, N>::cast_from(numbers % queries));
+        let mut coordinates = Sequence::<Vector<i32, N>>::new();
+        coordinates.push(Vector::cast_from(head / heads));
+        coordinates.push(Vector::cast_from(head % heads));
+        coordinates.push(query);
+        coordinates.push(Vector::new(0i32));
+        coordinates.push(query + Vector::new(shift));
+        coordinates
+    }
+
+    /// What the expressions can know before they have the keys. The set `varying` of `coordinates` differs among the lanes.
+    pub fn prepare<N: Size>(
+        &self,
+        coordinates: &Sequence<Vector<i32, N>>,
+        #[comptime] varying: u8,
+    ) -> Values<N> {
+        #[comptime]
+        match &self.mods {
+            ComptimeOption::Some(mods) => mods.formula.evaluate::<N>(
+                &Values::<N>::none(),
+                coordinates,
+                Vector::new(0.0f32),
+                varying,
+                ALONG_KEYS,
+            ),
+            ComptimeOption::None => Values::<N>::none(),
+        }
+    }
+
+    /// The rest, for capped `scores` of `keys`.
+    pub fn evaluate<N: Size>(
+        &self,
+        prepared: &Values<N>,
+        coordinates: &Sequence<Vector<i32, N>>,
+        keys: Vector<u32, N>,
+        scores: Vector<f32, N>,
+        #[comptime] varying: u8,
+    ) -> Values<N> {
+        let mut all = Sequence::<Vector<i32, N>>::new();
+        #[unroll]
+        for at in 0..coordinates.len() {
+            all.push(if comptime!(at == KEY) { Vector::cast_from(keys) } else { coordinates[at] });
+        }
+        #[comptime]
+        match &self.mods {
+            ComptimeOption::Some(mods) => mods.formula.evaluate::<N>(prepared, &all, scores, varying, 0u8),
+            ComptimeOption::None => Values::<N>::none(),
+        }
+    }
+
+    /// The same for one query's keys from `key` on.
+    pub fn evaluate_row<N: Size>(
+        &self,
+        visible: &VisibleKeys,
+        key: usize,
+        scores: Vector<f32, N>,
+    ) -> Values<N> {
+        let own = self.coordinates::<Const<1>>(Vector::new(visible.query as u32), visible.shift);
+        let mut coordinates = Sequence::<Vector<i32, N>>::new();
+        #[unroll]
+        for at in 0..own.len() {
+            coordinates.push(Vector::new(own[at].extract(0usize)));
+        }
+        self.evaluate::<N>(&Values::<N>::none(), &coordinates, counting::<N>(key), scores, ALONG_KEYS)
+    }
+
+    /// What the expressions make of capped `scores`, plus `bias`. It reports a lookup that strays for a key that `counts` and
+    /// is not hidden.
+    pub fn modified<N: Size>(
+        &mut self,
+        values: &Values<N>,
+        scores: Vector<f32, N>,
+        bias: Vector<f32, N>,
+        counts: Vector<bool, N>,
+    ) -> Vector<f32, N> {
+        let mut result = scores;
+        #[comptime]
+        if let ComptimeOption::Some(mods) = &mut self.mods {
+            let none = Vector::<u32, N>::new(0u32);
+            let strays = select_many(
+                is_hidden::<N>(bias),
+                none,
+                select_many(counts, mods.formula.strays::<N>(values), none),
+            );
+            let stray = fold_lanes::<u32, N>(strays, Fold::Max);
+            if stray != 0 {
+                mods.fault.raise(stray as usize - 1);
+            }
+            result = mods.formula.result::<N>(values, 0usize);
+        }
+        biased::<N>(result, bias)
+    }
+
     /// The scaled scores of the keys from `key` on, once the options have had their say.
     pub fn adjusted<N: Size>(
-        &self,
+        &mut self,
         scores: Vector<f32, N>,
         visible: &VisibleKeys,
         key: usize,
     ) -> Vector<f32, N> {
-        let capped = self.capped::<N>(scores);
-        if comptime!(self.hides) { biased::<N>(capped, self.bias::<N>(visible, key)) } else { capped }
+        let mut result = self.capped::<N>(scores);
+        if comptime!(self.hides) {
+            let (values, bias) = (self.evaluate_row::<N>(visible, key, result), self.bias::<N>(visible, key));
+            result = self.modified::<N>(
+                &values,
+                result,
+                bias,
+                counting::<N>(key).less_than(&Vector::new(visible.seen as u32)),
+            );
+        }
+        result
     }
 
     /// One of those.
-    pub fn adjust(&self, score: f32, visible: &VisibleKeys, key: usize) -> f32 {
+    pub fn adjust(&mut self, score: f32, visible: &VisibleKeys, key: usize) -> f32 {
         self.adjusted::<Const<1>>(Vector::new(score), visible, key).extract(0usize)
     }
 
@@ -334,6 +503,12 @@ impl Sizes {
 
 /// `scores + bias`, but minus infinity where `bias` is, even for NaN.
 #[cube]
-pub fn biased<N: Size>(scores: Vector<f32, N>, bias: Vector<f32, N>) -> Vector<f32, N> {
-    select_many(Vector::<u32, N>::reinterpret(bias).equal(&Vector::new(0xff80_0000u32)), bias, scores + bias)
+fn biased<N: Size>(scores: Vector<f32, N>, bias: Vector<f32, N>) -> Vector<f32, N> {
+    select_many(is_hidden::<N>(bias), bias, scores + bias)
+}
+
+/// Where `scores` are minus infinity.
+#[cube]
+pub fn is_hidden<N: Size>(scores: Vector<f32, N>) -> Vector<bool, N> {
+    Vector::<u32, N>::reinterpret(scores).equal(&Vector::new(0xff80_0000u32))
 }

@@ -1,22 +1,27 @@
 //! Flash attention: an online softmax over blocks of keys, with no score matrix in memory.
 
 mod backward;
+mod block_mask;
 mod cases;
 mod cpu;
 mod gpu;
+mod learned;
 mod mask;
+mod mods;
 mod options;
 mod paged;
 mod plan;
 mod reference;
 
 pub use backward::AttentionBackward;
-use gpu::{hopper, mma, tiles};
+use gpu::{hopper, tiles};
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, Output, Plan, Result,
-    Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, OpLaunch, Output,
+    Plan, Result, Tensor,
 };
-use kiln_tile::hopper::boxes;
+use kiln_tile::{expr::Program, hopper::boxes};
+use mods::Mods;
+pub use mods::ScoreIndices;
 use options::Options;
 pub use paged::{PageTable, PagedAppend, PagedAttention};
 use plan::Kernel;
@@ -45,6 +50,7 @@ pub struct Attention {
     v: Tensor,
     lengths: Option<Tensor>,
     mask: Option<Tensor>,
+    mods: Option<Mods>,
     /// Where the keys of each sequence are, if `k` and `v` are pools of pages.
     pages: Option<paged::Resolved>,
     causal: bool,
@@ -62,6 +68,7 @@ impl Attention {
             v,
             lengths: None,
             mask: None,
+            mods: None,
             pages: None,
             causal: false,
             scale: None,
@@ -87,7 +94,7 @@ impl Attention {
     }
 
     /// Hides the keys where a bool `mask` is false, or adds a float one to the scores: there minus infinity hides.
-    /// It broadcasts to [batch, heads, queries, keys].
+    /// It broadcasts to [batch, heads, queries, keys]. The forward pass skips blocks that are wholly hidden.
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
     }
@@ -138,13 +145,21 @@ pub struct Problem {
     /// Whether the device has TMA, and it can load all three inputs.
     suits_tma: bool,
     masked: bool,
+    /// The steps of the expressions, and their constants.
+    mods: Option<(Program, Vec<u32>)>,
+    has_mask_mod: bool,
     options: Options,
 }
 
 impl Problem {
     /// Whether it has none of the options that some kernels lack.
     fn is_plain(&self) -> bool {
-        !self.masked && self.options == Options::default()
+        !self.masked && self.mods.is_none() && self.options == Options::default()
+    }
+
+    /// The shape of all the scores.
+    fn scores(&self) -> [usize; 4] {
+        [self.output.shape[0], self.output.shape[1], self.queries, self.keys]
     }
 
     /// The queries of one key head.
@@ -171,10 +186,12 @@ impl Op for Attention {
     type Variant = Kernel;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        named(
+        let mut inputs = named(
             [("q", &self.q), ("k", &self.k), ("v", &self.v)],
             [("lengths", &self.lengths), ("mask", &self.mask)],
-        )
+        );
+        inputs.extend(self.mods.iter().flat_map(|mods| mods.formula.inputs()));
+        inputs
     }
 
     fn problem(&self) -> Result<Problem> {
@@ -199,6 +216,7 @@ impl Op for Attention {
             check.dtype("mask", mask, &[DType::FLOATS, &[DType::Bool]].concat())?;
             check.broadcast("mask", mask, &[batch, heads, queries, keys])?;
         }
+        self.mods.as_ref().map_or(Ok(()), |mods| mods.check(check, [batch, heads, queries, keys]))?;
         self.options.check(check, batch * heads * queries)?;
         check.shape(dim > 0 && (value_dim > 0 || !self.options.lse), || {
             "the dim of `q` and `k`, or with `lse` that of `v`, is empty".into()
@@ -221,6 +239,11 @@ impl Op for Attention {
             scale,
             ragged: self.lengths.is_some(),
             masked: self.mask.is_some(),
+            mods: self
+                .mods
+                .as_ref()
+                .map(|Mods { formula, .. }| (formula.program().clone(), formula.indexed_words().collect())),
+            has_mask_mod: self.mods.as_ref().is_some_and(Mods::has_mask),
             options: self.options,
             suits_tma: self.q.context().device().has_tma()
                 && [&self.q, &self.k.transpose(2, 3)?, &self.v]
@@ -242,15 +265,14 @@ impl Op for Attention {
         problem.plans(device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
-        match *kernel {
-            Kernel::Cores { tile_rows } => cpu::prefill::launch(launch, self, problem, tile_rows, out),
-            Kernel::StepCores => cpu::decode::launch(launch, self, problem, out),
-            Kernel::Tiles(transfer) => tiles::launch(launch, self, problem, transfer, out),
-            Kernel::Mma(blocks, transfer) => mma::launch(launch, self, problem, blocks, transfer, out),
-            Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
-            Kernel::StepCubes { splits } => gpu::decode::launch(launch, self, problem, splits, out),
-        }
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        kernel: &Kernel,
+        out: &Tensor,
+    ) -> Result<()> {
+        self.queue(launch, problem, kernel, out)
     }
 
     fn cost(problem: &Problem) -> Cost {
@@ -260,7 +282,7 @@ impl Op for Attention {
     }
 
     fn cost_is_exact(problem: &Problem) -> bool {
-        !problem.ragged && problem.options.window.is_none()
+        !(problem.ragged || problem.masked || problem.has_mask_mod) && problem.options.window.is_none()
     }
 
     fn extra_tolerance(problem: &Problem, kernel: &Kernel, largest: &dyn Fn(&str) -> f64) -> f64 {
@@ -276,7 +298,12 @@ impl Op for Attention {
     }
 
     fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
-        [("causal", problem.causal.into())].into_iter().chain(problem.options.settings()).collect()
+        let mods = problem.mods.as_ref().map(|(program, _)| ("mods", program.fingerprint()));
+        [("causal", problem.causal.into())]
+            .into_iter()
+            .chain(problem.options.settings())
+            .chain(mods)
+            .collect()
     }
 
     fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
@@ -290,12 +317,31 @@ impl Op for Attention {
             "q" => Some(Fill::Uniform(
                 8.0 / (f64::from(problem.scale.abs()) * (problem.dim as f64).sqrt()).max(1.0),
             )),
-            _ => None,
+            // Integers may be indices, of which only zero is sure to be in range.
+            _ => {
+                let mut inputs = self.mods.iter().flat_map(|mods| mods.formula.inputs());
+                inputs
+                    .any(|(name, tensor)| name == input && matches!(tensor.dtype(), DType::I32 | DType::I8))
+                    .then_some(Fill::Below(1))
+            }
         }
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         Ok(Host::new(self, problem)?.forward())
+    }
+}
+
+impl Attention {
+    fn queue(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+        match *kernel {
+            Kernel::Cores { tile_rows } => cpu::prefill::launch(launch, self, problem, tile_rows, out),
+            Kernel::StepCores => cpu::decode::launch(launch, self, problem, out),
+            Kernel::Tiles(sizes) => tiles::launch(launch, self, problem, sizes, false, out),
+            Kernel::Mma(sizes) => tiles::launch(launch, self, problem, sizes, true, out),
+            Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
+            Kernel::StepCubes { splits } => gpu::decode::launch(launch, self, problem, splits, out),
+        }
     }
 }
 
@@ -309,6 +355,7 @@ impl Listed for Attention {
             v: args.tensor("v")?,
             lengths: args.optional_tensor("lengths"),
             mask: args.optional_tensor("mask"),
+            mods: Mods::from_args(args)?,
             pages: None,
             options: Options::from_args(args)?,
             causal: args.optional_attr("causal")?.unwrap_or(false),

@@ -29,6 +29,11 @@ impl Options {
         Ok(())
     }
 
+    /// Those that hide keys.
+    pub fn hiding(&self) -> Self {
+        Self { window: self.window, ..Self::default() }
+    }
+
     /// What the weights that dropout keeps are multiplied by.
     pub fn boost(&self) -> f64 {
         self.dropout.map_or(1.0, |(rate, _)| (1.0 - f64::from(rate)).recip())

@@ -1,9 +1,10 @@
 //! The kernels of attention, and the first guess among them.
 
-use kiln_launch::{DType, Device, DeviceKind, Gpu, Plan, Variant, tensor_map::Transfer};
+use kiln_launch::{DType, Device, DeviceKind, Gpu, Plan, Variant};
+use kiln_tile::lang::TileSizes;
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, cpu, gpu, gpu::hopper, gpu::mma, gpu::tiles};
+use super::{Problem, cpu, gpu, gpu::hopper, gpu::tiles};
 
 /// The most rows for one key head at which the kernels that take a query at a time are the first
 /// guess.
@@ -17,9 +18,9 @@ pub enum Kernel {
     /// CPU-shaped, a query at a time.
     StepCores,
     /// GPU-shaped, for many queries.
-    Tiles(Transfer),
+    Tiles(TileSizes),
     /// On any tensor cores.
-    Mma(mma::Blocks, Transfer),
+    Mma(TileSizes),
     /// On Hopper's.
     Hopper(hopper::Blocks),
     /// GPU-shaped, a query at a time, with its keys in this many shares.
@@ -27,34 +28,17 @@ pub enum Kernel {
 }
 
 impl Variant for Kernel {
-    const NAMES: &[&str] = &[
-        "cores",
-        "step_cores",
-        "tiles",
-        "tiles_tma",
-        "mma",
-        "mma_tma",
-        "hopper",
-        "step_cubes",
-        "step_split",
-    ];
-    const UNPROVEN: &[&str] = &["tiles_tma", "mma_tma", "hopper"];
+    const NAMES: &[&str] = &["cores", "step_cores", "tiles", "mma", "hopper", "step_cubes", "step_split"];
+    const UNPROVEN: &[&str] = &["hopper"];
     const BASELINES: &[&str] = &["cores", "tiles"];
-    const CLAIMS: &[(&str, &[&str])] = &[
-        ("tiles_tma", &["UTMALDG"]),
-        ("mma", &["HMMA"]),
-        ("mma_tma", &["HMMA", "UTMALDG"]),
-        ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"]),
-    ];
+    const CLAIMS: &[(&str, &[&str])] = &[("mma", &["HMMA"]), ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"])];
 
     fn name(&self) -> &'static str {
         match self {
             Self::Cores { .. } => "cores",
             Self::StepCores => "step_cores",
-            Self::Tiles(Transfer::Copy) => "tiles",
-            Self::Tiles(_) => "tiles_tma",
-            Self::Mma(_, Transfer::Copy) => "mma",
-            Self::Mma(..) => "mma_tma",
+            Self::Tiles(_) => "tiles",
+            Self::Mma(_) => "mma",
             Self::Hopper(_) => "hopper",
             Self::StepCubes { splits: 1 } => "step_cubes",
             Self::StepCubes { .. } => "step_split",
@@ -83,15 +67,10 @@ impl Problem {
     }
 
     fn many_queries(&self, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {
-        let transfers = || self.suits_tma.then_some(Transfer::Best).into_iter().chain([Transfer::Copy]);
-        // Accumulators on tensor cores have no high part. Past this, their drift would near the rounding of the
-        // weights.
+        // Accumulators on tensor cores drift. Past this, that would near the rounding of the weights.
         let fits = self.keys <= if self.output.dtype == DType::F16 { 1 << 17 } else { 1 << 20 };
-        let mut plans = Vec::from_iter(hopper::plan(self, gpu).filter(|_| fits));
-        if let Some(blocks) = mma::Blocks::of(self, device, gpu).filter(|_| fits) {
-            plans.extend(transfers().map(|transfer| mma::plan(self, blocks, transfer)));
-        }
-        plans.extend(transfers().map(|transfer| tiles::plan(self, transfer)));
-        plans
+        let on_tensor_cores =
+            [hopper::plan(self, gpu), tiles::mma_plan(self, device, gpu)].into_iter().filter(|_| fits);
+        on_tensor_cores.chain([tiles::fma_plan(self, device)]).flatten().collect()
     }
 }

@@ -1,9 +1,12 @@
 //! Attention and its gradients on the host, in `f64`.
 
 use kiln_launch::{DType, Result, Tensor};
-use kiln_tile::random::host_uniform;
+use kiln_tile::{expr::COORDINATES, random::host_uniform};
 
-use super::{Attention, Problem};
+use super::{Attention, Problem, learned};
+
+/// The results of the backward formula, for a score's coordinates and its value.
+type Mods = Box<dyn Fn([i64; COORDINATES], f64) -> Vec<f64>>;
 
 pub(super) struct Host<'a> {
     problem: &'a Problem,
@@ -13,6 +16,9 @@ pub(super) struct Host<'a> {
     lengths: Vec<f64>,
     /// What is added to each score.
     bias: Option<Vec<f64>>,
+    mods: Option<Mods>,
+    /// The elements of each learned tensor, and the lookups in it.
+    learned: Vec<(usize, usize)>,
 }
 
 /// A key that a query sees.
@@ -25,6 +31,8 @@ struct Term {
     kept: f64,
     /// The slope of the score in the dot product.
     slope: f64,
+    /// Its slope in each lookup, and then that one's element.
+    lookups: Vec<f64>,
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -37,6 +45,12 @@ fn add_scaled(acc: &mut [f64], factor: f64, values: &[f64]) {
 
 impl<'a> Host<'a> {
     pub fn new(op: &Attention, problem: &'a Problem) -> Result<Self> {
+        Self::learning(op, problem, &[])
+    }
+
+    pub fn learning(op: &Attention, problem: &'a Problem, learned: &[Tensor]) -> Result<Self> {
+        let (formula, counts) = learned::formula(op, learned)?.unzip();
+        let mods = formula.map(|formula| formula.indexed_reference()).transpose()?;
         let bias = |mask: &Tensor| {
             let values =
                 mask.broadcast_to([&problem.output.shape[..3], &[problem.keys]].concat())?.to_f64()?;
@@ -50,6 +64,8 @@ impl<'a> Host<'a> {
             v: op.v.to_f64()?,
             lengths,
             bias: op.mask.as_ref().map(bias).transpose()?,
+            mods: mods.map(|mods| Box::new(mods) as Mods),
+            learned: learned.iter().map(Tensor::numel).zip(counts.into_iter().flatten()).collect(),
         })
     }
 
@@ -70,6 +86,13 @@ impl<'a> Host<'a> {
             let score = scale * dot(&self.q[query * dim..][..dim], &self.k[(head * keys + key) * dim..]);
             let capped = |cap: f64| (cap * (score / cap).tanh(), (score / cap).cosh().powi(-2));
             let (score, slope) = options.softcap.map_or((score, 1.0), |cap| capped(cap.into()));
+            let (heads, own) = (self.problem.output.shape[1], query % queries);
+            let at = [query / queries / heads, query / queries % heads, own, key, own + length]
+                .map(|index| index as i64);
+            let at = [at[0], at[1], at[2], at[3], at[4] - queries as i64];
+            let results = self.mods.as_ref().map_or(vec![score, 1.0], |mods| mods(at, score));
+            let (score, slope) =
+                (Some(results[0]).filter(|&score| score != f64::NEG_INFINITY)?, slope * results[1]);
             let dropped = options.dropout.is_some_and(|(rate, seed)| {
                 host_uniform(seed, (query as u64) << 32 | key as u64) < f64::from(rate)
             });
@@ -78,6 +101,7 @@ impl<'a> Host<'a> {
                 weight: score + bias,
                 kept: if dropped { 0.0 } else { options.boost() },
                 slope: slope * scale,
+                lookups: results[learned::FIRST_LOOKUP..].to_vec(),
             })
         };
         let mut terms: Vec<_> = (0..length).filter_map(term).collect();
@@ -104,6 +128,7 @@ impl<'a> Host<'a> {
         let Problem { dim, value_dim, .. } = *self.problem;
         let [mut grad_q, mut grad_k, mut grad_v] =
             [&self.q, &self.k, &self.v].map(|values| vec![0.0; values.len()]);
+        let mut learned: Vec<_> = self.learned.iter().map(|&(len, _)| vec![0.0; len]).collect();
         for (query, q) in self.q.chunks(dim).enumerate() {
             let ((terms, _), grad) = (self.terms(query), &grad[query * value_dim..][..value_dim]);
             let grads: Vec<_> =
@@ -111,11 +136,16 @@ impl<'a> Host<'a> {
             let mean: f64 = terms.iter().zip(&grads).map(|(term, grad)| term.weight * grad).sum();
             for (term, own) in terms.iter().zip(grads) {
                 let slope = term.weight * (own - mean) * term.slope;
+                let tensors =
+                    self.learned.iter().enumerate().flat_map(|(at, &(_, lookups))| vec![at; lookups]);
+                for (tensor, lookup) in tensors.zip(term.lookups.chunks(2)) {
+                    learned[tensor][lookup[1] as usize] += term.weight * (own - mean) * lookup[0];
+                }
                 add_scaled(&mut grad_q[query * dim..][..dim], slope, &self.k[term.key * dim..]);
                 add_scaled(&mut grad_k[term.key * dim..], slope, q);
                 add_scaled(&mut grad_v[term.key * value_dim..], term.weight * term.kept, grad);
             }
         }
-        [grad_q, grad_k, grad_v].concat()
+        [grad_q, grad_k, grad_v, learned.concat()].concat()
     }
 }

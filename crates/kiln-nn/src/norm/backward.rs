@@ -2,8 +2,8 @@
 
 use kiln_array::{Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Op, Output, Result, Stepwise,
-    Summary, Tensor, launch,
+    Args, Case, Check, DType, Device, DeviceKind, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor, launch,
 };
 
 use super::{Norm, case, kernels::norm_backward_kernel};
@@ -39,17 +39,19 @@ pub(super) fn summary(x: &Tensor, weight: &Option<Tensor>, bias: &Option<Tensor>
         .and("grad_bias", bias.as_ref().map(Output::like))
 }
 
-impl<const CENTERED: bool> Stepwise for NormBackward<CENTERED> {
+impl<const CENTERED: bool> Op for NormBackward<CENTERED> {
     const NAME: &str = if CENTERED { "layer_norm_backward" } else { "rms_norm_backward" };
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         Op::inputs(&self.norm).into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        let (check, Norm { x, residual, weight, bias, .. }) = (Check(<Self as Stepwise>::NAME), &self.norm);
+    fn problem(&self) -> Result<Summary> {
+        let (check, Norm { x, residual, weight, bias, .. }) = (Check(Self::NAME), &self.norm);
         check.argument(residual.is_none(), || {
             "the norm must have no residual; take that of its `sum`".into()
         })?;
@@ -57,7 +59,8 @@ impl<const CENTERED: bool> Stepwise for NormBackward<CENTERED> {
         Ok(summary(x, weight, bias))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let (Norm { x, weight, bias, eps, .. }, axis) = (&self.norm, self.norm.problem()?.axis);
         let each = axis
             .rows()
@@ -71,9 +74,9 @@ impl<const CENTERED: bool> Stepwise for NormBackward<CENTERED> {
         if x.numel() > 0 {
             let passes = axis.replan(launch)?;
             let weight = weight.as_ref().map(|weight| launch.any_rows(weight)).transpose()?;
-            let [x, grad, out] = [x, &self.grad, &outs[0]].map(|tensor| launch.rows(tensor));
+            let (x, grad, out) = (launch.rows(x), launch.rows(&self.grad), launch.rows_mut(&outs[0])?);
             let [weight_sums, bias_sums] =
-                sums.each_ref().map(|sums| sums.as_ref().map(|sums| launch.rows(sums)));
+                sums.each_ref().map(|sums| sums.as_ref().map(|sums| launch.rows_mut(sums)).transpose());
             // SAFETY: all rows are as long as `weight`, and the sums have one for each run.
             unsafe {
                 launch!(
@@ -85,8 +88,8 @@ impl<const CENTERED: bool> Stepwise for NormBackward<CENTERED> {
                     weight.into(),
                     grad,
                     out,
-                    weight_sums.into(),
-                    bias_sums.into(),
+                    weight_sums?.into(),
+                    bias_sums?.into(),
                     axis.rows(),
                     each,
                     *eps,
@@ -102,7 +105,7 @@ impl<const CENTERED: bool> Stepwise for NormBackward<CENTERED> {
         sums.iter().flatten().zip(&outs[1..]).try_for_each(total)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         self.norm.problem()?.host(CENTERED).backward(
             &self.norm.x,
             &self.grad,

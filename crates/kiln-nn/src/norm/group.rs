@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use kiln_array::{Expr, Map, Reduce, Reduction};
+use kiln_array::{Cast, Expr, Map, Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Fill, Launch, Listed, MAX_RANK, Output, Result, Stepwise,
-    Summary, Tensor,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, MAX_RANK, Op, OpLaunch,
+    Output, Plan, Result, Summary, Tensor, variants,
 };
 
 use super::{Host, backward::summary, check_affine, group_cpu};
@@ -108,14 +108,66 @@ impl GroupNorm {
     }
 }
 
-impl Stepwise for GroupNorm {
+variants! {
+    /// The ways to compute a [`GroupNorm`] and its gradients.
+    pub enum Method {
+        /// A CPU's core takes a whole group.
+        Cores = "cores",
+        /// By reductions and expressions.
+        Reductions = "reductions",
+    }
+}
+
+/// A checked [`GroupNorm`], or its gradients.
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    summary: Summary,
+    /// The groups of all samples.
+    groups: usize,
+    /// The length of a channel, if the inputs suit [`Method::Cores`].
+    pixels: Option<usize>,
+}
+
+impl Problem {
+    fn plans(&self, device: &Device) -> Vec<Plan<Method>> {
+        let methods = match device.kind {
+            DeviceKind::Cpu(cpu) if self.pixels.is_some_and(|pixels| pixels >= device.lanes()) => {
+                if self.groups < cpu.cores {
+                    &[Method::Reductions, Method::Cores][..]
+                } else {
+                    &[Method::Cores, Method::Reductions]
+                }
+            }
+            _ => &[Method::Reductions],
+        };
+        methods.iter().map(|&method| Plan::of_steps(method, device)).collect()
+    }
+}
+
+/// Calls `kernel` with the [rows](group_cpu::rows) of `out`, or with those of a temporary if it has none.
+fn write_rows(
+    launch: &mut Launch,
+    out: &Tensor,
+    kernel: impl FnOnce(&mut Launch, &Tensor) -> Result<()>,
+) -> Result<()> {
+    if let Ok(rows) = group_cpu::rows(out) {
+        return kernel(launch, &rows);
+    }
+    let dense = launch.temporary(out.shape(), out.dtype())?;
+    kernel(launch, &group_cpu::rows(&dense)?)?;
+    Cast::store(launch, &dense, out)
+}
+
+impl Op for GroupNorm {
     const NAME: &str = "group_norm";
+    type Problem = Problem;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         named([("x", &self.x)], [("weight", &self.weight), ("bias", &self.bias)])
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Problem> {
         let (check, shape, groups) = (Check(Self::NAME), self.x.shape(), self.groups);
         check.float("x", &self.x)?;
         check.limit(shape.len(), MAX_RANK - 1, || format!("a rank of {}", shape.len()))?;
@@ -124,14 +176,32 @@ impl Stepwise for GroupNorm {
         })?;
         check_affine(check, &self.weight, &self.bias, shape[1])?;
         check.not_negative("eps", self.eps)?;
-        Ok(Summary::new(Output::like(&self.x), 8 * self.x.numel()))
+        let summary = Summary::new(Output::like(&self.x), 8 * self.x.numel()).reading(&self.inputs());
+        Ok(Problem { summary, groups: shape[0] * groups, pixels: group_cpu::pixels(self) })
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        if let Some(rows) = group_cpu::rows(launch, self, [&self.x, &outs[0]]) {
-            return group_cpu::forward(launch, self, &rows);
+    fn output(problem: &Problem) -> Output {
+        problem.summary.output().clone()
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.summary.cost()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Method>> {
+        problem.plans(device)
+    }
+
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("groups", problem.groups)]
+    }
+
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, out: &Tensor) -> Result<()> {
+        if method == Method::Cores {
+            let x = group_cpu::rows(&self.x)?;
+            return write_rows(launch, out, |launch, out| group_cpu::forward(launch, self, [&x, out]));
         }
-        let ([normalized, _], out) = (self.normalized(launch)?, self.grouped(&outs[0])?);
+        let ([normalized, _], out) = (self.normalized(launch)?, self.grouped(out)?);
         let mut result = self.weighted(normalized)?;
         if let Some(bias) = &self.bias {
             result = result + self.by_channel(bias)?;
@@ -139,7 +209,7 @@ impl Stepwise for GroupNorm {
         launch.run(&Map::like(result, &out), &[&out]).map(drop)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
         self.host().forward(self.x.to_f64()?, &self.weight, &self.bias)
     }
 }
@@ -175,32 +245,64 @@ impl GroupNormBackward {
     }
 }
 
-impl Stepwise for GroupNormBackward {
+impl Op for GroupNormBackward {
     const NAME: &str = "group_norm_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Problem;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         self.norm.inputs().into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        Check(Self::NAME).like("grad", &self.grad, self.norm.describe()?.output())?;
-        Ok(summary(&self.norm.x, &self.norm.weight, &self.norm.bias))
+    fn problem(&self) -> Result<Problem> {
+        let forward = self.norm.problem()?;
+        Check(Self::NAME).like("grad", &self.grad, forward.summary.output())?;
+        let summary = summary(&self.norm.x, &self.norm.weight, &self.norm.bias).reading(&self.inputs());
+        Ok(Problem {
+            summary,
+            pixels: forward.pixels.filter(|_| group_cpu::rows(&self.grad).is_ok()),
+            ..forward
+        })
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn output(problem: &Problem) -> Output {
+        problem.summary.output().clone()
+    }
+
+    fn further_outputs(problem: &Problem) -> Vec<(&'static str, Output)> {
+        problem.summary.further_outputs()
+    }
+
+    fn cost(problem: &Problem) -> Cost {
+        problem.summary.cost()
+    }
+
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Method>> {
+        problem.plans(device)
+    }
+
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        vec![("groups", problem.groups)]
+    }
+
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let norm = &self.norm;
-        let [products, sums] = match group_cpu::rows(launch, norm, [&norm.x, &self.grad, &outs[0]]) {
-            Some(rows) => {
+        let [products, sums] = match method {
+            Method::Cores => {
+                let (x, grad) = (group_cpu::rows(&norm.x)?, group_cpu::rows(&self.grad)?);
                 let [batch, channels] = [0, 1].map(|dim| norm.x.shape()[dim]);
                 let totals = launch.temporary(&[2, batch * channels], DType::F32)?;
-                group_cpu::backward(launch, norm, &rows, &totals)?;
+                write_rows(launch, &outs[0], |launch, out| {
+                    group_cpu::backward(launch, norm, [&x, &grad, out], &totals)
+                })?;
                 let shape = [vec![batch, channels], vec![1; norm.x.rank() - 2]].concat();
                 let part = |at: usize| norm.grouped(&totals.slice(0, at..at + 1)?.reshape(&shape)?);
                 [part(0)?, part(1)?]
             }
-            None => self.by_reductions(launch, &outs[0])?,
+            Method::Reductions => self.by_reductions(launch, &outs[0])?,
         };
         let terms = [norm.weight.as_ref().map(|_| products), norm.bias.as_ref().map(|_| sums)];
         terms.into_iter().flatten().zip(&outs[1..]).try_for_each(|(term, out)| {
@@ -208,7 +310,7 @@ impl Stepwise for GroupNormBackward {
         })
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
         self.norm.host().backward(&self.norm.x, &self.grad, &self.norm.weight, &self.norm.bias)
     }
 }

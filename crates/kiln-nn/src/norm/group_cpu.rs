@@ -3,7 +3,7 @@
 //! A row is one channel of one sample, and a group is `each` rows that follow each other.
 
 use cubecl::prelude::*;
-use kiln_launch::{AnyView, DeviceKind, Launch, Result, Tensor, View, launch};
+use kiln_launch::{AnyView, Check, Launch, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     math::{Fold, first_lanes, fold_lanes},
     spread::{Spread, share},
@@ -16,22 +16,19 @@ use super::{GroupNorm, kernels::Moments};
 const LONGEST: usize = 1 << 16;
 const MOST_ROWS: usize = 1 << 10;
 
-/// `tensors`, which are like `x`, as [batch, channel, pixel], if they suit these kernels.
-pub(super) fn rows<const K: usize>(
-    launch: &Launch,
-    norm: &GroupNorm,
-    tensors: [&Tensor; K],
-) -> Option<[Tensor; K]> {
-    let (DeviceKind::Cpu(cpu), shape) = (launch.device().kind, norm.x.shape()) else { return None };
-    let pixels = shape[2..].iter().product();
-    let fits = (launch.device().lanes()..=LONGEST).contains(&pixels) && shape[1] / norm.groups <= MOST_ROWS;
-    if !fits || norm.x.numel() == 0 || shape[0] * norm.groups < cpu.cores {
-        return None;
-    }
-    let rows = |tensor: &&Tensor| {
-        tensor.reshape([shape[0], shape[1], pixels]).ok().filter(|rows| rows.layout().strides()[2] == 1)
-    };
-    tensors.iter().map(rows).collect::<Option<Vec<_>>>()?.try_into().ok()
+/// The length of a channel of `x`, if that suits these kernels.
+pub(super) fn pixels(norm: &GroupNorm) -> Option<usize> {
+    let [_, channels, pixels] = *rows(&norm.x).ok()?.shape() else { return None };
+    (norm.x.numel() > 0 && pixels <= LONGEST && channels / norm.groups <= MOST_ROWS).then_some(pixels)
+}
+
+/// `tensor`, which is like `x`, as [batch, channel, pixel]. Its pixels must be neighbours.
+pub(super) fn rows(tensor: &Tensor) -> Result<Tensor> {
+    let shape = tensor.shape();
+    let rows = tensor.reshape([shape[0], shape[1], shape[2..].iter().product()])?;
+    Check("group_norm")
+        .shape(rows.layout().strides()[2] == 1, || "the pixels of a channel lie apart".into())?;
+    Ok(rows)
 }
 
 fn plan(launch: &mut Launch, norm: &GroupNorm) -> Result<GroupsLaunch> {
@@ -42,7 +39,7 @@ fn plan(launch: &mut Launch, norm: &GroupNorm) -> Result<GroupsLaunch> {
     Ok(GroupsLaunch::new(batch * norm.groups, channels / norm.groups, channels, norm.eps, weight))
 }
 
-pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: &[Tensor; 2]) -> Result<()> {
+pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: [&Tensor; 2]) -> Result<()> {
     let groups = plan(launch, norm)?;
     let bias = norm.bias.as_ref().map(|bias| launch.any_rows(bias)).transpose()?;
     // SAFETY: both views have a row for each channel of each sample, and `weight` and `bias` a value for each channel.
@@ -53,7 +50,7 @@ pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: &[Tensor;
             launch.lanes(),
             launch.rows(x),
             bias.map(|bias| bias.scalar()).into(),
-            launch.rows(out),
+            launch.rows_mut(out)?,
             groups,
             launch.elem(x)?
         );
@@ -65,7 +62,7 @@ pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: &[Tensor;
 pub(super) fn backward(
     launch: &mut Launch,
     norm: &GroupNorm,
-    [x, grad, out]: &[Tensor; 3],
+    [x, grad, out]: [&Tensor; 3],
     totals: &Tensor,
 ) -> Result<()> {
     let groups = plan(launch, norm)?;
@@ -77,8 +74,8 @@ pub(super) fn backward(
             launch.lanes(),
             launch.rows(x),
             launch.rows(grad),
-            launch.rows(out),
-            launch.rows(totals).scalar(),
+            launch.rows_mut(out)?,
+            launch.rows_mut(totals)?.scalar(),
             groups,
             launch.elem(x)?
         );
@@ -157,7 +154,7 @@ fn total<N: Size>(sum: &Sum<f32, N>) -> f32 {
 fn forward_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     bias: &ComptimeOption<AnyView>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     groups: &Groups,
     #[define(E)] _elem: ElemType,
 ) {
@@ -184,8 +181,8 @@ fn forward_kernel<E: Numeric, N: Size>(
 fn backward_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     grad: &View<E>,
-    out: &mut View<E>,
-    totals: &mut View<f32>,
+    out: &mut ViewMut<E>,
+    totals: &mut ViewMut<f32>,
     groups: &Groups,
     #[define(E)] _elem: ElemType,
 ) {

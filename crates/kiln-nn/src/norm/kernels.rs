@@ -2,7 +2,7 @@
 //! the range of `f32` is measured a second time, scaled by a power of two.
 
 use cubecl::prelude::*;
-use kiln_launch::{AnyView, View};
+use kiln_launch::{AnyView, View, ViewMut};
 use kiln_tile::{
     row::{Passes, Row},
     spread::in_bounds,
@@ -177,8 +177,8 @@ pub(super) fn norm_kernel<E: Numeric, N: Size>(
     residual: &ComptimeOption<View<E>>,
     weight: &ComptimeOption<AnyView>,
     bias: &ComptimeOption<AnyView>,
-    out: &mut View<E>,
-    sum: &mut ComptimeOption<View<E>>,
+    out: &mut ViewMut<E>,
+    sum: &mut ComptimeOption<ViewMut<E>>,
     count: usize,
     eps: f32,
     #[comptime] centered: bool,
@@ -214,7 +214,7 @@ pub(super) fn norm_kernel<E: Numeric, N: Size>(
 /// Adds `values` to row `run` of `sums`, which holds nothing yet if this is the `first` time.
 #[cube]
 fn accumulate<N: Size>(
-    sums: &mut ComptimeOption<View<f32>>,
+    sums: &mut ComptimeOption<ViewMut<f32>>,
     run: usize,
     col: usize,
     first: bool,
@@ -235,9 +235,9 @@ pub(super) fn norm_backward_kernel<E: Numeric, N: Size>(
     residual: &ComptimeOption<View<E>>,
     weight: &ComptimeOption<AnyView>,
     grad: &View<E>,
-    out: &mut View<E>,
-    weight_sums: &mut ComptimeOption<View<f32>>,
-    bias_sums: &mut ComptimeOption<View<f32>>,
+    out: &mut ViewMut<E>,
+    weight_sums: &mut ComptimeOption<ViewMut<f32>>,
+    bias_sums: &mut ComptimeOption<ViewMut<f32>>,
     count: usize,
     each: usize,
     eps: f32,

@@ -9,7 +9,7 @@ mod reference;
 pub use backward::NormBackward;
 pub use group::{GroupNorm, GroupNormBackward};
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,
     launch,
 };
 use kiln_tile::{axis::Axis, row::Passes};
@@ -122,15 +122,15 @@ impl<const CENTERED: bool> Op for Norm<CENTERED> {
 
     fn launch(
         &self,
-        launch: &mut Launch,
+        launch: &mut OpLaunch<Self>,
         Problem { axis, .. }: &Problem,
         passes: &Passes,
         out: &Tensor,
     ) -> Result<()> {
         let [weight, bias] = [&self.weight, &self.bias]
             .map(|tensor| tensor.as_ref().map(|tensor| launch.any_rows(tensor)).transpose());
-        let [residual, sum] = [self.residual.as_ref(), launch.outputs().get(1)]
-            .map(|tensor| tensor.map(|tensor| launch.rows(tensor)));
+        let residual = self.residual.as_ref().map(|residual| launch.rows(residual));
+        let sum = launch.outputs().get(1).map(|sum| launch.rows_mut(sum)).transpose()?;
         // SAFETY: `weight` and `bias` are as long as the rows of the others, which have one shape.
         unsafe {
             launch!(
@@ -141,7 +141,7 @@ impl<const CENTERED: bool> Op for Norm<CENTERED> {
                 residual.into(),
                 weight?.into(),
                 bias?.into(),
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 sum.into(),
                 axis.rows(),
                 self.eps,

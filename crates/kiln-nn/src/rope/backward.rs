@@ -1,7 +1,7 @@
 //! The gradient of a rotary position embedding.
 
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Launch, Listed, Op, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
 };
 
 use super::{Rope, case};
@@ -24,27 +24,29 @@ impl Rope {
     }
 }
 
-impl Stepwise for RopeBackward {
+impl Op for RopeBackward {
     const NAME: &str = "rope_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         [("grad", &self.back.x)].into_iter().chain(Op::inputs(&self.back).split_off(1)).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
-        let check = Check(<Self as Stepwise>::NAME);
+    fn problem(&self) -> Result<Summary> {
+        let check = Check(Self::NAME);
         check.argument(self.back.cache.is_none(), || "the forward pass must have no `cache`".into())?;
         check.like("grad", &self.back.x, &self.forward)?;
         Ok(Summary::new(self.forward.clone(), Rope::cost(&self.back.problem()?).flops))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
-        launch.run(&self.back, &[&outs[0]]).map(drop)
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        launch.run(&self.back, &[out]).map(drop)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         self.back.reference(&self.back.problem()?)
     }
 }

@@ -1,7 +1,7 @@
 //! The kernel of a rotary position embedding.
 
 use cubecl::prelude::*;
-use kiln_launch::{IndexFault, View};
+use kiln_launch::{IndexFault, View, ViewMut};
 use kiln_tile::{
     elementwise::{piece, pieces},
     spread::Spread,
@@ -36,7 +36,7 @@ pub(super) fn rope_kernel<E: Numeric, T: Numeric, I: Numeric, N: Size>(
     sin: &View<T>,
     positions: &ComptimeOption<View<I>>,
     slots: &ComptimeOption<View<I>>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     bad_position: &mut ComptimeOption<IndexFault>,
     bad_slot: &mut ComptimeOption<IndexFault>,
     rows: usize,

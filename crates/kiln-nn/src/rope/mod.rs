@@ -6,7 +6,7 @@ mod kernel;
 pub use backward::RopeBackward;
 use kernel::rope_kernel;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,
     launch,
 };
 use kiln_tile::{
@@ -186,7 +186,13 @@ impl Op for Rope {
         Spread::plans(problem.dims.iter().product(), device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, spread: &Spread, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        spread: &Spread,
+        out: &Tensor,
+    ) -> Result<()> {
         let Problem { dims: [batch, heads, length, dim], pairs, .. } = *problem;
         if 2 * pairs < dim {
             copy(launch, *spread, &self.x.slice(3, 2 * pairs..dim)?, &out.slice(3, 2 * pairs..dim)?)?;
@@ -224,7 +230,7 @@ impl Op for Rope {
                 launch.rows(&self.sin),
                 positions.into(),
                 slots.into(),
-                launch.rows(&out).also_shifted_by(out_partner),
+                launch.rows_mut(&out)?.also_shifted_by(out_partner),
                 bad_position.into(),
                 bad_slot.into(),
                 row_count(&x),

@@ -4,7 +4,7 @@
 //! and then halves the row until one token is left.
 
 use cubecl::prelude::*;
-use kiln_launch::View;
+use kiln_launch::{View, ViewMut};
 use kiln_tile::{
     math::{Fold, counting, decay, minus_infinity},
     order::rank,
@@ -107,7 +107,7 @@ fn greatest<E: Numeric, N: Size>(logits: &View<E>, start: usize, #[comptime] tea
 pub(super) fn sample_kernel<E: Numeric, N: Size>(
     logits: &View<E>,
     uniform: &ComptimeOption<View<f32>>,
-    out: &mut View<i32>,
+    out: &mut ViewMut<i32>,
     coldness: f32,
     top_k: usize,
     top_p: f32,

@@ -4,7 +4,7 @@ mod kernel;
 
 use kernel::sample_kernel;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,
     launch,
 };
 use kiln_tile::team::Team;
@@ -109,7 +109,13 @@ impl Op for Sample {
         Team::plans(problem.rows, problem.len, device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, team: &Team, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        team: &Team,
+        out: &Tensor,
+    ) -> Result<()> {
         let Settings { temperature, top_k, top_p } = problem.settings;
         let uniform = self.uniform.as_ref().filter(|_| temperature > 0.0);
         // SAFETY: `uniform` and `out` have an element for each row of `logits`.
@@ -120,7 +126,7 @@ impl Op for Sample {
                 launch.lanes(),
                 launch.rows(&self.logits),
                 uniform.map(|uniform| launch.rows(uniform).scalar()).into(),
-                launch.rows(out).scalar(),
+                launch.rows_mut(out)?.scalar(),
                 1.0 / temperature.clamp(TINY, 1.0 / TINY),
                 top_k.min(problem.len),
                 top_p.max(TINY),

@@ -2,8 +2,8 @@
 
 use cubecl::{ir::FloatKind, prelude::*};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Launch, Listed, Op, Output, Result, Stepwise, Summary, Tensor,
-    View, launch,
+    Args, Case, Check, DType, Device, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
+    View, ViewMut, launch,
 };
 use kiln_tile::{
     math::{Fold, minus_infinity},
@@ -29,25 +29,28 @@ impl Softmax {
     }
 }
 
-impl Stepwise for SoftmaxBackward {
+impl Op for SoftmaxBackward {
     const NAME: &str = "softmax_backward";
     const OUTPUT: &str = "grad_x";
     const ERROR_FLOOR: f64 = 0.01;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.forward.x), ("grad", &self.grad)]
     }
 
-    fn describe(&self) -> Result<Summary> {
-        Check(<Self as Stepwise>::NAME).like("grad", &self.grad, &self.forward.problem()?.output)?;
+    fn problem(&self) -> Result<Summary> {
+        Check(Self::NAME).like("grad", &self.grad, &self.forward.problem()?.output)?;
         Ok(Summary::new(Output::like(&self.grad), 8 * self.grad.numel()))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let axis = self.forward.problem()?.axis;
         let passes = axis.replan(launch)?;
-        let [x, grad, out] = [&self.forward.x, &self.grad, &outs[0]]
-            .map(|tensor| axis.last(tensor).map(|view| launch.rows(&view)));
+        let [x, grad] =
+            [&self.forward.x, &self.grad].map(|tensor| axis.last(tensor).map(|view| launch.rows(&view)));
         // SAFETY: the views have one shape, and the kernel stays inside it.
         unsafe {
             launch!(
@@ -56,7 +59,7 @@ impl Stepwise for SoftmaxBackward {
                 launch.lanes(),
                 x?,
                 grad?,
-                out?,
+                launch.rows_mut(&axis.last(&outs[0])?)?,
                 axis.rows(),
                 self.forward.log,
                 passes,
@@ -66,7 +69,7 @@ impl Stepwise for SoftmaxBackward {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (problem, log) = (self.forward.problem()?, self.forward.log);
         let (weights, mut grad) =
             (Softmax { log: false, ..self.forward.clone() }.reference(&problem)?, self.grad.to_f64()?);
@@ -119,7 +122,7 @@ impl Listed for SoftmaxBackward {
 fn softmax_backward_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     grad: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     count: usize,
     #[comptime] logs: bool,
     #[comptime] passes: Passes,

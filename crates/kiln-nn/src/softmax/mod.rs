@@ -5,8 +5,8 @@ mod backward;
 pub use backward::SoftmaxBackward;
 use cubecl::{ir::FloatKind, prelude::*};
 use kiln_launch::{
-    Args, Case, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor, View,
-    launch,
+    Args, Case, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor, View,
+    ViewMut, launch,
 };
 use kiln_tile::{
     axis::Axis,
@@ -73,7 +73,13 @@ impl Op for Softmax {
         problem.axis.passes(device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, passes: &Passes, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        passes: &Passes,
+        out: &Tensor,
+    ) -> Result<()> {
         let axis = &problem.axis;
         // SAFETY: the two views have one shape, and the kernel stays inside it.
         unsafe {
@@ -82,7 +88,7 @@ impl Op for Softmax {
                 softmax_kernel::launch_unchecked,
                 launch.lanes(),
                 launch.rows(&axis.last(&self.x)?),
-                launch.rows(&axis.last(out)?),
+                launch.rows_mut(&axis.last(out)?)?,
                 axis.rows(),
                 self.log,
                 *passes,
@@ -194,7 +200,7 @@ pub(crate) fn row_max_of<E: Numeric, N: Size>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn softmax_kernel<E: Numeric, N: Size>(
     x: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     count: usize,
     #[comptime] logs: bool,
     #[comptime] passes: Passes,

@@ -7,6 +7,8 @@ use cubecl::{
     prelude::*,
 };
 
+use super::checked::append_buffer;
+
 /// A kernel with one more buffer, after all its own. It returns at once unless the first word of that is zero.
 pub(super) struct Guarded<K>(pub K);
 
@@ -29,8 +31,7 @@ impl<K: CubeKernel> CubeKernel for Guarded<K> {
     fn define(&self) -> KernelDefinition {
         let definition = self.0.define();
         let (body, ctx) = (&definition.body, definition.body.ctx_mut());
-        // The buffer has no length among the kernel's scalars, so those keep their places.
-        let buffer = body.global(definition.info.metadata.num_meta(), None, u32::__expand_as_type(body));
+        let buffer = append_buffer(body);
         let block = body.state().entry_func.get_entry_block(ctx);
         let mut start = OpInserter::new_at_block_start(block);
         let start = Scope::from_context_and_inserter(ctx, &mut start);

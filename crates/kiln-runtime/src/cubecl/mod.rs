@@ -1,6 +1,7 @@
 //! All that depends on CubeCL's insides, so that an upgrade has one place to look. The CPU's compiler is the
 //! exception: see `cpu/jit`.
 
+pub mod checked;
 pub mod fingerprint;
 mod guard;
 #[cfg(feature = "cpu")]
@@ -15,12 +16,12 @@ mod streams;
 mod transfer;
 
 pub use self::{
-    packed::{BufferRef, KernelFn, note_compile},
+    packed::{BufferRef, KernelFn, name_argument, note_compile, refuse},
     recording_client::{RecordedLaunch, RecordingClient},
     transfer::GRANULE,
 };
 pub(crate) use self::{
-    packed::{Packed, Unpacked, compiles},
+    packed::{Launches, Packed, Unpacked, compiles},
     packer::Packers,
     streams::{STREAM_SLOTS, StreamOrder, Streams, Uses},
     transfer::{allocate_dedicated, download, to_bytes},

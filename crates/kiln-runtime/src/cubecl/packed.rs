@@ -24,8 +24,13 @@ use cubecl::{
 use cubecl_environment::stream::StreamId;
 use cubecl_runtime::kernel::BufferIOAttr;
 
-use super::{GRANULE, RecordedLaunch, RecordingClient, guard::Guarded, stored_id};
-use crate::catch_panic;
+use super::{
+    GRANULE, RecordedLaunch, RecordingClient,
+    checked::{Argument, Checked, CheckedLaunch},
+    guard::Guarded,
+    stored_id,
+};
+use crate::{Error, Result, catch_panic};
 
 const FOREIGN: &str = "a kernel takes only its operator's inputs, output and scratch";
 
@@ -33,7 +38,32 @@ thread_local! {
     /// While this thread packs a job: the placeholder of each of its buffers.
     static PLACEHOLDERS: RefCell<Vec<(BufferRef, Handle)>> = const { RefCell::new(Vec::new()) };
 
+    /// What the arguments of the launch that it is packing have said.
+    static NOTES: RefCell<Notes> = RefCell::default();
+
     static EXPANDED: Cell<bool> = const { Cell::new(false) };
+}
+
+#[derive(Default)]
+struct Notes {
+    checks_all: bool,
+    names: Vec<String>,
+    refusal: Option<String>,
+}
+
+/// Gives an argument that is being registered its name in errors, if the launch is checked.
+pub fn name_argument(launcher: &KernelLauncher, name: &str) -> Option<Argument> {
+    NOTES.with_borrow_mut(|notes| {
+        (notes.checks_all || launcher.settings.execution_mode != ExecutionMode::Unchecked).then(|| {
+            notes.names.push(name.into());
+            Argument(notes.names.len() as u16 - 1)
+        })
+    })
+}
+
+/// Fails the job whose launch is being packed. `reason` follows the kernel's name.
+pub fn refuse(reason: String) {
+    NOTES.with_borrow_mut(|notes| _ = notes.refusal.get_or_insert(reason));
 }
 
 /// A buffer as a kernel argument knows it: its identity and its size. It keeps no memory alive.
@@ -72,8 +102,20 @@ pub type KernelFn = Box<dyn FnOnce(&Client) + Send>;
 
 /// A job's kernels, and all the buffers that they may use.
 pub(crate) struct Unpacked {
+    pub op: &'static str,
     pub kernels: Vec<KernelFn>,
     pub buffers: Vec<BufferRef>,
+    /// How many of those, the last, are fault flags.
+    pub flags: usize,
+    /// Whether those that are launched unchecked get the checks too.
+    pub checks_all: bool,
+}
+
+/// A job's launches. The checked ones share a fault flag, which comes after [`Unpacked::buffers`].
+#[derive(Default)]
+pub(crate) struct Launches {
+    pub all: Vec<Packed>,
+    pub checked: Vec<CheckedLaunch>,
 }
 
 /// One launch.
@@ -96,38 +138,57 @@ pub(crate) struct Binding {
 
 impl Unpacked {
     /// Packs the kernels, on the thread of `recorder`. A panic in one is the error.
-    pub(super) fn pack(
-        self,
-        recorder: &RecordingClient,
-        needs_stored_id: bool,
-    ) -> Result<Vec<Packed>, String> {
+    pub(super) fn pack(self, recorder: &RecordingClient, needs_stored_id: bool) -> Result<Launches> {
+        let Self { op, kernels, buffers, flags, checks_all } = self;
         let (service, stream) = (recorder.client().service_id(), StreamId::current());
-        let placeholder =
-            |buffer: BufferRef| (buffer, Handle::new(service, stream, buffer.padded_bytes() as u64));
-        PLACEHOLDERS.set(self.buffers.into_iter().map(placeholder).collect());
-        let outcome = catch_panic(|| self.kernels.into_iter().for_each(|kernel| kernel(recorder.client())));
-        let (placeholders, launches) = (PLACEHOLDERS.take(), recorder.take_at_once());
-        outcome.inspect_err(|_| discard_scalars())?;
-
-        let packed = launches.into_iter().map(|RecordedLaunch { kernel, count, arguments }| {
-            let binding = |(resource, io): (&KernelResource, &BufferIOAttr)| {
-                let (KernelResource::Buffer(bound)
-                | KernelResource::TensorMap(TensorMapBinding { binding: bound, .. })) = resource;
-                let is_it = |(_, handle): &(_, Handle)| handle.memory.descriptor().id == bound.memory.id();
-                let buffer = placeholders.iter().position(is_it)?;
-                Some(Binding {
-                    buffer,
-                    offset: bound.offset_start.unwrap_or(0),
-                    is_written: io.is_writable(),
-                })
-            };
-            let bindings = arguments.resources.iter().zip(&arguments.declared_io).map(binding);
-            let id = if needs_stored_id { stored_id::of(kernel.id()) } else { kernel.id() };
-            let (bindings, kernel) = (bindings.collect::<Option<_>>()?, SharedKernel(Arc::new((id, kernel))));
-            Some(Packed { kernel, count, arguments, bindings })
+        let handle = |buffer: BufferRef| Handle::new(service, stream, buffer.padded_bytes() as u64);
+        PLACEHOLDERS.set(buffers.iter().map(|&buffer| (buffer, handle(buffer))).collect());
+        let mut launches = Launches::default();
+        let outcome = kernels.into_iter().try_for_each(|kernel| {
+            NOTES.set(Notes { checks_all, ..Notes::default() });
+            let outcome = catch_panic(|| kernel(recorder.client())).inspect_err(|_| discard_scalars());
+            let (Notes { names, refusal, .. }, recorded) = (NOTES.take(), recorder.take_at_once());
+            outcome.map_err(|reason| Error::device(op, reason))?;
+            for RecordedLaunch { mut kernel, count, mut arguments } in recorded {
+                if let Some(reason) = refusal {
+                    return Err(Error::Kernel { op, kernel: CheckedLaunch::name_of(&kernel.id()), reason });
+                }
+                let mut bindings = bindings(&arguments).ok_or_else(|| Error::device(op, FOREIGN))?;
+                if checks_all || kernel.id().mode != ExecutionMode::Unchecked {
+                    launches.checked.push(CheckedLaunch::new(&kernel.id(), names.clone()));
+                    kernel = Box::new(Checked(kernel));
+                    arguments.resources.push(KernelResource::Buffer(handle(BufferRef::new(0)).binding()));
+                    arguments.declared_io.push(BufferIOAttr::ReadWrite);
+                    bindings.push(Binding { buffer: buffers.len(), offset: 0, is_written: true });
+                }
+                // CubeCL counts all that a kernel declares it writes as lost if that does not compile, and the flags of
+                // all jobs are one buffer.
+                for (io, binding) in arguments.declared_io.iter_mut().zip(&bindings) {
+                    if binding.buffer >= buffers.len() - flags {
+                        *io = BufferIOAttr::ReadOnly;
+                    }
+                }
+                let id = if needs_stored_id { stored_id::of(kernel.id()) } else { kernel.id() };
+                let kernel = SharedKernel(Arc::new((id, kernel)));
+                launches.all.push(Packed { kernel, count, arguments, bindings });
+            }
+            Ok(())
         });
-        packed.collect::<Option<_>>().ok_or_else(|| FOREIGN.into())
+        PLACEHOLDERS.take();
+        outcome.map(|()| launches)
     }
+}
+
+/// The buffers of the launch that was just recorded, if all are its job's.
+fn bindings(arguments: &KernelArguments) -> Option<Vec<Binding>> {
+    let binding = |(resource, io): (&KernelResource, &BufferIOAttr)| {
+        let (KernelResource::Buffer(bound)
+        | KernelResource::TensorMap(TensorMapBinding { binding: bound, .. })) = resource;
+        let is_it = |(_, handle): &(_, Handle)| handle.memory.descriptor().id == bound.memory.id();
+        let buffer = PLACEHOLDERS.with_borrow(|all| all.iter().position(is_it))?;
+        Some(Binding { buffer, offset: bound.offset_start.unwrap_or(0), is_written: io.is_writable() })
+    };
+    arguments.resources.iter().zip(&arguments.declared_io).map(binding).collect()
 }
 
 /// CubeCL gathers scalars in a thread-local, where those of a launch that panicked would be taken for the next one's.

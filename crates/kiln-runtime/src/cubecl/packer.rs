@@ -17,7 +17,7 @@ use cubecl_common::{
     device_handle::DeviceHandle,
 };
 
-use super::{Packed, RecordingClient, Unpacked, stored_id};
+use super::{Launches, RecordingClient, Unpacked, stored_id};
 use crate::{
     Lock, catch_panic,
     process::{PerProcess, exit::CompilerUse, spin::spin_for},
@@ -26,7 +26,7 @@ use crate::{
 /// How long either side polls before it sleeps. Waking a thread takes as long as packing ten jobs.
 const SPIN_TIMEOUT: Duration = Duration::from_micros(200);
 
-type Outcomes = Vec<Result<Vec<Packed>, String>>;
+type Outcomes = Vec<crate::Result<Launches>>;
 
 /// The packers of one device. There are as many as have ever been needed at once.
 pub(crate) struct Packers {

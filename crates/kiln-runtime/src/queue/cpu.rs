@@ -101,7 +101,7 @@ impl Executor for Cpu {
     fn launch(&mut self, job: &Job, outcome: &mut Outcome) -> Result<Launched> {
         // All that can fail before the first kernel does so here, and leaves the state as it was.
         let (op, kernels) = (job.op, &*job.kernels);
-        let launches = kernels.launches().map_err(|reason| Error::device(op, reason))?;
+        let launches = kernels.launches()?;
         job.programs
             .iter()
             .try_for_each(|program| program.check())
@@ -118,7 +118,7 @@ impl Executor for Cpu {
         let scratch = scratch.collect::<Result<SmallVec<[Block; 2]>>>()?;
         let flags = [const { AtomicU32::new(0) }; MAX_FLAGS];
         addresses.extend(scratch.iter().map(Block::start));
-        addresses.extend(flags[..kernels.faults.len()].iter().map(|flag| flag.as_ptr().cast()));
+        addresses.extend(flags[..kernels.faults().len()].iter().map(|flag| flag.as_ptr().cast()));
 
         let mut launched = Launched::default();
         for (at, (launch, program)) in launches.iter().zip(&job.programs).enumerate() {
@@ -127,7 +127,7 @@ impl Executor for Cpu {
             // SAFETY: these are the addresses of its bindings. The queue is locked, and no other can reach them.
             let ran = unsafe { program.run(launch, self.threads, &bound.collect::<SmallVec<[_; 16]>>()) };
             let raised =
-                kernels.faults.iter().zip(&flags).find_map(|(fault, flag)| fault.error(flag.load(Relaxed)));
+                kernels.faults().iter().zip(&flags).find_map(|(fault, flag)| fault.error(flag.load(Relaxed)));
             let ran =
                 ran.map_err(|reason| Error::device(op, reason)).and_then(|ran| raised.map_or(Ok(ran), Err));
             let compile = ran.inspect_err(|_| {

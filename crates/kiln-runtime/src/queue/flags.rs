@@ -27,7 +27,7 @@ const KEPT: usize = 32;
 const MAX_TRACKED: usize = 4096;
 
 /// A slot that may be raised.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Armed {
     slot: usize,
     fault: Fault,
@@ -107,7 +107,7 @@ impl Flags {
 
     /// Notes that `graph` is about to run. Its slots are not armed already.
     pub fn arm_graph(&mut self, graph: &GraphFlags) {
-        self.armed.extend(&graph.slots);
+        self.armed.extend_from_slice(&graph.slots);
     }
 
     /// A guard that is set if any of `flags` is, for the stream slot of `client`. Those flags are final.

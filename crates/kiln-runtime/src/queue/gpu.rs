@@ -14,7 +14,7 @@ use super::{
     executor::{Executor, Launched},
     fence::Completion,
     flags::{Flags, GraphFlags},
-    job::Job,
+    job::{Fault, Job},
 };
 use crate::{
     Error, Result,
@@ -57,7 +57,7 @@ pub(super) fn guarded_from(job: &Job, launches: &[Packed]) -> (usize, Vec<bool>)
     let first = job.first_write(launches, |output| output.is_state || output.buffer.is_shared());
     let (first, flags) = (first.unwrap_or(launches.len()), job.buffers().count() + job.kernels.scratch.len());
     let late = || launches[first..].iter().flat_map(|launch| &launch.bindings);
-    (first, (0..job.kernels.faults.len()).map(|at| late().any(|to| to.buffer == flags + at)).collect())
+    (first, (0..job.kernels.faults().len()).map(|at| late().any(|to| to.buffer == flags + at)).collect())
 }
 
 impl Gpu {
@@ -133,7 +133,7 @@ impl Gpu {
 
     /// A slot for each flag of `job`.
     fn arm(&mut self, job: &Job, damaging: &[bool], outcome: &mut Outcome) -> Vec<usize> {
-        let slot = |(at, (&fault, &is_damaging)): (usize, (_, &bool))| {
+        let slot = |(at, (fault, &is_damaging)): (usize, (&Fault, &bool))| {
             let causes = outcome.pending | outcome.damaging;
             let slot = match &mut self.pass {
                 Some(pass) => {
@@ -141,12 +141,12 @@ impl Gpu {
                     pass.gated = 0;
                     pass.slots[at]
                 }
-                None => self.flags.arm(fault, causes),
+                None => self.flags.arm(fault.clone(), causes),
             };
             *(if is_damaging { &mut outcome.damaging } else { &mut outcome.pending }) |= 1 << slot;
             slot
         };
-        job.kernels.faults.iter().zip(damaging).enumerate().map(slot).collect()
+        job.kernels.faults().iter().zip(damaging).enumerate().map(slot).collect()
     }
 }
 
@@ -156,8 +156,8 @@ impl Executor for Gpu {
     }
 
     fn launch(&mut self, job: &Job, outcome: &mut Outcome) -> Result<Launched> {
-        let launches = job.kernels.launches().map_err(|reason| Error::device(job.op, reason))?;
-        let (first_guarded, damaging) = match outcome.is_clean() && job.kernels.faults.is_empty() {
+        let launches = job.kernels.launches()?;
+        let (first_guarded, damaging) = match outcome.is_clean() && job.kernels.faults().is_empty() {
             true => (launches.len(), Vec::new()),
             false => guarded_from(job, launches),
         };

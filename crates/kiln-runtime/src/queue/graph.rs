@@ -50,7 +50,7 @@ fn is_sound<'a>(gpu: &mut Gpu, jobs: impl Iterator<Item = &'a Job> + Clone, flag
 }
 
 /// The slots of the flags of each of `jobs`, if there are enough. Jobs that make the same check of the same indices
-/// share a slot, as the layers of a model do.
+/// share a slot, as the layers of a model do, and so do those with the same checked kernels.
 fn lease_flags(gpu: &mut Gpu, jobs: &[Job]) -> Option<(GraphFlags, Vec<Vec<usize>>)> {
     let (mut flags, mut checks, mut slots) = (GraphFlags::default(), Vec::new(), Vec::new());
     for (at, job) in jobs.iter().enumerate() {
@@ -61,16 +61,18 @@ fn lease_flags(gpu: &mut Gpu, jobs: &[Job]) -> Option<(GraphFlags, Vec<Vec<usize
                 earlier.rposition(|outs| outs.iter().any(|out| Arc::ptr_eq(&out.buffer, &input.buffer)));
             (input.buffer.reference, input.region, writer)
         };
-        let slot = |(&fault, is_damaging)| {
-            let indices: Vec<_> = job.inputs.iter().filter(|input| input.has_integers).map(version).collect();
-            let is_shareable = matches!(fault, Fault::Index { .. }) && !indices.is_empty();
-            let check = (fault, is_damaging, indices);
+        let slot = |(fault, is_damaging): (&Fault, _)| {
+            let is_index = matches!(fault, Fault::Index { .. });
+            let indices = job.inputs.iter().filter(|input| is_index && input.has_integers);
+            let indices: Vec<_> = indices.map(version).collect();
+            let is_shareable = !indices.is_empty() || matches!(fault, Fault::Checked { .. });
+            let check = (fault.clone(), is_damaging, indices);
             match checks.iter().find(|(other, _)| is_shareable && *other == check) {
                 Some(&(_, slot)) => Some(slot),
-                None => Some(checks.push_mut((check, gpu.flags.keep(&mut flags, fault)?)).1),
+                None => Some(checks.push_mut((check, gpu.flags.keep(&mut flags, fault.clone())?)).1),
             }
         };
-        slots.push(job.kernels.faults.iter().zip(damaging).map(slot).collect::<Option<_>>()?);
+        slots.push(job.kernels.faults().iter().zip(damaging).map(slot).collect::<Option<_>>()?);
     }
     Some((flags, slots))
 }

@@ -3,13 +3,16 @@
 use std::sync::{Arc, OnceLock};
 
 use crate::{
-    Error, Lock,
+    Error, Lock, Result,
     buffer::{Access, Buffer},
     cpu::Programs,
-    cubecl::{BufferRef, KernelFn, Packed, Packers, Unpacked},
+    cubecl::{
+        BufferRef, KernelFn, Launches, Packed, Packers, Unpacked,
+        checked::{self, CheckedLaunch},
+    },
 };
 
-/// The most fault flags that one job can have.
+/// The most fault flags that one job can have. One is kept for its checked launches.
 pub const MAX_FLAGS: usize = 16;
 
 /// The size of a fault flag, of which only the first word counts. Any device can bind a buffer at a multiple of this.
@@ -41,21 +44,42 @@ pub struct CallInfo {
     pub problem: Option<ProblemId>,
 }
 
-/// What it means if a kernel raises a fault flag. The flag then holds a position, plus one.
-#[derive(Clone, Copy, PartialEq)]
+/// What it means if a kernel raises a fault flag. The flag then holds a position plus one, or a checked launch's code.
+#[derive(Clone, PartialEq)]
 #[allow(missing_docs, reason = "the fields are those of the errors")]
 pub enum Fault {
-    Index { op: &'static str, argument: &'static str, bound: usize },
-    Pivot { op: &'static str },
+    Index {
+        op: &'static str,
+        argument: &'static str,
+        bound: usize,
+    },
+    Pivot {
+        op: &'static str,
+    },
+    /// A lookup outside a tensor of an expression. The flag has the tensor's number.
+    Lookup {
+        op: &'static str,
+    },
+    Checked {
+        op: &'static str,
+        launches: Arc<[CheckedLaunch]>,
+    },
 }
 
 impl Fault {
     /// The error, if a flag that holds `word` is raised.
-    pub(super) fn error(self, word: u32) -> Option<Error> {
+    pub(super) fn error(&self, word: u32) -> Option<Error> {
         let position = word.checked_sub(1)? as usize;
-        Some(match self {
+        Some(match *self {
             Self::Index { op, argument, bound } => Error::IndexOutOfRange { op, argument, position, bound },
             Self::Pivot { op } => Error::ZeroPivot { op, row: position },
+            Self::Lookup { op } => Error::Argument {
+                op,
+                reason: format!(
+                    "an expression looks up `x{position}` outside its shape; clamp the indices, or guard it with `select`"
+                ),
+            },
+            Self::Checked { op, ref launches } => checked::describe(op, launches, word),
         })
     }
 }
@@ -65,16 +89,19 @@ impl Fault {
 /// Their bindings count through a job's inputs, its outputs, the scratch buffers and the fault flags.
 pub struct Kernels {
     pub(super) scratch: Vec<BufferRef>,
-    pub(super) faults: Vec<Fault>,
-    unpacked: Lock<Option<Unpacked>>,
-    packed: OnceLock<Result<Vec<Packed>, String>>,
+    unpacked: Lock<Option<(Unpacked, Vec<Fault>)>>,
+    /// The launches, and what each of their flags means.
+    packed: OnceLock<Result<(Vec<Packed>, Vec<Fault>)>>,
     #[cfg_attr(not(feature = "cpu"), expect(dead_code))]
     pub(super) programs: Lock<crate::cpu::WeakPrograms>,
 }
 
 impl Kernels {
-    /// `kernels`, which use only the `tensors` of their job, in its order, and `scratch` and `flags`.
+    /// `kernels`, which use only the `tensors` of their job, in its order, and `scratch` and `flags`. With `checks_all`, even
+    /// those that are launched unchecked are checked.
     pub fn new<'a>(
+        op: &'static str,
+        checks_all: bool,
         kernels: Vec<KernelFn>,
         tensors: impl Iterator<Item = &'a Access>,
         scratch: Vec<BufferRef>,
@@ -82,10 +109,13 @@ impl Kernels {
     ) -> Arc<Self> {
         let buffers = tensors.map(|access| access.buffer.reference).chain(scratch.iter().copied());
         let buffers = buffers.chain(flags.iter().map(|&(flag, _)| flag)).collect();
+        let faults = flags.iter().map(|(_, fault)| fault.clone()).collect();
         Arc::new(Self {
             scratch,
-            faults: flags.iter().map(|&(_, fault)| fault).collect(),
-            unpacked: Lock::new(Some(Unpacked { kernels, buffers })),
+            unpacked: Lock::new(Some((
+                Unpacked { op, kernels, buffers, flags: flags.len(), checks_all },
+                faults,
+            ))),
             packed: OnceLock::new(),
             programs: Lock::default(),
         })
@@ -99,19 +129,35 @@ impl Kernels {
     /// Packs those of `all` that are not packed yet. The caller holds their queue's lock.
     pub(super) fn pack<'a>(all: impl Iterator<Item = &'a Self>, packers: &Packers) {
         let new = all.filter(|kernels| kernels.packed.get().is_none());
-        let (new, unpacked): (Vec<_>, Vec<_>) =
-            new.filter_map(|kernels| Some((kernels, kernels.unpacked.lock().take()?))).unzip();
+        let take = |kernels: &'a Self| {
+            let (unpacked, faults) = kernels.unpacked.lock().take()?;
+            Some(((kernels, unpacked.op, faults), unpacked))
+        };
+        let (new, unpacked): (Vec<_>, Vec<_>) = new.filter_map(take).unzip();
         if new.is_empty() {
             return;
         }
-        let failed = |reason: String| new.iter().map(|_| Err(reason.clone())).collect();
-        for (kernels, outcome) in new.iter().zip(packers.pack(unpacked).unwrap_or_else(failed)) {
-            kernels.packed.get_or_init(|| outcome);
+        let failed = |reason: String| new.iter().map(|(_, op, _)| Err(Error::device(op, &reason))).collect();
+        let outcomes = packers.pack(unpacked).unwrap_or_else(failed);
+        for ((kernels, op, mut faults), outcome) in new.into_iter().zip(outcomes) {
+            let complete = |Launches { all, checked }| {
+                faults.extend((!checked.is_empty()).then(|| Fault::Checked { op, launches: checked.into() }));
+                (all, faults)
+            };
+            kernels.packed.get_or_init(|| outcome.map(complete));
         }
     }
 
-    pub(super) fn launches(&self) -> Result<&[Packed], &str> {
-        self.packed.get().expect("a job is packed before it runs").as_deref().map_err(String::as_str)
+    fn packed(&self) -> &Result<(Vec<Packed>, Vec<Fault>)> {
+        self.packed.get().expect("a job is packed before it runs")
+    }
+
+    pub(super) fn launches(&self) -> Result<&[Packed]> {
+        self.packed().as_ref().map(|(launches, _)| &launches[..]).map_err(Error::clone)
+    }
+
+    pub(super) fn faults(&self) -> &[Fault] {
+        self.packed().as_ref().map_or(&[], |(_, faults)| faults)
     }
 }
 
@@ -128,6 +174,8 @@ pub struct Job {
     pub outputs: Vec<Access>,
     /// Its kernels.
     pub kernels: Arc<Kernels>,
+    /// The variants of the operators that it is made of, where those had several.
+    pub choices: Vec<&'static str>,
     /// On the CPU, the code of each launch, once that is loaded or on its way.
     pub(super) programs: Programs,
 }
@@ -141,7 +189,7 @@ impl Job {
         outputs: Vec<Access>,
         kernels: Arc<Kernels>,
     ) -> Self {
-        Self { op, info, inputs, outputs, kernels, programs: Programs::default() }
+        Self { op, info, inputs, outputs, kernels, choices: Vec::new(), programs: Programs::default() }
     }
 
     /// The buffers of its inputs and outputs, in the order of its bindings.

@@ -2,7 +2,7 @@
 
 use kiln_array::{Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Launch, Listed, Op, Output, Result, Stepwise, Summary, Tensor,
+    Args, Case, Check, DType, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
 };
 
 use super::{Form, Spmm, cases::case};
@@ -55,10 +55,12 @@ fn add_up<O: Op>(launch: &mut Launch, typed: impl Fn(DType) -> O, out: &Tensor) 
         .map(drop)
 }
 
-impl Stepwise for SpmmBackward {
+impl Op for SpmmBackward {
     const NAME: &str = "spmm_backward";
     const OUTPUT: &str = "grad_values";
     const ERROR_FLOOR: f64 = 0.1;
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         let renamed = |(name, tensor)| (if name == "x" { "grad" } else { name }, tensor);
@@ -66,19 +68,20 @@ impl Stepwise for SpmmBackward {
         self.for_x.inputs().into_iter().map(renamed).chain(sampled).collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let flops = Spmm::cost(&self.forward.problem()?).flops.saturating_mul(2);
         Ok(Summary::new(Output::like(self.forward.a.values()), flops)
             .and("grad_x", Output::like(&self.forward.x)))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         launch.scope(|launch| add_up(launch, |dtype| self.for_values.clone().dtype(dtype), &outs[0]))?;
         let grad_x = outs[1].reshape(self.forward.matrices()?.shape())?;
         add_up(launch, |dtype| Spmm { dtype, ..self.for_x.clone() }, &grad_x)
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (forward, problem) = (&self.forward, self.forward.problem()?);
         let (values, x) = (forward.a.values(), &forward.matrices()?);
         let places = |operand: &Tensor, own| -> Result<Vec<usize>> {

@@ -4,7 +4,7 @@
 //! and a second kernel adds those up.
 
 use cubecl::prelude::*;
-use kiln_launch::{View, settled};
+use kiln_launch::{View, ViewMut, settled};
 use kiln_tile::{
     spread::{CUBE_UNITS, Spread, share},
     sum::Sum,
@@ -22,8 +22,8 @@ const BANKS: usize = 32;
 /// Where the sums of tiles go.
 #[derive(CubeType, CubeLaunch)]
 pub struct Sums<T: Numeric, O: Numeric> {
-    out: View<O>,
-    edges: View<T>,
+    out: ViewMut<O>,
+    edges: ViewMut<T>,
 }
 
 /// Where those of one tile do.
@@ -169,7 +169,7 @@ pub(super) fn cubes_kernel<E: Numeric, T: Numeric, O: Numeric>(
 pub(super) fn mend_kernel<T: Numeric, O: Numeric, N: Size>(
     places: &Places,
     edges: &View<T>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     matrices: usize,
     #[comptime] spread: Spread,
     #[define(T, O)] _elems: [ElemType; 2],

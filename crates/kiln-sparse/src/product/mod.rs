@@ -11,7 +11,7 @@ mod queue;
 mod rows;
 
 pub use backward::SpmmBackward;
-use kiln_launch::{Check, Cost, DType, Device, Fill, Launch, Op, Output, Plan, Result, Tensor};
+use kiln_launch::{Check, Cost, DType, Device, Fill, Op, OpLaunch, Output, Plan, Result, Tensor};
 use plans::Split;
 
 use crate::{
@@ -142,7 +142,13 @@ impl Op for Spmm {
         plans::plans(problem, device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, split: &Split, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        split: &Split,
+        out: &Tensor,
+    ) -> Result<()> {
         match problem.pattern.entries() {
             0 => dense::clear(launch, out),
             _ => queue::multiply(self, launch, problem, *split, &out.reshape(problem.shape())?),

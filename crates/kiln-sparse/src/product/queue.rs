@@ -23,7 +23,7 @@ pub(super) fn multiply(
         (problem, problem.matrices(), launch.lanes());
     let (columns, x) = (lanes.min(width), &with_whole_rows(launch, &op.matrices()?)?);
     let elems = [launch.elem(x)?, launch.device().storage_type(dtype.arithmetic())?, launch.elem(out)?];
-    let result = launch.matrices(out);
+    let result = launch.matrices_mut(out)?;
     // SAFETY: the pattern is checked and frozen, and its rows and columns are those of `out` and `x`. An order holds
     // only places among the values. `edges` has two rows for each tile.
     unsafe {
@@ -43,8 +43,7 @@ pub(super) fn multiply(
         }
         let tiles = matrices * pattern.tile_count();
         let edges = launch.temporary(&[2 * tiles, width], dtype.arithmetic())?;
-        let edges = launch.rows(&edges);
-        let sums = (result.clone(), edges.clone());
+        let (sums, edges) = ((result.clone(), launch.rows_mut(&edges)?), launch.rows(&edges));
         match (split, width) {
             (Split::Merge, 1) => {
                 let (factors, sums) = (op.factors(launch, problem, x)?, SumsLaunch::new(sums.0, sums.1));

@@ -1,7 +1,7 @@
 //! GPU-shaped products by whole rows, for rows of about equal length. Sums stay in registers.
 
 use cubecl::prelude::*;
-use kiln_launch::View;
+use kiln_launch::ViewMut;
 use kiln_tile::{
     math::Fold,
     spread::{Spread, share},
@@ -14,7 +14,7 @@ use super::operands::Factors;
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn units_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
     factors: &Factors<E>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     #[define(E, T, O)] _elems: [ElemType; 3],
 ) {
     let (rows, blocks) = (factors.places.rows(), out.len.div_ceil(N::value()));
@@ -31,7 +31,7 @@ pub(super) fn units_kernel<E: Numeric, T: Numeric, O: Numeric, N: Size>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub(super) fn planes_kernel<E: Numeric, T: Numeric, O: Numeric>(
     factors: &Factors<E>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     #[define(E, T, O)] _elems: [ElemType; 3],
 ) {
     let (rows, member) = (factors.places.rows(), team::member(Team::Plane));

@@ -2,7 +2,7 @@
 //! a compensated [`Sum`] of its runs.
 
 use cubecl::prelude::*;
-use kiln_launch::{IndexFault, View};
+use kiln_launch::{IndexFault, View, ViewMut};
 use kiln_tile::{spread::Span, sum::Sum};
 
 use crate::{levels::Schedule, pattern::RUN, places::Places};
@@ -53,7 +53,7 @@ pub(super) fn solve_kernel<E: Numeric, T: Numeric>(
     schedule: &Schedule,
     values: &View<E>,
     b: &View<E>,
-    x: &mut View<T>,
+    x: &mut ViewMut<T>,
     fault: &mut IndexFault,
     #[comptime] unit_diagonal: bool,
     #[comptime] has_long_rows: bool,

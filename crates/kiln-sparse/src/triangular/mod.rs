@@ -4,7 +4,7 @@ mod kernel;
 
 use kernel::solve_kernel;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Launch, Listed, Op, Output, Plan, Result,
+    Args, Case, Check, Cost, DType, Device, Draw, Error, Fill, Listed, Op, OpLaunch, Output, Plan, Result,
     Tensor, launch,
 };
 
@@ -92,7 +92,7 @@ impl Op for TriangularSolve {
 
     fn launch(
         &self,
-        launch: &mut Launch,
+        launch: &mut OpLaunch<Self>,
         Problem { pattern, .. }: &Problem,
         sweep: &Sweep,
         out: &Tensor,
@@ -110,7 +110,7 @@ impl Op for TriangularSolve {
                         schedule,
                         launch.rows(self.a.values()),
                         launch.matrices(&b),
-                        launch.matrices(x),
+                        launch.matrices_mut(x)?,
                         fault.clone(),
                         self.unit_diagonal,
                         pattern.has_long_rows(),

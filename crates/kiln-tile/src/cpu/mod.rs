@@ -115,14 +115,19 @@ pub fn prefetch<E: Numeric>(buffer: &[E], at: usize, #[comptime] bytes: usize, #
 #[cube]
 #[allow(unused_variables, reason = "only the expansion uses them")]
 fn prefetch_line<E: Numeric>(buffer: &[E], at: usize, #[comptime] cache: Cache) {
-    intrinsic!(|scope| {
-        let intrinsic = match cache {
-            Cache::Once => Intrinsic::PrefetchOnce,
-            Cache::Near => Intrinsic::PrefetchNear,
-            Cache::Far => Intrinsic::PrefetchFar,
-        };
-        intrinsic.add(scope, vec![crate::cuda::pointer(scope, buffer), at.read_value(scope)], false);
-    })
+    intrinsic!(|scope| prefetch_from(scope, crate::cuda::pointer(scope, buffer), at.read_value(scope), cache))
+}
+
+/// Adds a prefetch of the line at `bytes` after `pointer`, to a kernel for the host.
+pub(crate) fn prefetch_from(scope: &Scope, pointer: Value, bytes: Value, cache: Cache) {
+    let intrinsic = match cache {
+        Cache::Once => Intrinsic::PrefetchOnce,
+        Cache::Near => Intrinsic::PrefetchNear,
+        Cache::Far => Intrinsic::PrefetchFar,
+    };
+    if cfg!(feature = "cpu") {
+        intrinsic.add(scope, vec![pointer, bytes], false);
+    }
 }
 
 #[cube]

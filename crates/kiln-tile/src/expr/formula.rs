@@ -16,8 +16,10 @@ pub const MAX_STEPS: usize = 256;
 /// The most tensors in an expression.
 pub const MAX_TENSORS: usize = 12;
 
+/// The most dimensions of a tensor that is looked up.
+pub(super) const MAX_INDICES: usize = 4;
+
 /// The names of an operator's tensors, where it takes any number.
-#[doc(hidden)]
 pub const NUMBERED: [&str; 32] = [
     "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
     "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30",
@@ -33,6 +35,9 @@ pub(super) enum Step {
     Position,
     /// With the place of its seed among the constants.
     Uniform(usize),
+    Coordinate(usize),
+    /// A tensor, the number of indices that were given, and the first of them.
+    Lookup(usize, usize, [usize; MAX_INDICES]),
     Unary(Unary, usize),
     Binary(Binary, usize, usize),
     Select(usize, usize, usize),
@@ -40,7 +45,6 @@ pub(super) enum Step {
 
 /// What a kernel is compiled for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[doc(hidden)]
 pub struct Program {
     pub(super) steps: Arc<[Step]>,
     /// The steps that are results.
@@ -62,7 +66,7 @@ pub struct Formula {
     pub(super) program: Program,
     tensors: Vec<Tensor>,
     /// Each number, and whether it is a seed.
-    constants: Vec<(Constant, bool)>,
+    pub(super) constants: Vec<(Constant, bool)>,
     too_long: bool,
 }
 
@@ -91,11 +95,11 @@ impl Lowering {
         };
         let step = match &*expr.node {
             _ if self.too_long => return 0,
-            Node::Tensor(tensor) => {
-                Step::Tensor(self.tensors.iter().position(|other| other.is(tensor)).unwrap_or_else(|| {
-                    self.tensors.push(tensor.clone());
-                    self.tensors.len() - 1
-                }))
+            Node::Tensor(tensor) => Step::Tensor(self.tensor(tensor)),
+            Node::Coordinate(number) => Step::Coordinate(*number),
+            Node::Lookup(tensor, indices) => {
+                let steps = std::array::from_fn(|dim| indices.get(dim).map_or(0, |index| self.lower(index)));
+                Step::Lookup(self.tensor(tensor), indices.len(), steps)
             }
             Node::Constant(value) => Step::Constant(constant((*value, false))),
             Node::Uniform(seed) => Step::Uniform(constant((Constant::Whole(*seed as i64), true))),
@@ -137,6 +141,13 @@ impl Lowering {
         [other, self.push(Step::Constant(self.constants.len() - 1))]
     }
 
+    fn tensor(&mut self, tensor: &Tensor) -> usize {
+        self.tensors.iter().position(|other| other.is(tensor)).unwrap_or_else(|| {
+            self.tensors.push(tensor.clone());
+            self.tensors.len() - 1
+        })
+    }
+
     fn stored(&self, step: usize) -> Option<DType> {
         self.stored.get(step).copied().flatten()
     }
@@ -150,7 +161,9 @@ impl Lowering {
             _ => self.stored(at) == Some(dtype),
         };
         let stored = match step {
-            Step::Tensor(at) => Some(self.tensors[at].dtype()).filter(|dtype| dtype.is_float()),
+            Step::Tensor(at) | Step::Lookup(at, ..) => {
+                Some(self.tensors[at].dtype()).filter(|dtype| dtype.is_float())
+            }
             Step::Unary(Unary::Neg | Unary::Abs | Unary::Relu, x) => self.stored(x),
             Step::Binary(Binary::Maximum | Binary::Minimum, a, b) | Step::Select(_, a, b) => {
                 self.stored(a).or(self.stored(b)).filter(|&dtype| holds(dtype, a) && holds(dtype, b))
@@ -191,7 +204,6 @@ impl Formula {
     }
 
     /// That of `function(a, b)`, with no graph to walk.
-    #[doc(hidden)]
     pub fn binary(function: Binary, a: &Tensor, b: &Tensor) -> Self {
         let steps = [Step::Tensor(0), Step::Tensor(1), Step::Binary(function, 0, 1)];
         let program = Program { steps: steps.into(), roots: [2].into() };
@@ -199,7 +211,6 @@ impl Formula {
     }
 
     /// Its steps, without its arguments.
-    #[doc(hidden)]
     pub fn program(&self) -> &Program {
         &self.program
     }
@@ -224,7 +235,6 @@ impl Formula {
     }
 
     /// Refuses [`Expr::product`] unless there is a `product`, and positions unless there are `positions`.
-    #[doc(hidden)]
     pub fn check_leaves(&self, check: Check, product: bool, positions: bool) -> Result<()> {
         let has = |wanted: fn(&Step) -> bool| self.program.steps.iter().any(wanted);
         check.argument(product || !has(|step| *step == Step::Product), || {
@@ -235,9 +245,8 @@ impl Formula {
         })
     }
 
-    /// Checks it, and gives the shape that its tensors broadcast to and the widest of their types. With no
-    /// tensor but bools, that is `otherwise`.
-    pub fn check(&self, check: Check, otherwise: DType) -> Result<Output> {
+    /// Refuses it if it has too many steps or tensors.
+    pub fn check_size(&self, check: Check) -> Result<()> {
         if self.too_long {
             return Err(Error::TooLarge {
                 op: check.0,
@@ -247,6 +256,17 @@ impl Formula {
         }
         check.limit(self.tensors.len(), MAX_TENSORS, || {
             format!("an expression of {} tensors", self.tensors.len())
+        })
+    }
+
+    /// Checks it, and gives the shape that its tensors broadcast to and the widest of their types. With no
+    /// tensor but bools, that is `otherwise`.
+    pub fn check(&self, check: Check, otherwise: DType) -> Result<Output> {
+        self.check_size(check)?;
+        let is_indexed =
+            self.program.steps.iter().any(|step| matches!(step, Step::Coordinate(_) | Step::Lookup(..)));
+        check.argument(!is_indexed, || {
+            "only attention's expressions take indices and lookups; use `Gather`".into()
         })?;
         let mut shape = Vec::new();
         for tensor in &self.tensors {
@@ -303,7 +323,6 @@ impl Formula {
     }
 
     /// Whether the first result is always 0 or 1, and so by default a bool.
-    #[doc(hidden)]
     pub fn is_truth(&self) -> bool {
         let mut truths = Vec::new();
         for step in self.program.steps.iter() {
@@ -319,7 +338,6 @@ impl Formula {
     }
 
     /// Two words for each constant.
-    #[doc(hidden)]
     pub fn words(&self, arithmetic: DType) -> impl Iterator<Item = u32> {
         let of =
             move |&(constant, seed)| bits(constant, if seed { DType::I64 } else { arithmetic }).unwrap_or(0);
@@ -342,6 +360,7 @@ impl Formula {
                     Step::Constant(index) => self.constants[index].0.value(),
                     Step::Product => product[at],
                     Step::Position => at as f64,
+                    Step::Coordinate(_) | Step::Lookup(..) => f64::NAN,
                     Step::Uniform(index) => {
                         host_uniform(bits(self.constants[index].0, DType::I64).unwrap_or(0), at as u64)
                     }
@@ -357,7 +376,7 @@ impl Formula {
 }
 
 impl Constant {
-    fn value(self) -> f64 {
+    pub(super) fn value(self) -> f64 {
         match self {
             Self::Float(value) => value,
             Self::Whole(value) => value as f64,

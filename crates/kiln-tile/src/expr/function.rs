@@ -86,7 +86,6 @@ impl Unary {
     }
 
     /// The exact slope at `x`, on the host.
-    #[doc(hidden)]
     pub fn reference_slope(self, x: f64) -> f64 {
         use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, SQRT_2, TAU};
         let sigmoid = |x| Self::Sigmoid.reference(x);
@@ -117,7 +116,6 @@ impl Unary {
 
 impl Activation {
     /// The same function in an expression, unless it is the identity.
-    #[doc(hidden)]
     pub fn unary(self) -> Option<Unary> {
         match self {
             Self::Identity => None,

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use cubecl::prelude::*;
-use kiln_launch::{AnyView, AnyViewArg, Check, DType, Launch, Result, Tensor, launch};
+use kiln_launch::{AnyView, AnyViewArg, AnyViewMut, Check, DType, Launch, Result, Tensor, launch};
 
 use super::{
     Formula,
@@ -83,7 +83,8 @@ impl Fused {
             let value = match step {
                 Step::Tensor(input) => self.inputs[input].load::<T, N>(starts[input], col),
                 Step::Constant(index) => Vector::new(self.constant::<T>(index)),
-                Step::Product => product,
+                // `Formula::check` refuses the last two.
+                Step::Product | Step::Coordinate(_) | Step::Lookup(..) => product,
                 Step::Position => {
                     Vector::<T, N>::cast_from(counting::<N>(0usize)) + Vector::new(T::cast_from(position))
                 }
@@ -131,7 +132,11 @@ impl Fused {
 }
 
 #[cube]
-fn choose<T: Numeric, N: Size>(condition: Vector<T, N>, a: Vector<T, N>, b: Vector<T, N>) -> Vector<T, N> {
+pub(super) fn choose<T: Numeric, N: Size>(
+    condition: Vector<T, N>,
+    a: Vector<T, N>,
+    b: Vector<T, N>,
+) -> Vector<T, N> {
     select_many(
         is_nan::<T, N>(condition),
         a,
@@ -143,7 +148,7 @@ fn choose<T: Numeric, N: Size>(condition: Vector<T, N>, a: Vector<T, N>, b: Vect
 #[derive(CubeType, CubeLaunch)]
 pub struct Sweep {
     fused: Fused,
-    outs: Sequence<AnyView>,
+    outs: Sequence<AnyViewMut>,
     rows: usize,
 }
 
@@ -157,9 +162,11 @@ impl Formula {
             outs.len() == self.program.roots.len() && outs.iter().all(|out| out.shape() == outs[0].shape());
         Check("map").shape(fits, || "each result needs an output, and all one shape".into())?;
         merge_views(&mut views, 0)?;
-        let mut arguments = views.iter().map(|view| launch.any_rows(view)).collect::<Result<Vec<_>>>()?;
-        let fused = self.fused(arguments.split_off(outs.len()), arithmetic);
-        Ok(SweepLaunch::new(fused, arguments.into_iter().collect(), row_count(&views[0])))
+        let (written, read) = views.split_at(outs.len());
+        let fused =
+            self.fused(read.iter().map(|view| launch.any_rows(view)).collect::<Result<_>>()?, arithmetic);
+        let written = written.iter().map(|view| launch.any_rows_mut_of(view, launch.lanes()));
+        Ok(SweepLaunch::new(fused, written.collect::<Result<_>>()?, row_count(&views[0])))
     }
 }
 
@@ -171,8 +178,9 @@ pub fn map(launch: &mut Launch, formula: &Formula, outs: &[&Tensor], arithmetic:
 
 /// Like [`map`], for several in as few launches as the device's limit on buffers allows.
 pub fn map_all(launch: &mut Launch, work: &[(&Formula, &[&Tensor])], arithmetic: DType) -> Result<()> {
-    /// CubeCL may take buffers of its own, for scalars and lengths, and an update in place may get a guard.
-    const RESERVED: usize = 3;
+    /// CubeCL may take buffers of its own, for scalars and lengths, an update in place may get a guard, and a
+    /// checked launch has a flag.
+    const RESERVED: usize = 4;
     let work: Vec<_> = work.iter().filter(|(_, outs)| outs[0].numel() > 0).collect();
     let buffers = work.iter().map(|(formula, outs)| formula.tensors().len() + outs.len()).max().unwrap_or(1);
     for together in work.chunks((launch.device().max_buffers.saturating_sub(RESERVED) / buffers).max(1)) {

@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[cube]
-pub(super) fn unary<T: Numeric, N: Size>(x: Vector<T, N>, #[comptime] function: Unary) -> Vector<T, N> {
+pub(crate) fn unary<T: Numeric, N: Size>(x: Vector<T, N>, #[comptime] function: Unary) -> Vector<T, N> {
     let elem = elem_type_of::<T>();
     if comptime!(function == Unary::Neg) {
         x * Vector::new(T::from_int(-1))
@@ -50,7 +50,7 @@ fn single<N: Size>(x: Vector<f32, N>, #[comptime] function: Unary) -> Vector<f32
 }
 
 #[cube]
-pub(super) fn binary<T: Numeric, N: Size>(
+pub(crate) fn binary<T: Numeric, N: Size>(
     a: Vector<T, N>,
     b: Vector<T, N>,
     #[comptime] function: Binary,

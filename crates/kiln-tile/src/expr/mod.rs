@@ -5,8 +5,10 @@
 
 mod formula;
 mod function;
+mod indexed;
 mod kernel;
-mod math;
+pub(crate) mod math;
+mod slope;
 mod text;
 
 use std::{
@@ -17,8 +19,8 @@ use std::{
 
 pub use formula::{Formula, MAX_STEPS, MAX_TENSORS, NUMBERED, Program};
 pub use function::{Binary, Unary};
+pub use indexed::{COORDINATES, Indexed, IndexedLaunch, Values};
 pub use kernel::{Fused, FusedLaunch, map};
-#[doc(hidden)]
 pub use kernel::{Sweep, SweepLaunch, map_all, map_kernel};
 use kiln_launch::Tensor;
 
@@ -44,6 +46,8 @@ enum Node {
     Product,
     Position,
     Uniform(u64),
+    Coordinate(usize),
+    Lookup(Tensor, Vec<Expr>),
     Unary(Unary, Expr),
     Binary(Binary, [Expr; 2]),
     Select([Expr; 3]),
@@ -95,6 +99,17 @@ impl Expr {
         Self::new(Node::Position)
     }
 
+    /// The element's index number `number`, in an [`Indexed`] formula.
+    pub fn coordinate(number: usize) -> Self {
+        Self::new(Node::Coordinate(number))
+    }
+
+    /// The element of `tensor` at `indices`, which are whole numbers, one for each of up to four dimensions. Only attention's
+    /// expressions take it.
+    pub fn lookup(tensor: &Tensor, indices: impl IntoIterator<Item = impl Into<Expr>>) -> Self {
+        Self::new(Node::Lookup(tensor.clone(), indices.into_iter().map(Into::into).collect()))
+    }
+
     /// A random multiple of 2^-24 from 0 up to 1. It depends on `seed` and the element's place alone, and is
     /// the same on every backend.
     pub fn uniform(seed: u64) -> Self {
@@ -115,36 +130,39 @@ impl Expr {
 
     /// The same steps with `product` for [`Expr::product`], and each tensor through `view`. It must have passed
     /// [`Formula::check`].
-    #[doc(hidden)]
     pub fn rebuild(
         &self,
         product: &Expr,
         view: &dyn Fn(&Tensor) -> kiln_launch::Result<Tensor>,
     ) -> kiln_launch::Result<Self> {
-        type Done = Vec<(*const Node, Expr)>;
-        fn walk(
-            expr: &Expr,
-            done: &mut Done,
-            leaf: &dyn Fn(&Expr) -> kiln_launch::Result<Expr>,
-        ) -> kiln_launch::Result<Expr> {
-            if let Some((_, again)) = done.iter().find(|(node, _)| *node == Arc::as_ptr(&expr.node)) {
-                return Ok(again.clone());
-            }
-            let mut walk = |operand| walk(operand, done, leaf);
-            let again = match &*expr.node {
-                Node::Unary(function, x) => walk(x)?.unary(*function),
-                Node::Binary(function, [a, b]) => walk(a)?.binary(*function, walk(b)?),
-                Node::Select([condition, a, b]) => walk(condition)?.select(walk(a)?, walk(b)?),
-                _ => leaf(expr)?,
-            };
-            done.push((Arc::as_ptr(&expr.node), again.clone()));
-            Ok(again)
-        }
-        walk(self, &mut Vec::new(), &|leaf| match &*leaf.node {
+        self.with_leaves(&mut Vec::new(), &|leaf| match &*leaf.node {
             Node::Tensor(tensor) => view(tensor).map(Self::from),
             Node::Product => Ok(product.clone()),
             _ => Ok(leaf.clone()),
         })
+    }
+
+    /// The same steps, with each leaf through `leaf`. `done` has the nodes so far.
+    fn with_leaves(
+        &self,
+        done: &mut Vec<(*const Node, Expr)>,
+        leaf: &dyn Fn(&Expr) -> kiln_launch::Result<Expr>,
+    ) -> kiln_launch::Result<Self> {
+        if let Some((_, again)) = done.iter().find(|(node, _)| *node == Arc::as_ptr(&self.node)) {
+            return Ok(again.clone());
+        }
+        let mut walk = |operand: &Expr| operand.with_leaves(done, leaf);
+        let again = match &*self.node {
+            Node::Unary(function, x) => walk(x)?.unary(*function),
+            Node::Binary(function, [a, b]) => walk(a)?.binary(*function, walk(b)?),
+            Node::Select([condition, a, b]) => walk(condition)?.select(walk(a)?, walk(b)?),
+            Node::Lookup(tensor, indices) => {
+                Self::lookup(tensor, indices.iter().map(walk).collect::<Result<Vec<_>, _>>()?)
+            }
+            _ => leaf(self)?,
+        };
+        done.push((Arc::as_ptr(&self.node), again.clone()));
+        Ok(again)
     }
 
     /// `function` of it.
@@ -212,6 +230,7 @@ impl Node {
             Self::Unary(_, operand) => std::slice::from_ref(operand),
             Self::Binary(_, operands) => operands,
             Self::Select(operands) => operands,
+            Self::Lookup(_, indices) => indices,
             _ => &[],
         }
     }

@@ -2,24 +2,31 @@
 
 use std::collections::BTreeMap;
 
-use kiln_launch::{Args, Error, Result};
+use kiln_launch::{Args, Error, Result, Tensor};
 use serde::{Deserialize, de::value::StrDeserializer};
 
 use super::{Binary, Expr, Unary};
 
 impl Expr {
     /// Reads postfix words, as in `a b mul 0.5 add gelu`. A word is a function, `where`, a number, `product`,
-    /// `position`, `uniform:SEED`, `normal:SEED`, or else the name of a tensor, which is taken from `args`.
-    #[doc(hidden)]
+    /// `position`, `uniform:SEED`, `normal:SEED`, or else the name of a tensor, which is taken from `args`. `table@` looks
+    /// up `table` at the values before it.
     pub fn from_postfix(text: &str, args: &mut Args) -> Result<Self> {
-        let (mut stack, mut tensors) = (Vec::<Expr>::new(), BTreeMap::new());
+        Self::from_postfix_with(text, args, &[])
+    }
+
+    /// The same, where the words of `names` have these values.
+    pub fn from_postfix_with(text: &str, args: &mut Args, names: &[(&str, &Expr)]) -> Result<Self> {
+        let (mut stack, mut tensors) = (Vec::<Expr>::new(), BTreeMap::<&str, Tensor>::new());
         let unbalanced =
             || Error::Argument { op: "expression", reason: format!("`{text}` does not leave one value") };
         for word in text.split_whitespace() {
             let mut pop = || stack.pop().ok_or_else(unbalanced);
             let name = StrDeserializer::<serde::de::value::Error>::new(word);
             let seed = |kind: &str| word.strip_prefix(kind)?.parse().ok();
-            let value = if let Ok(function) = Unary::deserialize(name) {
+            let value = if let Some(&(_, value)) = names.iter().find(|(name, _)| *name == word) {
+                value.clone()
+            } else if let Ok(function) = Unary::deserialize(name) {
                 pop()?.unary(function)
             } else if let Ok(function) = Binary::deserialize(name) {
                 let (b, a) = (pop()?, pop()?);
@@ -40,8 +47,19 @@ impl Expr {
                     }
                     "product" => Expr::product(),
                     "position" => Expr::position(),
-                    _ if tensors.contains_key(word) => Expr::clone(&tensors[word]),
-                    _ => tensors.entry(word).or_insert(Expr::from(args.tensor(word)?)).clone(),
+                    _ => {
+                        let name = word.trim_end_matches('@');
+                        if !tensors.contains_key(name) {
+                            tensors.insert(name, args.tensor(name)?);
+                        }
+                        let tensor = &tensors[name];
+                        if name == word {
+                            Expr::from(tensor)
+                        } else {
+                            let first = stack.len().checked_sub(tensor.rank()).ok_or_else(unbalanced)?;
+                            Expr::lookup(tensor, stack.split_off(first))
+                        }
+                    }
                 }
             };
             stack.push(value);

@@ -5,7 +5,7 @@
 //! cube of the cluster. Beside the ring a kernel has boxes of its own, behind one more barrier.
 
 use cubecl::{intrinsic, prelude::*, seq};
-use kiln_launch::{Grid, TileMap, convert, tensor_map::Form};
+use kiln_launch::{Grid, TileMap, TileMapMut, convert, tensor_map::Form};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -68,7 +68,12 @@ pub struct Ring<E: Numeric> {
 #[cube]
 impl<E: Numeric> Ring<E> {
     /// Sets up the barriers. Every unit must call it, and [`close`](Self::close) too.
-    pub fn new(#[comptime] staging: Staging) -> Ring<E> {
+    ///
+    /// # Safety
+    ///
+    /// The ring's methods and `wgmma` work on raw addresses in shared memory, which nothing checks. Every box and operand that
+    /// they are given must lie within `staging`.
+    pub unsafe fn new(#[comptime] staging: Staging) -> Ring<E> {
         // `setmaxnreg` shares out the registers that the kernel starts with, so their number must be stated.
         take_all_registers();
         let count = comptime!(staging.own_start() + staging.own_boxes);
@@ -188,7 +193,7 @@ impl<E: Numeric> Ring<E> {
     }
 
     /// A consumer starts to store its box number `from`.
-    pub fn store(&self, from: usize, map: &mut TileMap<E>, at: Sequence<i32>) {
+    pub fn store(&self, from: usize, map: &mut TileMapMut<E>, at: Sequence<i32>) {
         let (unit, values) = (UNIT_POS as usize % GROUP, &self.boxes[from * BOX..from * BOX + BOX]);
         if comptime!(map.form.hardware) {
             show_to_tma();

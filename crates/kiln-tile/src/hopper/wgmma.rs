@@ -17,7 +17,7 @@ use crate::cuda::{asm, expression, instruction, pointer, statement, words};
 
 /// A loop that ends at once, but that the compiler must keep. Within one basic block ptxas 13.0 may move a
 /// conversion of the accumulators above the wait for them, and so read them unfinished.
-const END_OF_BLOCK: &str = ".reg .pred zero; .reg .u32 time; AGAIN: mov.u32 time, %%clock; setp.eq.u32 zero, time, 0; @zero bra AGAIN;";
+pub(crate) const END_OF_BLOCK: &str = ".reg .pred zero; .reg .u32 time; AGAIN: mov.u32 time, %%clock; setp.eq.u32 zero, time, 0; @zero bra AGAIN;";
 
 /// Boxes of a ring that lie side by side across a product.
 #[derive(CubeType)]

@@ -8,7 +8,7 @@
 )]
 
 use cubecl::{intrinsic, prelude::*};
-use kiln_launch::tensor_map::{Form, Route, RouteExpand, Strided, TileMap};
+use kiln_launch::tensor_map::{Form, Route, RouteExpand, Strided, TileMap, TileMapMut};
 
 use super::place::{described, is_inside, line_start, moved, swizzled};
 use crate::{
@@ -68,7 +68,8 @@ fn put<E: Numeric, N: Size>(to: &mut [E], vector: usize, value: Vector<E, N>, #[
     let offset = offset(vector, form);
     #[unroll]
     for lane in 0..N::value() {
-        to[offset + lane] = value.extract(lane);
+        // SAFETY: `to` holds a box of this form, and `vector` is one of its vectors.
+        unsafe { *to.get_unchecked_mut(offset + lane) = value.extract(lane) };
     }
 }
 
@@ -90,14 +91,15 @@ pub fn copy_in<E: Numeric>(map: &TileMap<E>, at: &Sequence<i32>, to: &mut [E], #
 
 /// Copies the vectors `own` of `from` to the box at `at`.
 #[cube]
-pub fn copy_out<E: Numeric>(map: &mut TileMap<E>, at: &Sequence<i32>, from: &[E], own: Span) {
+pub fn copy_out<E: Numeric>(map: &mut TileMapMut<E>, at: &Sequence<i32>, from: &[E], own: Span) {
     let form = comptime!(map.form);
     let size!(N) = comptime!(form.lanes);
     for vector in range_stepped(own.start, own.end, own.step) {
         let mut value = Vector::<E, N>::empty();
         #[unroll]
         for lane in 0..N::value() {
-            value.insert(lane, from[offset(vector, form) + lane]);
+            // SAFETY: `from` holds a box of this form, and `vector` is one of its vectors.
+            value.insert(lane, unsafe { *from.get_unchecked(offset(vector, form) + lane) });
         }
         let mut row = 0usize;
         let mut col = 0usize;
@@ -110,9 +112,9 @@ pub fn copy_out<E: Numeric>(map: &mut TileMap<E>, at: &Sequence<i32>, from: &[E]
             inside = spot.inside;
         }
         #[comptime]
-        if let Route::Copy(memory) = &mut map.route {
+        if let ComptimeOption::Some(memory) = &mut map.row {
             if inside {
-                memory.row.store::<E, N>(row, col, value);
+                memory.store::<E, N>(row, col, value);
             }
         }
     }

@@ -19,7 +19,8 @@ mod tma;
 
 use cubecl::{intrinsic, prelude::*};
 use kiln_launch::{
-    convert,
+    TileMapMut, convert,
+    runtime::checked::{Violation, verify},
     tensor_map::{Form, TileMap},
 };
 pub(crate) use {copy::*, place::*, tma::*};
@@ -45,27 +46,45 @@ pub struct Tile<E: Numeric> {
     team: Team,
     #[cube(comptime)]
     buffers: usize,
+    /// What an access outside it is reported as.
+    #[cube(comptime)]
+    violation: Violation,
 }
 
 #[cube]
 impl<E: Numeric> Tile<E> {
     /// A tile for the boxes of `map`, with unspecified contents. `team` is a core or a cube.
     pub fn new(map: &TileMap<E>, #[comptime] team: Team) -> Tile<E> {
-        Tile::<E>::declare(comptime!(map.form), team, 1usize)
+        Tile::<E>::of(map, team, 1usize)
     }
 
     /// A tile with room for the next box too.
     pub fn double(map: &TileMap<E>, #[comptime] team: Team) -> Tile<E> {
-        Tile::<E>::declare(comptime!(map.form), team, 2usize)
+        Tile::<E>::of(map, team, 2usize)
     }
 
     /// A padded tile that belongs to no map, for a kernel's own values.
     pub fn blank(#[comptime] rows: usize, #[comptime] cols: usize, #[comptime] team: Team) -> Tile<E> {
         let size = E::size();
-        Tile::<E>::declare(comptime!(Form::padded(rows, cols, size)), team, 1usize)
+        Tile::<E>::declare(
+            comptime!(Form::padded(rows, cols, size)),
+            team,
+            1usize,
+            comptime!(Violation::OutsideBlankTile),
+        )
     }
 
-    fn declare(#[comptime] form: Form, #[comptime] team: Team, #[comptime] buffers: usize) -> Tile<E> {
+    fn of(map: &TileMap<E>, #[comptime] team: Team, #[comptime] buffers: usize) -> Tile<E> {
+        let violation = comptime!(map.argument.map_or(Violation::OutsideBlankTile, Violation::OutsideTile));
+        Tile::<E>::declare(comptime!(map.form), team, buffers, violation)
+    }
+
+    fn declare(
+        #[comptime] form: Form,
+        #[comptime] team: Team,
+        #[comptime] buffers: usize,
+        #[comptime] violation: Violation,
+    ) -> Tile<E> {
         comptime! {
             assert!(team != Team::Plane, "a tile belongs to a core or to a cube");
             assert!(team == Team::Cube || !form.hardware, "TMA needs a tile that belongs to a cube");
@@ -81,7 +100,16 @@ impl<E: Numeric> Tile<E> {
             sync_cube();
         }
         let staged = staging::<E>(form, team);
-        Tile::<E> { values, staged, barrier, landed: RuntimeCell::<u32>::new(0u32), form, team, buffers }
+        Tile::<E> {
+            values,
+            staged,
+            barrier,
+            landed: RuntimeCell::<u32>::new(0u32),
+            form,
+            team,
+            buffers,
+            violation,
+        }
     }
 
     /// Replaces the contents with the box of `map` at `at`, once the team has finished with them.
@@ -129,11 +157,8 @@ impl<E: Numeric> Tile<E> {
 
     /// Writes the contents to the box of `map` at `at`, once the team has finished setting them. What
     /// lies past the tensor's ends is dropped, and so is all of a box that starts before it.
-    pub fn store(&self, map: &mut TileMap<E>, at: Sequence<i32>) {
-        comptime! {
-            assert!(map.form.writable, "only a tiled map of the operator's output can be stored to");
-            assert!(self.form == map.form, "a tile takes the boxes of the map that it was made for");
-        }
+    pub fn store(&self, map: &mut TileMapMut<E>, at: Sequence<i32>) {
+        comptime!(assert!(self.form == map.form, "a tile takes the boxes of the map that it was made for"));
         self.release();
         if starts_inside(&at) {
             if comptime!(self.form.hardware) {
@@ -174,10 +199,13 @@ impl<E: Numeric> Tile<E> {
 
     /// The elements of `row` from `col` on, as `T`.
     pub fn vector<T: Numeric, N: Size>(&self, row: usize, col: usize) -> Vector<T, N> {
-        let mut stored = Vector::<E, N>::empty();
-        #[unroll]
-        for lane in 0..N::value() {
-            stored.insert(lane, self.values[self.offset(row, col + lane)]);
+        let mut stored = Vector::<E, N>::new(E::from_int(0));
+        if self.has::<N>(row, col) {
+            #[unroll]
+            for lane in 0..N::value() {
+                // SAFETY: the place was just tested, unless the launch is unchecked.
+                stored.insert(lane, unsafe { *self.values.get_unchecked(self.offset(row, col + lane)) });
+            }
         }
         convert::<E, T, N>(stored)
     }
@@ -190,10 +218,13 @@ impl<E: Numeric> Tile<E> {
     /// Writes the elements of `row` from `col` on.
     pub fn set_vector<T: Numeric, N: Size>(&mut self, row: usize, col: usize, value: Vector<T, N>) {
         let stored = convert::<T, E, N>(value);
-        #[unroll]
-        for lane in 0..N::value() {
-            let offset = self.offset(row, col + lane);
-            self.values[offset] = stored.extract(lane);
+        if self.has::<N>(row, col) {
+            #[unroll]
+            for lane in 0..N::value() {
+                let offset = self.offset(row, col + lane);
+                // SAFETY: the place was just tested, unless the launch is unchecked.
+                unsafe { *self.values.get_unchecked_mut(offset) = stored.extract(lane) };
+            }
         }
     }
 
@@ -211,6 +242,12 @@ impl<E: Numeric> Tile<E> {
     pub fn contents(&self) -> &[E] {
         let start = self.start(self.landed.read());
         &self.values[start..start + comptime!(self.form.stride())]
+    }
+
+    /// Whether `N` elements from this place on may be reached. A checked kernel reports those that may not.
+    fn has<N: Size>(&self, row: usize, col: usize) -> bool {
+        let (rows, cols, lanes) = (self.rows(), self.cols(), N::value());
+        verify(row < rows && col < comptime!((cols + 1).saturating_sub(lanes)), self.violation)
     }
 
     fn offset(&self, row: usize, col: usize) -> usize {

@@ -78,15 +78,24 @@ pub fn pixel<E: Numeric>(map: &TileMap<E>, at: &Sequence<i32>, line: usize) -> P
     let given = at.len();
     comptime!(assert!(given == 3, "an im2col coordinate is (pixel, tap, channel)"));
     let form = comptime!(map.form);
+    let mut window =
+        window_at(&map.shape, max(at[0], 0i32) as u32 + line as u32, at[1] as u32, at[0] >= 0, form);
+    window.base.push(at[2] & comptime!(-(form.grains[form.rank - 1] as i32)));
+    window
+}
+
+/// [`Pixel`], with no channel.
+#[cube]
+fn window_at(shape: &Sequence<usize>, pixel: u32, tap: u32, exists: bool, #[comptime] form: Form) -> Pixel {
     let (mut base, mut offsets) = (Sequence::<i32>::new(), Sequence::<u32>::new());
-    let mut position = max(at[0], 0i32) as u32 + line as u32;
-    let mut tap = at[1] as u32;
+    let mut position = pixel;
+    let mut tap = tap;
     #[unroll]
     for back in 0..comptime!(form.rank - 2) {
         let dim = comptime!(form.rank - 2 - back);
         let slide = comptime!(form.window.map_or(Slide::new(1), |window| window[dim - 1]));
         let (stride, taps) = comptime!((slide.stride as u32, slide.taps as u32));
-        let padded = map.shape[dim] as u32 + comptime!(2 * slide.padding as u32);
+        let padded = shape[dim] as u32 + comptime!(2 * slide.padding as u32);
         let positions = (padded - comptime!(slide.reach() as u32)).div_ceil(stride);
         base.push((position % positions * stride) as i32 - comptime!(slide.padding as i32));
         offsets.push(tap % taps * comptime!(slide.dilation as u32));
@@ -94,11 +103,24 @@ pub fn pixel<E: Numeric>(map: &TileMap<E>, at: &Sequence<i32>, line: usize) -> P
         tap /= taps;
     }
     // A box that does not exist is sent past the last image.
-    let image = select(at[0] >= 0 && tap == 0, position, map.shape[0] as u32);
+    let image = select(exists && tap == 0, position, shape[0] as u32);
     base.push(image as i32);
-    let mut base = base.reversed();
-    base.push(at[2] & comptime!(-(form.grains[form.rank - 1] as i32)));
-    Pixel { base, offsets: offsets.reversed() }
+    Pixel { base: base.reversed(), offsets: offsets.reversed() }
+}
+
+/// The image and the place that `tap` of window number `pixel` meets, in an im2col map of `shape`. Where there is no such
+/// element, one of the numbers is past its dimension.
+#[cube]
+pub fn pixel_of(shape: &Sequence<usize>, pixel: u32, tap: u32, #[comptime] form: Form) -> Sequence<u32> {
+    let window = window_at(shape, pixel, tap, true, form);
+    let (base, offsets) = (&window.base, &window.offsets);
+    let mut met = Sequence::<u32>::new();
+    met.push(base[0usize] as u32);
+    #[unroll]
+    for dim in 0..offsets.len() {
+        met.push(base[comptime!(dim + 1)] as u32 + offsets[dim]);
+    }
+    met
 }
 
 /// The coordinate in the tensor of the first element in `line` of the box at `at`.

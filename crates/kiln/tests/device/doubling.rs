@@ -10,7 +10,7 @@ use kiln::{
     cubecl::{self, prelude::*},
     tune::{Cache, Policy},
 };
-use kiln_launch::{Cost, Grid, Launch, Output, Plan, Variant, View, launch};
+use kiln_launch::{Cost, Grid, Launch, OpLaunch, Output, Plan, Variant, View, ViewMut, launch};
 use serde::{Deserialize, Serialize};
 
 use crate::SESSIONS;
@@ -116,36 +116,47 @@ impl Op for Doubling {
             .collect()
     }
 
-    fn launch(&self, launch: &mut Launch, &(len, _): &Self::Problem, &way: &Way, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        &(len, _): &Self::Problem,
+        &way: &Way,
+        out: &Tensor,
+    ) -> Result<()> {
         self.log.lock().unwrap().push(way);
-        let mut scale = |from: &Tensor, to: &Tensor, factor: f32| {
+        let scale = |launch: &mut Launch, from: &Tensor, to: &Tensor, factor: f32| {
             launch!(
                 launch,
                 scale_kernel::launch,
                 launch.rows(from),
-                launch.rows(to),
+                launch.rows_mut(to)?,
                 factor,
                 way == Way::Broken
             );
+            Ok(())
+        };
+        // SAFETY: the kernel stays inside the buffer, which in a trial run is the tuner's own.
+        let spoil = |launch: &mut Launch, tensor: &Tensor| unsafe {
+            launch!(launch, spoil_kernel::launch_unchecked, launch.rows_of(&tensor.buffer()?, 1));
+            Ok(())
         };
         let last = |tensor: &Tensor| tensor.slice(0, len - 1..len);
         match way {
             Way::Lazy => return Ok(()),
             Way::Panicky => panic!("this variant panics on purpose"),
-            Way::Stray => scale(&last(&self.x)?.broadcast_to(out.buffer()?.shape())?, &out.buffer()?, 1.0),
+            Way::Stray => spoil(launch, out)?,
             _ => {}
         }
-        scale(&self.x, out, 2.0);
+        scale(launch, &self.x, out, 2.0)?;
         match way {
-            Way::Wrong => scale(&last(&self.x)?, &last(out)?, 2.002),
-            Way::Vandal => scale(out, &self.x, 1.0),
+            Way::Wrong => scale(launch, &last(&self.x)?, &last(out)?, 2.002)?,
+            Way::Vandal => spoil(launch, &self.x)?,
             _ => {}
         }
         // The gaps are so wide that no load on the machine can change the order.
         let idle = if way == Way::Plain { 100 } else { 3000 * usize::from(self.sluggish) };
         let (nothing, nowhere) = (self.x.slice(0, 0..0)?, out.slice(0, 0..0)?);
-        (0..idle).for_each(|_| scale(&nothing, &nowhere, 1.0));
-        Ok(())
+        (0..idle).try_for_each(|_| scale(launch, &nothing, &nowhere, 1.0))
     }
 
     fn cost((len, _): &Self::Problem) -> Cost {
@@ -158,9 +169,20 @@ impl Op for Doubling {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn scale_kernel(from: &View<f32>, to: &mut View<f32>, factor: f32, #[comptime] broken: bool) {
+fn scale_kernel(from: &View<f32>, to: &mut ViewMut<f32>, factor: f32, #[comptime] broken: bool) {
     comptime!(assert!(!broken, "this kernel fails on purpose"));
     for at in 0..to.len {
         to.set::<f32>(to.start(0usize), at, factor * from.get::<f32>(from.start(0usize), at));
+    }
+}
+
+/// Writes all of a buffer that it may only read.
+#[cube(launch_unchecked, address_type = "dynamic")]
+#[allow(clippy::needless_range_loop, reason = "a kernel has no `iter_mut`")]
+fn spoil_kernel(whole: &mut View<f32>) {
+    // SAFETY: one unit runs.
+    let values = unsafe { whole.buffer().as_mut_unchecked() };
+    for at in 0..whole.len {
+        values[at] = 3.0f32;
     }
 }

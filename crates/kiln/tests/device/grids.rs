@@ -4,7 +4,7 @@ use kiln::{
     DType, Device, Op, Result, Tensor,
     cubecl::{self, prelude::*},
 };
-use kiln_launch::{Cost, Grid, Launch, Output, Plan, View, launch};
+use kiln_launch::{Cost, Grid, OpLaunch, Output, Plan, ViewMut, launch};
 use kiln_tile::spread::Spread;
 
 use crate::SESSIONS;
@@ -45,8 +45,8 @@ impl Op for Numbering {
         vec![Plan { variant: Spread::Units, grid: Grid { cubes, units: 1 }, lanes: 1, scratch: 0 }]
     }
 
-    fn launch(&self, launch: &mut Launch, _: &usize, _: &Spread, out: &Tensor) -> Result<()> {
-        launch!(launch, numbering_kernel::launch, launch.rows(out), self.broken);
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &usize, _: &Spread, out: &Tensor) -> Result<()> {
+        launch!(launch, numbering_kernel::launch, launch.rows_mut(out)?, self.broken);
         Ok(())
     }
 
@@ -60,7 +60,7 @@ impl Op for Numbering {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn numbering_kernel(out: &mut View<f32>, #[comptime] broken: bool) {
+fn numbering_kernel(out: &mut ViewMut<f32>, #[comptime] broken: bool) {
     comptime!(assert!(!broken, "this kernel fails on purpose"));
     if CUBE_POS < out.len {
         out.set::<f32>(out.start(0usize), CUBE_POS, f32::cast_from(ABSOLUTE_POS));

@@ -47,7 +47,8 @@ fn table_kernel(table: &mut TableLent, #[comptime] broken: bool) {
             advance::<i64>(longs, at);
         }
         table.lengths[at] = (table.floats.values.len() + table.nothing.len() + table.source.rows()) as u32;
-        // The last unit is outside both tensors.
+    }
+    if at < table.source.rows() {
         let value = table.source.get::<f32>(at, 1usize);
         table.target.set::<f32>(0usize, at, select(table.negate, -value, value));
     }
@@ -130,7 +131,7 @@ struct Sums {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn sum_kernel(column: &ColumnLent<i32>, sums: &mut SumsLent) {
+fn sum_kernel(column: &ColumnRef<i32>, sums: &mut SumsLent) {
     let mut sum = column.step;
     for at in 0..column.values.len() {
         sum += column.values[at];

@@ -3,6 +3,8 @@
 mod addresses;
 mod arguments;
 mod arithmetic;
+mod attention;
+mod blocks;
 mod borrowing;
 mod compiles;
 mod counters;
@@ -25,6 +27,7 @@ mod quantized;
 mod recordings;
 #[cfg(target_os = "linux")]
 mod rerun;
+mod safety;
 mod sessions;
 mod sharing;
 #[cfg(all(feature = "cuda", target_os = "linux"))]

@@ -6,7 +6,7 @@ use kiln::{
 };
 use kiln_check::{Effort, Report, check};
 use kiln_launch::{
-    ByteDot, Context, DeviceKind, Grid, Launch, Output, Plan, Stepwise, Summary, View, launch,
+    ByteDot, Context, DeviceKind, Grid, Op, OpLaunch, Output, Plan, Steps, Summary, View, ViewMut, launch,
 };
 use kiln_tile::cpu::{byte_bias, dot_bytes, dot_many_bytes};
 
@@ -62,18 +62,20 @@ enum Kernel {
     Reverse,
 }
 
-impl Stepwise for Words {
+impl Op for Words {
     const NAME: &str = "words";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.0)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         Ok(Summary::new(Output::new(vec![self.0.shape()[1]], DType::I32)?, 0))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         let plan = |units, lanes| Plan { variant: (), grid: Grid { cubes: 1, units }, lanes, scratch: 0 };
         match self.1 {
             Kernel::Dot { lanes, bits, how } => {
@@ -83,20 +85,20 @@ impl Stepwise for Words {
                     dot_kernel::launch,
                     lanes,
                     launch.rows(&self.0),
-                    launch.rows(&outs[0]),
+                    launch.rows_mut(out)?,
                     bits,
                     how
                 );
             }
             Kernel::Reverse => {
-                launch.replan(&plan(outs[0].numel(), 1))?;
-                launch!(launch, reverse_kernel::launch, launch.rows(&self.0), launch.rows(&outs[0]));
+                launch.replan(&plan(out.numel(), 1))?;
+                launch!(launch, reverse_kernel::launch, launch.rows(&self.0), launch.rows_mut(out)?);
             }
         }
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let words = self.0.to_vec::<i32>()?;
         let Kernel::Dot { bits, how, .. } = self.1 else {
             return Ok(words.into_iter().rev().map(f64::from).collect());
@@ -117,7 +119,7 @@ impl Stepwise for Words {
 #[cube(launch, address_type = "dynamic")]
 fn dot_kernel<N: Size>(
     x: &View<i32>,
-    out: &mut View<i32>,
+    out: &mut ViewMut<i32>,
     #[comptime] bits: usize,
     #[comptime] how: ByteDot,
 ) {
@@ -139,7 +141,7 @@ fn dot_kernel<N: Size>(
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn reverse_kernel(x: &View<i32>, out: &mut View<i32>) {
+fn reverse_kernel(x: &View<i32>, out: &mut ViewMut<i32>) {
     let mut shared = Shared::<[i32]>::new_slice(8usize);
     let unit = UNIT_POS as usize;
     shared[unit] = x.get::<i32>(x.start(0usize), unit);
@@ -148,7 +150,7 @@ fn reverse_kernel(x: &View<i32>, out: &mut View<i32>) {
 }
 
 fn agrees(s: &Session, op: Words) -> bool {
-    s.run(&op).unwrap().to_f64().unwrap() == op.reference().unwrap()
+    s.run(&op).unwrap().to_f64().unwrap() == op.reference(&op.problem().unwrap()).unwrap()
 }
 
 #[test]

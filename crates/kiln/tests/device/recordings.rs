@@ -4,7 +4,7 @@ use kiln::{
     DType, Error, Recording, Session, Tensor,
     ops::{Add, Attention, Cast, IndexSelect, Rope},
 };
-use kiln_launch::{Launch, Output, Stepwise, Summary};
+use kiln_launch::{Op, OpLaunch, Output, Steps, Summary};
 
 use crate::{SESSIONS, grids::Numbering};
 
@@ -120,24 +120,26 @@ fn a_write_replaces_a_whole_tensor_and_its_failure() {
 /// A copy that asks for this many values of scratch memory.
 pub struct Hungry(pub Tensor, pub usize);
 
-impl Stepwise for Hungry {
+impl Op for Hungry {
     const NAME: &str = "hungry";
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.0)]
     }
 
-    fn describe(&self) -> kiln::Result<Summary> {
+    fn problem(&self) -> kiln::Result<Summary> {
         Ok(Summary::new(Output::like(&self.0), 0))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> kiln::Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> kiln::Result<()> {
         let between = launch.temporary(&[self.1], DType::F32)?.slice(0, self.1 - 1..self.1)?;
         Cast::store(launch, &self.0, &between)?;
-        Cast::store(launch, &between, &outs[0])
+        Cast::store(launch, &between, out)
     }
 
-    fn reference(&self) -> kiln::Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> kiln::Result<Vec<f64>> {
         self.0.to_f64()
     }
 }

@@ -10,7 +10,7 @@ use kiln::{
         Rope, ScatterAdd,
     },
 };
-use kiln_launch::{IndexFault, Launch, Output, Stepwise, Summary, View, launch};
+use kiln_launch::{IndexFault, Op, OpLaunch, Output, Steps, Summary, View, ViewMut, launch};
 
 use crate::SESSIONS;
 
@@ -211,25 +211,27 @@ fn operators_check_their_indices_before_they_update_in_place() -> Result<()> {
 /// Sets one element of a row to 1, in the kernel that checks the index.
 struct Hasty(Tensor, Tensor);
 
-impl Stepwise for Hasty {
+impl Op for Hasty {
     const NAME: &str = "hasty";
     const IN_PLACE: &[&str] = &["x"];
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         vec![("x", &self.0), ("index", &self.1)]
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         Ok(Summary::new(Output::like(&self.0), 0))
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         let fault = launch.index_fault("index", self.0.numel())?;
-        launch!(launch, hasty_kernel::launch, launch.rows_of(&self.1, 1), launch.rows_of(&outs[0], 1), fault);
+        launch!(launch, hasty_kernel::launch, launch.rows_of(&self.1, 1), launch.rows_mut_of(out, 1)?, fault);
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let mut x = self.0.to_f64()?;
         x[self.1.to_f64()?[0] as usize] = 1.0;
         Ok(x)
@@ -237,7 +239,7 @@ impl Stepwise for Hasty {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn hasty_kernel(index: &View<i32>, x: &mut View<f32>, fault: &mut IndexFault) {
+fn hasty_kernel(index: &View<i32>, x: &mut ViewMut<f32>, fault: &mut IndexFault) {
     let (start, at) =
         (x.start(0usize), fault.checked::<i32>(index.get::<i32>(index.start(0usize), 0usize), 0usize));
     x.set::<f32>(start, at, 1.0f32);

@@ -5,7 +5,8 @@ use kiln::{
     cubecl::{self, prelude::*},
 };
 use kiln_launch::{
-    Context, Cost, Device, Launch, Op, Output, Plan, Result, TensorMapBuilder, TileMap, View, launch,
+    Context, Cost, Device, Op, OpLaunch, Output, Plan, Result, TensorMapBuilder, TileMap, TileMapMut,
+    ViewMut, launch,
     tensor_map::{Slide, Swizzle, Transfer},
 };
 use kiln_tile::{
@@ -295,15 +296,21 @@ impl Op for Probe {
         Tiling::plans(1, device)
     }
 
-    fn launch(&self, launch: &mut Launch, _: &Output, &Tiling(team): &Tiling, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        _: &Output,
+        &Tiling(team): &Tiling,
+        out: &Tensor,
+    ) -> Result<()> {
         let (at, elem) = (self.at.iter().copied().collect(), launch.elem(out)?);
         match &self.job {
             Job::Load { map, memory_order } => {
-                let (map, out) = (map.build(launch)?, launch.rows(out).scalar());
+                let (map, out) = (map.build(launch)?, launch.rows_mut_of(out, 1)?);
                 launch!(launch, load_kernel::launch, map, out, at, *memory_order, team, elem)
             }
             Job::Store { sides } => {
-                let map = TensorMapBuilder::tiled(out, sides.clone()).build(launch)?;
+                let map = TensorMapBuilder::tiled(out, sides.clone()).build_mut(launch)?;
                 launch!(launch, store_kernel::launch, map, at, team, elem)
             }
         }
@@ -322,7 +329,7 @@ impl Op for Probe {
 #[cube(launch, address_type = "dynamic")]
 fn load_kernel<E: Numeric>(
     map: &TileMap<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     at: Sequence<i32>,
     #[comptime] memory_order: bool,
     #[comptime] team: Team,
@@ -343,7 +350,7 @@ fn load_kernel<E: Numeric>(
 
 #[cube(launch, address_type = "dynamic")]
 fn store_kernel<E: Numeric>(
-    map: &mut TileMap<E>,
+    map: &mut TileMapMut<E>,
     at: Sequence<i32>,
     #[comptime] team: Team,
     #[define(E)] _elem: ElemType,

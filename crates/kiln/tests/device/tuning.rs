@@ -182,6 +182,16 @@ fn a_growing_size_is_tuned_once_for_each_doubling_and_starts_from_its_neighbour(
 }
 
 #[test]
+fn an_operator_that_another_runs_is_tuned() {
+    let _turn = CORES.lock();
+    let s = sessions(MEASURE).last().unwrap();
+    let [q, k, v, grad] = [0; 4].map(|_| s.tensor(&numbers(8 * 32, 0.01), [1, 1, 8, 32]).unwrap());
+    s.run_all(&ops::Attention::new(&q, &k, &v).backward(&grad), &[]).unwrap();
+    let entries = s.tuner().entries();
+    assert!(entries.iter().any(|entry| entry.key.op == "matmul"), "{entries:?}");
+}
+
+#[test]
 fn a_budget_that_is_too_small_launches_nothing_more() {
     for s in sessions(Policy::Measure { budget: Duration::ZERO }) {
         assert_eq!(Doubling::new(&s, 9, &[Plain, Fast]).run(), [Plain]);

@@ -3,11 +3,14 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use super::{Expander, Lend, LentView, Packer, Unpacker};
+use super::{
+    Expander, Lend, LentView, Packer, SliceRef, Unpacker, ViewRef,
+    view::{LentViewExpand, SliceRefExpand, ViewRefExpand},
+};
 use crate::{Check, DType, MAX_NARROW, Result, Tensor};
 
 /// A number that is the same on the host and in a kernel: `f32`, `f16`, `i32`, `u32` or `i64`.
-pub trait Plain: Lend<Device = Self> + Numeric + ScalarArgSettings + bytemuck::Pod {
+pub trait Plain: Lend<Device = Self, ReadOnly = Self> + Numeric + ScalarArgSettings + bytemuck::Pod {
     /// The type that a device must have to hold it.
     #[doc(hidden)]
     const NEEDS: DType;
@@ -21,6 +24,7 @@ macro_rules! plain {
 
         impl Lend for $number {
             type Device = Self;
+            type ReadOnly = Self;
 
             fn pack(&self, packer: &mut Packer) -> Result<()> {
                 packer.scalar(*self)
@@ -29,6 +33,10 @@ macro_rules! plain {
             fn expand(expander: &mut Expander) -> NativeExpand<Self> {
                 expander.scalar::<Self, Self>()
             }
+
+            fn read_only(lent: NativeExpand<Self>) -> NativeExpand<Self> {
+                lent
+            }
         }
     )*};
 }
@@ -36,6 +44,7 @@ plain!(f32 => F32, f16 => F16, i32 => I32, u32 => I32, i64 => I64);
 
 impl Lend for usize {
     type Device = Self;
+    type ReadOnly = Self;
 
     fn pack(&self, packer: &mut Packer) -> Result<()> {
         Check("lend").limit(*self, MAX_NARROW, || format!("a `usize` field of {self}"))?;
@@ -45,10 +54,15 @@ impl Lend for usize {
     fn expand(expander: &mut Expander) -> NativeExpand<Self> {
         expander.scalar::<u32, Self>()
     }
+
+    fn read_only(lent: NativeExpand<Self>) -> NativeExpand<Self> {
+        lent
+    }
 }
 
 impl Lend for bool {
     type Device = Self;
+    type ReadOnly = Self;
 
     fn pack(&self, packer: &mut Packer) -> Result<()> {
         packer.scalar(u32::from(*self))
@@ -57,12 +71,17 @@ impl Lend for bool {
     fn expand(expander: &mut Expander) -> NativeExpand<Self> {
         expander.scalar::<u32, Self>()
     }
+
+    fn read_only(lent: NativeExpand<Self>) -> NativeExpand<Self> {
+        lent
+    }
 }
 
 macro_rules! slices {
     ($($slice:ty),*) => {$(
         impl<T: Plain> Lend for $slice {
             type Device = Box<[T]>;
+            type ReadOnly = SliceRef<T>;
 
             fn pack<'host>(&'host self, packer: &mut Packer<'host>) -> Result<()> {
                 packer.slice(self)
@@ -75,6 +94,10 @@ macro_rules! slices {
             fn expand(expander: &mut Expander) -> NativeExpand<Box<[T]>> {
                 expander.slice()
             }
+
+            fn read_only(values: NativeExpand<Box<[T]>>) -> SliceRefExpand<T> {
+                SliceRefExpand { values }
+            }
         }
     )*};
 }
@@ -82,6 +105,7 @@ slices!(Vec<T>, Box<[T]>);
 
 impl<T: Lend> Lend for Option<T> {
     type Device = ComptimeOption<T::Device>;
+    type ReadOnly = ComptimeOption<T::ReadOnly>;
 
     fn pack<'host>(&'host self, packer: &mut Packer<'host>) -> Result<()> {
         packer.presence(self.is_some());
@@ -100,16 +124,28 @@ impl<T: Lend> Lend for Option<T> {
             false => ComptimeOptionExpand::None,
         }
     }
+
+    fn read_only(lent: ComptimeOptionExpand<T::Device>) -> ComptimeOptionExpand<T::ReadOnly> {
+        match lent {
+            ComptimeOptionExpand::Some(lent) => ComptimeOptionExpand::Some(T::read_only(lent)),
+            ComptimeOptionExpand::None => ComptimeOptionExpand::None,
+        }
+    }
 }
 
 impl Lend for Tensor {
     type Device = LentView;
+    type ReadOnly = ViewRef;
 
     fn pack(&self, packer: &mut Packer) -> Result<()> {
         packer.tensor(self)
     }
 
-    fn expand(expander: &mut Expander) -> <LentView as CubeType>::ExpandType {
+    fn expand(expander: &mut Expander) -> LentViewExpand {
         expander.tensor()
+    }
+
+    fn read_only(lent: LentViewExpand) -> ViewRefExpand {
+        lent.into_readable()
     }
 }

@@ -67,8 +67,35 @@ impl Context {
 }
 
 impl Launch<'_> {
-    /// `lent`, for a kernel's `&NameLent`. Nothing tracks writes through it, so never give it to a
-    /// `&mut`.
+    /// `lent`, for a kernel's `&NameRef`. Nothing can be written through that, and it is no `NameLent`:
+    ///
+    /// ```compile_fail,E0596
+    /// # use {cubecl::prelude::*, kiln_launch::Lend};
+    /// #[derive(Lend)]
+    /// struct Table { values: Vec<f32> }
+    ///
+    /// #[cube]
+    /// fn clear(table: &mut TableRef) {
+    ///     table.values[0usize] = 0.0f32;
+    /// }
+    /// # fn main() {}
+    /// ```
+    ///
+    /// ```compile_fail,E0308
+    /// # use {cubecl::prelude::*, kiln_launch::{Launch, Lend, Lent, Result, launch}};
+    /// # #[derive(Lend)]
+    /// # struct Table { values: Vec<f32> }
+    /// #[cube(launch, address_type = "dynamic")]
+    /// fn clear(table: &mut TableLent) {
+    ///     table.values[0usize] = 0.0f32;
+    /// }
+    ///
+    /// fn queue(launch: &mut Launch, table: &Lent<Table>) -> Result<()> {
+    ///     launch!(launch, clear::launch, launch.lent(table)?);
+    ///     Ok(())
+    /// }
+    /// # fn main() {}
+    /// ```
     pub fn lent<T>(&mut self, lent: &Lent<T>) -> Result<LentArg<T>> {
         for tensor in lent.packed.tensors.iter().chain([&lent.packed.slices]) {
             self.also_reads(tensor)?;
@@ -78,7 +105,7 @@ impl Launch<'_> {
 
     /// `lent`, for a kernel's `&mut NameLent`. Its tensors may share a buffer with nothing else in
     /// the launch. For a second kernel, clone the argument.
-    pub fn lent_mut<T>(&mut self, lent: &Lent<T>) -> Result<LentArg<T>> {
+    pub fn lent_mut<T>(&mut self, lent: &Lent<T>) -> Result<LentArg<T, true>> {
         Check(self.op())
             .argument(lent.writable, || "a value that is lent by `&` cannot be written".into())?;
         for tensor in lent.packed.tensors.iter().chain([&lent.packed.slices]) {

@@ -3,10 +3,17 @@
 use std::{any::Any, collections::HashMap, marker::PhantomData, ops::Range, sync::Arc};
 
 use cubecl::{ir::ElemType, prelude::*};
-use kiln_runtime::{BufferRef, GRANULE, try_vec};
+use kiln_runtime::{
+    BufferRef, GRANULE,
+    checked::{self, Argument},
+    name_argument, try_vec,
+};
 
-use super::{Lend, Plain, view};
-use crate::{Check, Context, DType, MAX_NARROW, Result, Tensor, ViewArg, args::view::Class};
+use super::{Lend, Plain, view::LentViewExpand};
+use crate::{
+    AnyViewArg, Check, Context, DType, MAX_NARROW, Result, Tensor, ViewArg,
+    args::view::{Class, Operand},
+};
 
 /// A field, as a launch needs it.
 enum Field {
@@ -18,11 +25,11 @@ enum Field {
     Slice {
         elem: ElemType,
         range: Range<usize>,
+        name: String,
     },
     Tensor {
-        elem: ElemType,
         rows: usize,
-        view: ViewArg,
+        view: Box<AnyViewArg>,
     },
     Presence(bool),
 }
@@ -38,7 +45,7 @@ pub(super) struct Packed {
 
 impl Packed {
     /// The launch argument.
-    pub fn arg<T>(&self) -> LentArg<T> {
+    pub fn arg<T, const WRITABLE: bool>(&self) -> LentArg<T, WRITABLE> {
         LentArg { fields: self.fields.clone(), slices: self.slices.buffer.reference, host: PhantomData }
     }
 }
@@ -50,12 +57,20 @@ pub struct Packer<'host> {
     tensors: Vec<Tensor>,
     contents: Vec<&'host [u8]>,
     bytes: usize,
+    /// The names of the fields that lead to the one at hand.
+    path: Vec<&'static str>,
 }
 
 impl<'host> Packer<'host> {
     pub(super) fn upload(context: &'host Context, value: &'host impl Lend) -> Result<Packed> {
-        let mut packer =
-            Self { context, fields: Vec::new(), tensors: Vec::new(), contents: Vec::new(), bytes: 0 };
+        let mut packer = Self {
+            context,
+            fields: Vec::new(),
+            tensors: Vec::new(),
+            contents: Vec::new(),
+            bytes: 0,
+            path: Vec::new(),
+        };
         value.pack(&mut packer)?;
         let Self { fields, tensors, contents, bytes, .. } = packer;
         // The narrowest elements must be within reach of 32 bits too.
@@ -73,6 +88,12 @@ impl<'host> Packer<'host> {
         })
     }
 
+    /// Takes the field called `name`.
+    pub fn field(&mut self, name: &'static str, value: &'host impl Lend) -> Result<()> {
+        self.path.push(name);
+        value.pack(self).inspect(|()| _ = self.path.pop())
+    }
+
     pub(super) fn scalar<T: Plain>(&mut self, value: T) -> Result<()> {
         self.fields.push(Field::Scalar { elem: self.elem::<T>()?, bytes: bytemuck::bytes_of(&value).into() });
         Ok(())
@@ -80,7 +101,11 @@ impl<'host> Packer<'host> {
 
     pub(super) fn slice<T: Plain>(&mut self, values: &'host [T]) -> Result<()> {
         let start = self.bytes / size_of::<T>();
-        self.fields.push(Field::Slice { elem: self.elem::<T>()?, range: start..start + values.len() });
+        self.fields.push(Field::Slice {
+            elem: self.elem::<T>()?,
+            range: start..start + values.len(),
+            name: self.path.join("."),
+        });
         self.contents.push(bytemuck::cast_slice(values));
         self.bytes += size_of_val(values).next_multiple_of(GRANULE);
         Ok(())
@@ -90,7 +115,9 @@ impl<'host> Packer<'host> {
         self.context.check_owned("lend", "value", tensor)?;
         let elem = self.context.device().storage_type(tensor.dtype())?;
         let rows = tensor.shape().iter().rev().skip(1).product();
-        self.fields.push(Field::Tensor { elem, rows, view: ViewArg::new(tensor, 1, 1) });
+        let operand = Operand { name: self.path.join(".").into(), span: tensor.layout().span() };
+        let view = Box::new(AnyViewArg(ViewArg::new(tensor, operand, 1, 1), elem));
+        self.fields.push(Field::Tensor { rows, view });
         self.tensors.push(tensor.clone());
         Ok(())
     }
@@ -116,27 +143,27 @@ impl Unpacker<'_> {
     }
 }
 
-/// The launch argument of a lent `T`.
-pub struct LentArg<T> {
+/// The launch argument of a lent `T`, which kernels can write if it is `WRITABLE`.
+pub struct LentArg<T, const WRITABLE: bool = false> {
     fields: Arc<[Field]>,
     slices: BufferRef,
     host: PhantomData<fn(T)>,
 }
 
-impl<T> Clone for LentArg<T> {
+impl<T, const WRITABLE: bool> Clone for LentArg<T, WRITABLE> {
     fn clone(&self) -> Self {
         Self { fields: self.fields.clone(), slices: self.slices, host: PhantomData }
     }
 }
 
-impl<T> LentArg<T> {
+impl<T, const WRITABLE: bool> LentArg<T, WRITABLE> {
     /// Registers the fields. The buffer of slices is bound once for each element type in it.
     pub fn register(self, launcher: &mut KernelLauncher) -> Outline {
         let (mut outline, mut bound) = (Vec::new(), Vec::new());
         for field in self.fields.iter() {
             match field {
                 Field::Scalar { elem, bytes } => launcher.register_scalar_raw(bytes, *elem),
-                Field::Slice { elem, range } => {
+                Field::Slice { elem, range, name } => {
                     if !bound.contains(elem) {
                         bound.push(*elem);
                         let slices = self.slices;
@@ -148,9 +175,11 @@ impl<T> LentArg<T> {
                     }
                     <usize as LaunchArg>::register(range.start, launcher);
                     <usize as LaunchArg>::register(range.end, launcher);
+                    outline.push(Choice::Slice(name_argument(launcher, name)));
                 }
-                Field::Tensor { elem, rows, view } => {
-                    outline.push(Choice::Tensor(*elem, view::register(view.clone(), *rows, *elem, launcher)))
+                Field::Tensor { rows, view } => {
+                    <usize as LaunchArg>::register(*rows, launcher);
+                    outline.push(Choice::Tensor(view.clone().register(launcher)));
                 }
                 Field::Presence(present) => outline.push(Choice::Presence(*present)),
             }
@@ -165,7 +194,8 @@ pub struct Outline(Vec<Choice>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Choice {
-    Tensor(ElemType, Class),
+    Slice(Option<Argument>),
+    Tensor((Class, ElemType)),
     Presence(bool),
 }
 
@@ -199,12 +229,15 @@ impl Expander<'_> {
         let whole = self.buffers.entry(T::elem_type_native()).or_insert_with(declare);
         let whole: &SliceExpand<T> = whole.downcast_ref().expect("an element type has one Rust type");
         let [start, end] = [(); 2].map(|()| <usize as LaunchArg>::expand(&(), self.builder));
-        whole.__expand_slice_method(&self.builder.scope, start, end).expand.into()
+        let slice = whole.__expand_slice_method(&self.builder.scope, start, end);
+        let Some(Choice::Slice(argument)) = self.choices.next() else { unreachable!("{ORDER}") };
+        argument.inspect(|&argument| checked::label(slice.value(&self.builder.scope), argument));
+        slice.expand.into()
     }
 
-    pub(super) fn tensor(&mut self) -> view::LentViewExpand {
-        let Some(Choice::Tensor(elem, class)) = self.choices.next() else { unreachable!("{ORDER}") };
-        view::expand(*elem, class, self.builder)
+    pub(super) fn tensor(&mut self) -> LentViewExpand {
+        let Some(Choice::Tensor(class)) = self.choices.next() else { unreachable!("{ORDER}") };
+        LentViewExpand::new(class, self.builder)
     }
 
     pub(super) fn presence(&mut self) -> bool {

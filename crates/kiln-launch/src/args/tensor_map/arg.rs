@@ -1,79 +1,98 @@
 //! The host's side of a [`TileMap`].
 
 use cubecl::{ir::ElemType, prelude::*, zspace::Strides};
-use kiln_runtime::BufferRef;
+use kiln_runtime::{BufferRef, checked::Argument, name_argument};
 
 use super::{
-    Form, RouteExpand, StridedExpand, Swizzle, TileMap, TileMapExpand,
+    Form, RouteExpand, StridedExpand, Swizzle, TileMap, TileMapExpand, TileMapMut, TileMapMutExpand,
     rules::{Descriptor, corners},
 };
 use crate::{
-    Tensor, View, ViewArg,
+    DType, Launch, Result, Tensor, View, ViewArg,
     args::{
         sizes::{expand_sizes, register_size},
-        view::Class,
+        view::{Class, Operand, ViewMutExpand, check_type},
     },
 };
 
-/// The launch argument of a [`TileMap`], from [`TensorMapBuilder::build`](super::TensorMapBuilder::build).
+/// The launch argument of a [`TileMap`], or if it is `WRITABLE` of a [`TileMapMut`]. A
+/// [`TensorMapBuilder`](super::TensorMapBuilder) makes one.
 #[derive(Clone)]
-pub struct TileMapArg {
+pub struct TileMapArg<const WRITABLE: bool = false> {
     form: Form,
     shape: Vec<usize>,
     /// In [`Form::order`].
     strides: Vec<usize>,
-    memory: Memory,
+    memory: Memory<WRITABLE>,
 }
 
 #[derive(Clone)]
-enum Memory {
-    Copy(ViewArg),
-    Hardware { buffer: BufferRef, offset_bytes: usize, shape: Vec<usize>, elem: ElemType },
+enum Memory<const WRITABLE: bool> {
+    Copy(Box<ViewArg<WRITABLE>>),
+    Hardware { buffer: BufferRef, offset_bytes: usize, shape: Vec<usize>, dtype: DType, operand: Operand },
 }
 
-impl TileMapArg {
-    pub(super) fn new(tensor: &Tensor, form: Form, descriptor: Option<Descriptor>, elem: ElemType) -> Self {
+/// What a kernel is compiled for, of each map. Only the copy has a view.
+type MapClass = (Form, Option<Class>, Option<Argument>);
+
+impl<const WRITABLE: bool> TileMapArg<WRITABLE> {
+    pub(super) fn new(
+        launch: &Launch,
+        tensor: &Tensor,
+        form: Form,
+        descriptor: Option<Descriptor>,
+    ) -> Result<Self> {
+        launch.elem(tensor)?;
         let layout = tensor.layout();
         let strides = descriptor.as_ref().map_or(layout.strides(), |descriptor| &descriptor.strides).to_vec();
         let memory = match descriptor.filter(|_| form.hardware) {
-            Some(Descriptor { shape, .. }) => {
-                let (buffer, offset_bytes) = (tensor.buffer.reference, layout.offset() * form.size);
-                Memory::Hardware { buffer, offset_bytes, shape, elem }
-            }
-            None => Memory::Copy(ViewArg::new(tensor, 1, form.lanes).first_row()),
+            Some(Descriptor { shape, .. }) => Memory::Hardware {
+                buffer: tensor.buffer.reference,
+                offset_bytes: layout.offset() * form.size,
+                shape,
+                dtype: tensor.dtype(),
+                operand: launch.operand(tensor, WRITABLE),
+            },
+            None => Memory::Copy(Box::new(launch.view(tensor, 1, form.lanes).first_row())),
         };
-        Self { form, shape: layout.shape().to_vec(), strides, memory }
+        Ok(Self { form, shape: layout.shape().to_vec(), strides, memory })
     }
 
     /// The box, its place in a tile, and whether it travels by TMA.
     pub fn form(&self) -> &Form {
         &self.form
     }
-}
 
-impl<E: Numeric> LaunchArg for TileMap<E> {
-    type RuntimeArg = TileMapArg;
-    type CompilationArg = (Form, Option<Class>);
-
-    fn register(arg: TileMapArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        let TileMapArg { form, shape, strides, memory } = arg;
+    fn register<E: Numeric>(self, launcher: &mut KernelLauncher) -> MapClass {
+        let Self { form, shape, strides, memory } = self;
         shape.into_iter().for_each(|len| register_size(len, launcher));
         match memory {
             Memory::Copy(row) => {
                 strides[..form.rank - 1].iter().for_each(|&stride| register_size(stride, launcher));
-                (form, Some(View::<E>::register(row, launcher)))
+                let class = row.register::<E>(launcher);
+                (form, Some(class), class.bounds.map(|bounds| bounds.argument))
             }
-            Memory::Hardware { buffer, offset_bytes, shape, elem } => {
+            Memory::Hardware { buffer, offset_bytes, shape, dtype, operand } => {
+                check_type::<E>(&operand.name, dtype, launcher);
                 let handle = buffer.placeholder().offset_start(offset_bytes as u64);
                 // SAFETY: the descriptor reaches just the elements of a view that lies inside the buffer.
                 let tensor = unsafe { TensorArg::from_raw_parts(handle, strides.into(), shape.into()) };
-                register_descriptor(&form, tensor, elem, launcher);
-                (form, None)
+                register_descriptor(&form, tensor, launcher.with_scope(E::elem_type), launcher);
+                (form, None, name_argument(launcher, &operand.name))
             }
         }
     }
+}
 
-    fn expand(&(form, class): &Self::CompilationArg, builder: &mut KernelBuilder) -> TileMapExpand<E> {
+impl<E: Numeric> LaunchArg for TileMap<E> {
+    type RuntimeArg = TileMapArg;
+    type CompilationArg = MapClass;
+
+    fn register(arg: TileMapArg, launcher: &mut KernelLauncher) -> MapClass {
+        arg.register::<E>(launcher)
+    }
+
+    fn expand(&(form, class, argument): &MapClass, builder: &mut KernelBuilder) -> TileMapExpand<E> {
         let shape = expand_sizes(form.rank, builder);
         let route = match (class, form.window) {
             (Some(class), _) => {
@@ -83,7 +102,27 @@ impl<E: Numeric> LaunchArg for TileMap<E> {
             (None, None) => RouteExpand::Tiled(TensorMap::<E, Tiled>::expand(&(), builder)),
             (None, Some(_)) => RouteExpand::Im2col(TensorMap::<E, Im2col>::expand(&(), builder)),
         };
-        TileMapExpand { shape, route, form }
+        TileMapExpand { shape, route, form, argument }
+    }
+}
+
+impl<E: Numeric> LaunchArg for TileMapMut<E> {
+    type RuntimeArg = TileMapArg<true>;
+    type CompilationArg = MapClass;
+
+    fn register(arg: TileMapArg<true>, launcher: &mut KernelLauncher) -> MapClass {
+        arg.register::<E>(launcher)
+    }
+
+    fn expand(class: &MapClass, builder: &mut KernelBuilder) -> TileMapMutExpand<E> {
+        let map = TileMap::<E>::expand(class, builder);
+        let row = match &map.route {
+            RouteExpand::Copy(memory) => {
+                ComptimeOptionExpand::Some(ViewMutExpand { view: memory.row.clone_unchecked() })
+            }
+            _ => ComptimeOptionExpand::None,
+        };
+        TileMapMutExpand { map, row }
     }
 }
 

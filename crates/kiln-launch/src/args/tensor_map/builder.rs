@@ -1,13 +1,14 @@
 //! The checked builder of a map.
 
+use cubecl::prelude::Numeric;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    TileMapArg,
+    TensorMapInputsLaunch, TileMapArg,
     form::{CHUNK, Form, Slide, Swizzle},
     rules::describe,
 };
-use crate::{Check, Error, Launch, MAX_NARROW, MAX_RANK, Result, Tensor};
+use crate::{Check, DeviceKind, Error, Launch, MAX_NARROW, MAX_RANK, Result, Tensor};
 
 /// How a map's boxes may travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,7 +23,7 @@ pub enum Transfer {
     Copy,
 }
 
-/// Turns a tensor into a source of boxes, or if it is the operator's output into a destination too.
+/// Turns a tensor into a source of boxes, or into a destination too.
 ///
 /// Any view and any box will do, but TMA takes only some. Along the last dimension, a box whose side is
 /// a multiple of 16 bytes starts at one too: the coordinate is rounded down, on every backend, unless the
@@ -103,11 +104,23 @@ impl TensorMapBuilder {
 
     /// Checks the map, and gives the launch argument of a [`TileMap`](super::TileMap).
     pub fn build(&self, launch: &Launch) -> Result<TileMapArg> {
+        self.argument(launch)
+    }
+
+    /// The same for a [`TileMapMut`](super::TileMapMut). The tensor must be a view of a result or of a temporary.
+    pub fn build_mut(&self, launch: &Launch) -> Result<TileMapArg<true>> {
+        let is_tiled = !matches!(self.boxes, Boxes::Im2col { .. });
+        Check(launch.op()).argument(is_tiled, || "an im2col map cannot be stored to".into())?;
+        launch.check_writes(&self.tensor)?;
+        self.argument(launch)
+    }
+
+    fn argument<const WRITABLE: bool>(&self, launch: &Launch) -> Result<TileMapArg<WRITABLE>> {
         let (op, device) = (launch.op(), launch.device());
         launch.context().check_owned(op, "tensor_map", &self.tensor)?;
         let (tensor, mut form) = self.form(Check(op))?;
         launch.addresses(&tensor);
-        form.writable = form.window.is_none() && launch.writes(&tensor);
+        form.writable = WRITABLE;
         form.lanes = form.grains[form.rank - 1].min(device.max_lanes);
         let descriptor = describe(tensor.layout(), &form, tensor.context().device());
         if let Ok(descriptor) = &descriptor {
@@ -119,8 +132,7 @@ impl TensorMapBuilder {
             let rule = descriptor.err().unwrap_or_else(|| format!("{} has none", device.name));
             return Err(Error::Tma { op, rule });
         }
-        let elem = launch.elem(&tensor)?;
-        Ok(TileMapArg::new(&tensor, form, descriptor.ok(), elem))
+        TileMapArg::new(launch, &tensor, form, descriptor.ok())
     }
 
     /// The tensor as the kernel sees it, and the form of its boxes.
@@ -187,6 +199,37 @@ impl TensorMapBuilder {
                 Ok((tensor.clone(), false, [vec![1; rank - 1], vec![*channels]].concat()))
             }
         }
+    }
+}
+
+impl Launch<'_> {
+    /// The matrices of `tensor`, for a kernel that loads blocks of any size from a [`TileMap`](super::TileMap). A vector is
+    /// one row.
+    pub fn map(&self, tensor: &Tensor) -> Result<TileMapArg> {
+        self.blocks(tensor, false)?.build(self)
+    }
+
+    /// The same for a [`TileMapMut`](super::TileMapMut), of a result or a temporary.
+    pub fn map_mut(&self, tensor: &Tensor) -> Result<TileMapArg<true>> {
+        self.blocks(tensor, true)?.build_mut(self)
+    }
+
+    /// The same for two, as [`TensorMapInputs`](super::TensorMapInputs).
+    pub fn maps<E: Numeric, R: Numeric>(
+        &self,
+        lhs: &Tensor,
+        rhs: &Tensor,
+    ) -> Result<TensorMapInputsLaunch<E, R>> {
+        Ok(TensorMapInputsLaunch::new(self.map(lhs)?, self.map(rhs)?))
+    }
+
+    fn blocks(&self, tensor: &Tensor, is_written: bool) -> Result<TensorMapBuilder> {
+        let matrices = tensor.reshape([&[1, 1][tensor.rank().min(2)..], tensor.shape()].concat())?;
+        // A CPU loads vectors from any address, and columns are written an element at a time.
+        let is_transposed = matches!(*matrices.layout().strides(), [.., 1, step] if step != 1);
+        let is_scalar = matches!(self.device().kind, DeviceKind::Cpu(_)) || is_written && is_transposed;
+        let side = if is_scalar { 1 } else { CHUNK / tensor.dtype().size() };
+        Ok(TensorMapBuilder::matrices(&matrices, [side; 2]).transfer(Transfer::Copy))
     }
 }
 

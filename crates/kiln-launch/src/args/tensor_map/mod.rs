@@ -17,10 +17,12 @@ pub use arg::TileMapArg;
 pub use builder::{TensorMapBuilder, Transfer};
 use cubecl::prelude::*;
 pub use form::{Form, Slide, Swizzle};
+use kiln_runtime::checked::Argument;
 
-use crate::View;
+use super::reads_as::reads_as;
+use crate::{View, ViewMut};
 
-/// A tensor inside a kernel, as a source or a destination of boxes.
+/// A tensor inside a kernel, as a source of boxes.
 #[derive(CubeType)]
 pub struct TileMap<E: Numeric> {
     /// The length of each dimension. A [transposed](Form::transposed) map has the last two swapped.
@@ -28,10 +30,24 @@ pub struct TileMap<E: Numeric> {
     pub route: Route<E>,
     #[cube(comptime)]
     pub form: Form,
+    /// Its name in a checked kernel's errors.
+    #[cube(comptime)]
+    pub argument: Option<Argument>,
 }
+
+/// A [`TileMap`] that boxes can be stored to. Make its argument with [`TensorMapBuilder::build_mut`].
+#[derive(CubeType)]
+pub struct TileMapMut<E: Numeric> {
+    map: TileMap<E>,
+    /// [`Strided::row`], if boxes travel by the copy.
+    pub row: ComptimeOption<ViewMut<E>>,
+}
+
+reads_as!([E: Numeric] map: TileMapMut<E> => TileMap<E>, TileMapMutExpand<E> => TileMapExpand<E>);
 
 /// How a map's boxes travel.
 #[derive(CubeType)]
+#[allow(clippy::large_enum_variant, reason = "it exists only while a kernel expands")]
 pub enum Route<E: Numeric> {
     Copy(Strided<E>),
     Tiled(TensorMap<E, Tiled>),

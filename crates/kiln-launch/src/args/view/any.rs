@@ -2,7 +2,8 @@
 
 use cubecl::{intrinsic, ir::ElemType, prelude::*};
 
-use super::{Class, View, ViewArg};
+use super::{Class, View, ViewArg, ViewMut, ViewMutExpand};
+use crate::args::reads_as::reads_as;
 
 // Every such view has this element type. It is given its meaning anew before each use.
 define_scalar!(Stored);
@@ -35,21 +36,33 @@ impl AnyView {
         self.view.get::<T>(row, col)
     }
 
-    /// [`View::set`].
-    pub fn set<T: Numeric>(&mut self, row: usize, col: usize, value: T) {
-        store_as(self.elem);
-        self.view.set::<T>(row, col, value);
-    }
-
     /// [`View::load_or`] zero.
     pub fn load<T: Numeric, N: Size>(&self, row: usize, col: usize) -> Vector<T, N> {
         store_as(self.elem);
         self.view.load_or::<T, N>(row, col, T::from_int(0))
     }
+}
 
-    /// [`View::store`].
+/// An [`AnyView`] that can be written too.
+#[derive(CubeType)]
+pub struct AnyViewMut {
+    readable: AnyView,
+    view: ViewMut<Stored>,
+}
+
+reads_as!([] readable: AnyViewMut => AnyView, AnyViewMutExpand => AnyViewExpand);
+
+#[cube]
+impl AnyViewMut {
+    /// [`ViewMut::set`].
+    pub fn set<T: Numeric>(&mut self, row: usize, col: usize, value: T) {
+        store_as(self.readable.elem);
+        self.view.set::<T>(row, col, value);
+    }
+
+    /// [`ViewMut::store`].
     pub fn store<T: Numeric, N: Size>(&mut self, row: usize, col: usize, value: Vector<T, N>) {
-        store_as(self.elem);
+        store_as(self.readable.elem);
         self.view.store::<T, N>(row, col, value);
     }
 }
@@ -60,14 +73,20 @@ fn store_as(#[comptime] elem: ElemType) {
     intrinsic!(|scope| scope.register_type::<Stored>(elem))
 }
 
-/// The launch argument of an [`AnyView`]. [`Launch::any_rows`](crate::Launch::any_rows) makes one.
+/// The launch argument of an [`AnyView`], or if it is `WRITABLE` of an [`AnyViewMut`].
+/// [`Launch::any_rows`](crate::Launch::any_rows) makes one.
 #[derive(Clone)]
-pub struct AnyViewArg(pub(crate) ViewArg, pub(crate) ElemType);
+pub struct AnyViewArg<const WRITABLE: bool = false>(pub(crate) ViewArg<WRITABLE>, pub(crate) ElemType);
 
-impl AnyViewArg {
+impl<const WRITABLE: bool> AnyViewArg<WRITABLE> {
     /// [`ViewArg::scalar`].
     pub fn scalar(self) -> Self {
         Self(self.0.scalar(), self.1)
+    }
+
+    pub(crate) fn register(self, launcher: &mut KernelLauncher) -> (Class, ElemType) {
+        launcher.with_scope(|scope| scope.register_type::<Stored>(self.1));
+        (self.0.register::<Stored>(launcher), self.1)
     }
 }
 
@@ -75,13 +94,26 @@ impl LaunchArg for AnyView {
     type RuntimeArg = AnyViewArg;
     type CompilationArg = (Class, ElemType);
 
-    fn register(AnyViewArg(view, elem): AnyViewArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        launcher.with_scope(|scope| scope.register_type::<Stored>(elem));
-        (View::<Stored>::register(view, launcher), elem)
+    fn register(arg: AnyViewArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
+        arg.register(launcher)
     }
 
     fn expand(&(class, elem): &Self::CompilationArg, builder: &mut KernelBuilder) -> AnyViewExpand {
         builder.scope.register_type::<Stored>(elem);
         AnyViewExpand { view: View::<Stored>::expand(&class, builder), elem }
+    }
+}
+
+impl LaunchArg for AnyViewMut {
+    type RuntimeArg = AnyViewArg<true>;
+    type CompilationArg = (Class, ElemType);
+
+    fn register(arg: AnyViewArg<true>, launcher: &mut KernelLauncher) -> Self::CompilationArg {
+        arg.register(launcher)
+    }
+
+    fn expand(class: &Self::CompilationArg, builder: &mut KernelBuilder) -> AnyViewMutExpand {
+        let readable = AnyView::expand(class, builder);
+        AnyViewMutExpand { view: ViewMutExpand { view: readable.view.clone_unchecked() }, readable }
     }
 }

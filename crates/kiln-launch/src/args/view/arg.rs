@@ -1,19 +1,28 @@
 //! The host's side of a [`View`].
 
-use cubecl::prelude::*;
-use kiln_runtime::BufferRef;
+use std::{borrow::Cow, ops::Range};
 
-use super::{Access, Class, View, ViewExpand};
-use crate::args::sizes::{expand_size, expand_sizes, register_size};
+use cubecl::{
+    ir::{ElemType, UIntKind},
+    prelude::*,
+};
+use kiln_runtime::{BufferRef, checked, name_argument, refuse};
+
+use super::{Access, Class, View, ViewExpand, ViewMut, ViewMutExpand, bounds::Addresses};
+use crate::{
+    DType, Tensor,
+    args::sizes::{expand_size, expand_sizes, register_size},
+};
 
 define_size!(Bound);
 
-/// The launch argument of a [`View`].
+/// The launch argument of a [`View`], or if it is `WRITABLE` of a [`ViewMut`].
 ///
 /// The offset travels as a scalar, because wgpu cannot bind a buffer at any byte.
 #[derive(Clone)]
-pub struct ViewArg {
+pub struct ViewArg<const WRITABLE: bool = false> {
     buffer: BufferRef,
+    dtype: DType,
     offset: usize,
     /// The listed dimensions as (length, stride), outermost first. There is at least one.
     listed: Vec<(usize, usize)>,
@@ -21,11 +30,24 @@ pub struct ViewArg {
     pitch: usize,
     len: usize,
     access: Access,
+    row_starts: Addresses,
+    is_shifted: bool,
+    operand: Operand,
 }
 
-impl ViewArg {
+/// The launch argument of a [`ViewMut`].
+pub type ViewMutArg = ViewArg<true>;
+
+/// The tensor of a call that a view is of.
+#[derive(Clone)]
+pub(crate) struct Operand {
+    pub name: Cow<'static, str>,
+    pub span: Range<usize>,
+}
+
+impl<const WRITABLE: bool> ViewArg<WRITABLE> {
     /// Lists the items that the last `item_rank` dimensions of `tensor` make.
-    pub(crate) fn new(tensor: &crate::Tensor, item_rank: usize, lanes: usize) -> Self {
+    pub(crate) fn new(tensor: &Tensor, operand: Operand, item_rank: usize, lanes: usize) -> Self {
         let layout = tensor.layout();
         let from_end = |back: usize| match tensor.rank().checked_sub(back) {
             Some(dim) if back <= item_rank => (layout.shape()[dim], layout.strides()[dim]),
@@ -47,7 +69,21 @@ impl ViewArg {
         } else {
             Access::Dense
         };
-        Self { buffer: tensor.buffer.reference, offset, listed, step, pitch, len, access }
+        let (buffer, dtype) = (tensor.buffer.reference, tensor.dtype());
+        let row_starts = Addresses::of(layout, tensor.rank().saturating_sub(1));
+        Self {
+            buffer,
+            dtype,
+            offset,
+            listed,
+            step,
+            pitch,
+            len,
+            access,
+            row_starts,
+            is_shifted: false,
+            operand,
+        }
     }
 
     /// The same view, for a kernel that reads or writes single elements.
@@ -65,19 +101,51 @@ impl ViewArg {
 
     /// The same view, listed over at least `dims` dimensions. Each costs a division in [`View::start`], but the kernel
     /// is then the same whichever of them have length 1 or merge.
-    #[doc(hidden)]
     pub fn listed_over(mut self, dims: usize) -> Self {
         self.listed.resize(self.listed.len().max(dims), (1, 0));
         self
     }
 
-    /// The same view, for a kernel that also adds `distance` to the start of a row.
-    #[doc(hidden)]
-    pub fn also_shifted_by(self, distance: usize) -> Self {
+    /// The same view, for a kernel that also adds `distance` to the start of a row. It may then reach all of the call's
+    /// tensor that the view is of.
+    pub fn also_shifted_by(mut self, distance: usize) -> Self {
+        (self.row_starts, self.is_shifted) =
+            (Addresses::run(self.operand.span.start, self.operand.span.len()), true);
         match self.access {
             Access::Aligned(lanes) if !distance.is_multiple_of(lanes) => self.scalar(),
             _ => self,
         }
+    }
+
+    /// Registers it as elements of type `E`.
+    pub(crate) fn register<E: Numeric>(self, launcher: &mut KernelLauncher) -> Class {
+        check_type::<E>(&self.operand.name, self.dtype, launcher);
+        let lanes = if let Access::Aligned(lanes) = self.access { lanes } else { 1 };
+        let size = launcher.with_scope(E::__expand_size) * lanes;
+        // SAFETY: the length is that of the buffer itself.
+        let data = unsafe { BufferArg::from_raw_parts(self.buffer.placeholder(), self.buffer.bytes / size) };
+        launcher.register_buffer(data, size);
+        let dims = self.listed[1..].iter().rev().map(|&(len, _)| len);
+        let strides = self.listed.iter().rev().map(|&(_, stride)| stride);
+        for scalar in [self.offset, self.step, self.pitch, self.len].into_iter().chain(dims).chain(strides) {
+            register_size(scalar, launcher);
+        }
+        let argument = name_argument(launcher, &self.operand.name);
+        let bounds =
+            argument.map(|argument| self.row_starts.register(argument, self.len, self.is_shifted, launcher));
+        Class { access: self.access, listed: self.listed.len(), bounds }
+    }
+}
+
+/// Refuses the launch unless `E` is how a kernel sees `dtype`, the type of the tensor called `name`.
+pub(crate) fn check_type<E: Numeric>(name: &str, dtype: DType, launcher: &mut KernelLauncher) {
+    let taken = launcher.with_scope(E::elem_type);
+    let is_bits = (dtype, taken) == (DType::BF16, ElemType::UInt(UIntKind::U16));
+    if taken != dtype.elem() && !is_bits {
+        refuse(format!(
+            "takes `{name}` as {taken}, but it is {dtype}; check its type in `problem`, or let the kernel take any \
+             with `#[define(E)]` and `launch.elem(tensor)`"
+        ));
     }
 }
 
@@ -86,26 +154,32 @@ impl<E: Numeric> LaunchArg for View<E> {
     type CompilationArg = Class;
 
     fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> Class {
-        let lanes = if let Access::Aligned(lanes) = arg.access { lanes } else { 1 };
-        let size = launcher.with_scope(E::__expand_size) * lanes;
-        // SAFETY: the length is that of the buffer itself.
-        let data = unsafe { BufferArg::from_raw_parts(arg.buffer.placeholder(), arg.buffer.bytes / size) };
-        launcher.register_buffer(data, size);
-        let dims = arg.listed[1..].iter().rev().map(|&(len, _)| len);
-        let strides = arg.listed.iter().rev().map(|&(_, stride)| stride);
-        for scalar in [arg.offset, arg.step, arg.pitch, arg.len].into_iter().chain(dims).chain(strides) {
-            register_size(scalar, launcher);
-        }
-        (arg.access, arg.listed.len())
+        arg.register::<E>(launcher)
     }
 
-    fn expand(&(access, listed): &Class, builder: &mut KernelBuilder) -> ViewExpand<E> {
+    fn expand(&Class { access, listed, bounds }: &Class, builder: &mut KernelBuilder) -> ViewExpand<E> {
         let lanes = if let Access::Aligned(lanes) = access { lanes } else { 1 };
         builder.scope.register_size::<Bound>(lanes);
         let buffer = BufferCompilationArg { inplace: None };
-        let data = <[Vector<E, Bound>] as LaunchArg>::expand(&buffer, builder).expand.into();
+        let data = <[Vector<E, Bound>] as LaunchArg>::expand(&buffer, builder);
+        bounds.inspect(|bounds| checked::label(data.value(&builder.scope), bounds.argument));
         let [offset, step, pitch, len] = [(); 4].map(|()| expand_size(builder));
         let [dims, strides] = [listed - 1, listed].map(|count| expand_sizes(count, builder));
-        ViewExpand { data, offset, dims, strides, step, pitch, len, access }
+        let bounds = bounds
+            .map_or(ComptimeOptionExpand::None, |bounds| ComptimeOptionExpand::Some(bounds.expand(builder)));
+        ViewExpand { data: data.expand.into(), offset, dims, strides, step, pitch, len, bounds, access }
+    }
+}
+
+impl<E: Numeric> LaunchArg for ViewMut<E> {
+    type RuntimeArg = ViewMutArg;
+    type CompilationArg = Class;
+
+    fn register(arg: ViewMutArg, launcher: &mut KernelLauncher) -> Class {
+        arg.register::<E>(launcher)
+    }
+
+    fn expand(class: &Class, builder: &mut KernelBuilder) -> ViewMutExpand<E> {
+        ViewMutExpand { view: View::<E>::expand(class, builder) }
     }
 }

@@ -6,14 +6,18 @@
 
 mod any;
 mod arg;
+mod bounds;
+mod make;
+mod writable;
 
-pub use any::{AnyView, AnyViewArg};
-pub use arg::ViewArg;
-use cubecl::{
-    frontend::comptime::hardware_properties,
-    ir::{ElemType, FloatKind, UIntKind},
-    prelude::*,
-};
+pub use any::{AnyView, AnyViewArg, AnyViewExpand, AnyViewMut};
+pub(crate) use arg::{Operand, check_type};
+pub use arg::{ViewArg, ViewMutArg};
+use bounds::{Bounds, BoundsClass};
+use cubecl::{frontend::comptime::hardware_properties, prelude::*};
+pub use writable::{ViewMut, ViewMutExpand};
+
+use super::conversion::convert;
 
 /// The widest vector of a GPU, where picking a lane at run time would move it out of the registers.
 const GPU_LANES: usize = 8;
@@ -31,13 +35,28 @@ pub enum Access {
     Repeated,
 }
 
-/// What a kernel is compiled for: a view's access, and its number of listed dimensions.
-pub(crate) type Class = (Access, usize);
+/// What a kernel is compiled for, of each view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Class {
+    pub(crate) access: Access,
+    /// The number of its listed dimensions.
+    listed: usize,
+    pub(crate) bounds: Option<BoundsClass>,
+}
 
-/// A tensor inside a kernel: a list of rows, or of matrices.
+/// A tensor that a kernel reads: a list of rows, or of matrices. To write one, take a [`ViewMut`].
 ///
 /// An element's address has two parts. `row` comes from [`start`](Self::start), plus a multiple of
-/// [`pitch`](Self::pitch) for a matrix; `col` counts along the row.
+/// [`pitch`](Self::pitch) for a matrix; `col` counts along the row. In a checked kernel any other address reads nothing,
+/// and fails the call.
+///
+/// ```compile_fail,E0599
+/// # use {cubecl::prelude::*, kiln_launch::View};
+/// #[cube]
+/// fn clear(x: &mut View<f32>) {
+///     x.set::<f32>(0usize, 0usize, 0.0f32);
+/// }
+/// ```
 #[derive(CubeType)]
 pub struct View<E: Numeric> {
     /// Holds vectors, whatever its type here says, when `access` is `Aligned`.
@@ -52,6 +71,7 @@ pub struct View<E: Numeric> {
     pub pitch: usize,
     /// The number of elements in a row.
     pub len: usize,
+    bounds: ComptimeOption<Bounds>,
     #[cube(comptime)]
     access: Access,
 }
@@ -78,56 +98,104 @@ impl<E: Numeric> View<E> {
 
     /// One element, as `T`. The view must have been made [`scalar`](ViewArg::scalar).
     pub fn get<T: Numeric>(&self, row: usize, col: usize) -> T {
-        let value = Vector::<E, Const<1>>::new(self.data[self.address(row, col)]);
-        convert::<E, T, Const<1>>(value).extract(0usize)
+        // SAFETY: the address is tested, unless the launch is unchecked.
+        unsafe {
+            #[comptime]
+            match &self.bounds {
+                ComptimeOption::None => self.get_unchecked::<T>(row, col),
+                ComptimeOption::Some(bounds) => {
+                    let mut value = T::from_int(0);
+                    if bounds.verify(row, col, self.step, 1usize) {
+                        value = self.get_unchecked::<T>(row, col);
+                    }
+                    value
+                }
+            }
+        }
     }
 
-    /// Writes one element. The view must have been made [`scalar`](ViewArg::scalar).
-    pub fn set<T: Numeric>(&mut self, row: usize, col: usize, value: T) {
-        let address = self.address(row, col);
-        self.data[address] = convert::<T, E, Const<1>>(Vector::new(value)).extract(0usize);
+    /// [`get`](Self::get), with no test even in a checked kernel.
+    ///
+    /// # Safety
+    ///
+    /// A row must start at `row`, and have a column `col`.
+    pub unsafe fn get_unchecked<T: Numeric>(&self, row: usize, col: usize) -> T {
+        // SAFETY: the caller vouches for the address.
+        let value = Vector::<E, Const<1>>::new(unsafe { *self.data.get_unchecked(self.address(row, col)) });
+        convert::<E, T, Const<1>>(value).extract(0usize)
     }
 
     /// The elements from `col` on, as `T`. Lanes past the end of the row hold `fill`.
     ///
     /// `col` must be a multiple of `N` inside the row.
     pub fn load_or<T: Numeric, N: Size>(&self, row: usize, col: usize, fill: T) -> Vector<T, N> {
-        let lanes = N::value();
-        if comptime!(self.access == Access::Aligned(lanes)) {
-            // SAFETY: an aligned view's buffer is declared as these vectors.
-            let vectors = unsafe { self.data.downcast_unchecked::<Vector<E, N>>() };
-            convert::<E, T, N>(vectors[row / lanes + col / lanes])
-        } else {
-            let mut result = Vector::<T, N>::new(fill);
-            if col + lanes <= self.len {
-                if comptime!(self.access == Access::Repeated) {
-                    result = Vector::new(self.get::<T>(row, 0usize));
-                } else {
-                    let mut stored = Vector::<E, N>::empty();
-                    #[unroll]
-                    for lane in 0..lanes {
-                        stored.insert(lane, self.data[self.address(row, col + lane)]);
+        // SAFETY: the address is tested, unless the launch is unchecked.
+        unsafe {
+            #[comptime]
+            match &self.bounds {
+                ComptimeOption::None => self.load_unchecked::<T, N>(row, col, fill),
+                ComptimeOption::Some(bounds) => {
+                    let mut value = Vector::<T, N>::new(fill);
+                    let lanes = N::value();
+                    if bounds.verify(row, col, self.step, lanes) {
+                        value = self.load_unchecked::<T, N>(row, col, fill);
                     }
-                    result = convert::<E, T, N>(stored);
+                    value
                 }
-            } else if comptime!(lanes <= GPU_LANES) {
-                #[unroll]
-                for lane in 0..comptime!(lanes - 1) {
-                    if col + lane < self.len {
-                        result.insert(lane, self.get::<T>(row, col + lane));
-                    }
-                }
-            } else {
-                // In memory, where LLVM can copy the lanes in runs.
-                let mut staged = Array::<Vector<T, N>>::new(1usize);
-                staged[0usize] = result;
-                let cells = staged.with_vector_size_mut::<Const<1>>();
-                for lane in 0..self.len - col {
-                    cells[lane] = Vector::new(self.get::<T>(row, col + lane));
-                }
-                result = staged[0usize];
             }
-            result
+        }
+    }
+
+    /// [`load_or`](Self::load_or), with no test even in a checked kernel.
+    ///
+    /// # Safety
+    ///
+    /// A row must start at `row`, and have a column `col`.
+    pub unsafe fn load_unchecked<T: Numeric, N: Size>(
+        &self,
+        row: usize,
+        col: usize,
+        fill: T,
+    ) -> Vector<T, N> {
+        let lanes = N::value();
+        // SAFETY: each lane is in the row. An aligned view's buffer is declared as these vectors.
+        unsafe {
+            if comptime!(self.access == Access::Aligned(lanes)) {
+                let vectors = self.data.downcast_unchecked::<Vector<E, N>>();
+                convert::<E, T, N>(*vectors.get_unchecked(row / lanes + col / lanes))
+            } else {
+                let mut result = Vector::<T, N>::new(fill);
+                if col + lanes <= self.len {
+                    if comptime!(self.access == Access::Repeated) {
+                        result = Vector::new(self.get_unchecked::<T>(row, 0usize));
+                    } else {
+                        let mut stored = Vector::<E, N>::empty();
+                        #[unroll]
+                        for lane in 0..lanes {
+                            stored.insert(lane, *self.data.get_unchecked(self.address(row, col + lane)));
+                        }
+                        result = convert::<E, T, N>(stored);
+                    }
+                } else if comptime!(lanes <= GPU_LANES) {
+                    #[unroll]
+                    for lane in 0..comptime!(lanes - 1) {
+                        if col + lane < self.len {
+                            result.insert(lane, self.get_unchecked::<T>(row, col + lane));
+                        }
+                    }
+                } else {
+                    // In memory, where LLVM can copy the lanes in runs.
+                    let mut staged = Array::<Vector<T, N>>::new(1usize);
+                    staged[0usize] = result;
+                    let cells = staged.with_vector_size_mut::<Const<1>>();
+                    for lane in 0..self.len - col {
+                        *cells.get_unchecked_mut(lane) =
+                            Vector::new(self.get_unchecked::<T>(row, col + lane));
+                    }
+                    result = staged[0usize];
+                }
+                result
+            }
         }
     }
 
@@ -136,38 +204,12 @@ impl<E: Numeric> View<E> {
         self.load_or::<f32, N>(row, col, 0.0f32)
     }
 
-    /// Writes the elements from `col` on. Lanes past the end of the row are dropped.
-    ///
-    /// `col` must be a multiple of `N` inside the row.
-    pub fn store<T: Numeric, N: Size>(&mut self, row: usize, col: usize, value: Vector<T, N>) {
-        let lanes = N::value();
-        let stored = convert::<T, E, N>(value);
-        if comptime!(self.access == Access::Aligned(lanes)) {
-            // SAFETY: an aligned view's buffer is declared as these vectors.
-            let vectors = unsafe { self.data.downcast_mut_unchecked::<Vector<E, N>>() };
-            vectors[row / lanes + col / lanes] = stored;
-        } else if col + lanes <= self.len {
-            #[unroll]
-            for lane in 0..lanes {
-                let address = self.address(row, col + lane);
-                self.data[address] = stored.extract(lane);
-            }
-        } else if comptime!(lanes <= GPU_LANES) {
-            #[unroll]
-            for lane in 0..comptime!(lanes - 1) {
-                if col + lane < self.len {
-                    let address = self.address(row, col + lane);
-                    self.data[address] = stored.extract(lane);
-                }
-            }
-        } else {
-            let mut staged = Array::<Vector<E, N>>::new(1usize);
-            staged[0usize] = stored;
-            let cells = staged.with_vector_size::<Const<1>>();
-            for lane in 0..self.len - col {
-                let address = self.address(row, col + lane);
-                self.data[address] = cells[lane].extract(0usize);
-            }
+    /// Whether an access may be made. A checked kernel reports one that may not.
+    fn verify(&self, row: usize, col: usize, #[comptime] lanes: usize) -> bool {
+        #[comptime]
+        match &self.bounds {
+            ComptimeOption::Some(bounds) => bounds.verify(row, col, self.step, lanes),
+            ComptimeOption::None => true.runtime(),
         }
     }
 
@@ -175,7 +217,8 @@ impl<E: Numeric> View<E> {
         comptime! {
             assert!(
                 !matches!(self.access, Access::Aligned(_)),
-                "a view bound as vectors is used with another width"
+                "a view that is bound as vectors is used with another width; make it with `launch.rows_of(tensor, lanes)`, \
+                 or call `scalar()` on it to reach single elements"
             );
         }
         if comptime!(matches!(self.access, Access::Strided | Access::Repeated)) {
@@ -186,49 +229,22 @@ impl<E: Numeric> View<E> {
     }
 }
 
+impl<E: Numeric> ViewExpand<E> {
+    /// How the elements of a row lie.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The distance between two of them.
+    pub fn step(&self) -> NativeExpand<usize> {
+        self.step
+    }
+}
+
 /// `value`, for an address or a bound of a hot loop. If that comes from a division, LLVM may divide anew in each
 /// turn on a CPU, and spill the loop's registers to do so. It cannot see through this. A GPU gets `value` itself.
 #[cube]
 pub fn settled(value: usize) -> usize {
     let hardware = hardware_properties();
     if comptime!(hardware.num_cpu_cores.is_some()) { value ^ (CUBE_COUNT_X >> 31) as usize } else { value }
-}
-
-fn is_half(elem: ElemType) -> bool {
-    matches!(elem, ElemType::Float(FloatKind::F16 | FloatKind::BF16))
-}
-
-/// Converts between element types, rounding to nearest even, and through `f32` to or from a half type. A float
-/// too large for an integer gives the greatest. `u16` stands for the bits of a bf16.
-#[cube]
-pub fn convert<A: Numeric, B: Numeric, N: Size>(value: Vector<A, N>) -> Vector<B, N> {
-    let from = elem_type_of::<A>();
-    let to = elem_type_of::<B>();
-    if comptime!(from == to) {
-        Vector::<B, N>::cast_from(value)
-    } else if comptime!(from == ElemType::UInt(UIntKind::U16)) {
-        let bits = Vector::<u32, N>::cast_from(value) << Vector::new(16u32);
-        Vector::<B, N>::cast_from(Vector::<f32, N>::reinterpret(bits))
-    } else if comptime!(to == ElemType::UInt(UIntKind::U16)) {
-        let bits = Vector::<u32, N>::reinterpret(Vector::<f32, N>::cast_from(value));
-        let upper = bits >> Vector::new(16u32);
-        let half = Vector::new(0x7fffu32) + (upper & Vector::new(1u32));
-        let is_nan = (bits & Vector::new(0x7fff_ffffu32)).greater_than(&Vector::new(0x7f80_0000u32));
-        let quiet = upper | Vector::new(0x40u32);
-        Vector::<B, N>::cast_from(select_many(is_nan, quiet, (bits + half) >> Vector::new(16u32)))
-    } else if comptime!(matches!(
-        (from, to),
-        (ElemType::Float(FloatKind::F32 | FloatKind::F64), ElemType::Int(_))
-    )) {
-        let most = Vector::<B, N>::max_value();
-        select_many(
-            value.greater_equal(&Vector::<A, N>::cast_from(most)),
-            most,
-            Vector::<B, N>::cast_from(value),
-        )
-    } else if comptime!(!is_half(from) && !is_half(to)) {
-        Vector::<B, N>::cast_from(value)
-    } else {
-        Vector::<B, N>::cast_from(Vector::<f32, N>::cast_from(value))
-    }
 }

@@ -9,7 +9,7 @@
 //! result. With very many slices, they have high parts there too.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, ViewMut, launch, settled};
 use kiln_tile::{
     cpu::{Cache, prefetch},
     registers::{Lhs, TRANSPOSE_WORKSPACE, fitting_tile_rows, multiply_add, tile_rows, zeros},
@@ -130,7 +130,7 @@ pub(crate) fn launch(
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(&rhs),
             operands.epilogue(launch, launch.lanes())?,
-            launch.rows(out).listed_over(if unfolded.is_some() { 2 } else { 1 }),
+            launch.rows_mut(out)?.listed_over(if unfolded.is_some() { 2 } else { 1 }),
             launch.scratch()?,
             problem.batch,
             problem.m,
@@ -161,7 +161,7 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     prologue: &Prologue<G>,
     rhs: &View<W>,
     epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     scratch: &mut Scratch,
     batch: usize,
     m: usize,

@@ -5,7 +5,7 @@
 //! accumulators.
 
 use cubecl::prelude::*;
-use kiln_launch::{ByteDot, Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
+use kiln_launch::{ByteDot, Cpu, Launch, Plan, Result, Scratch, Tensor, View, ViewMut, launch, settled};
 use kiln_tile::{
     cpu::{byte_bias, dot_bytes, dot_many_bytes},
     math::{Fold, counting, fold_lanes},
@@ -87,7 +87,7 @@ pub(crate) fn launch(
             operands.prologue(|tensor| launch.rows_of(tensor, GROUP)),
             launch.matrices(operands.rhs.tensor()),
             operands.epilogue(launch, launch.lanes())?,
-            launch.rows(out),
+            launch.rows_mut(out)?,
             launch.scratch()?,
             problem.m,
             blocks.rows,
@@ -106,7 +106,7 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     prologue: &Prologue<G>,
     rhs: &View<W>,
     epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     scratch: &mut Scratch,
     m: usize,
     block_rows: usize,

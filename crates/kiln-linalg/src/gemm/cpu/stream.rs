@@ -5,7 +5,7 @@
 //! one unbroken stream. A plain matrix is walked in slices of a few rows, so that each of those is read in long runs.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, ViewMut, launch, settled};
 use kiln_tile::{
     registers::{fitting_tile_rows, tile_rows, zeros},
     spread::{Spread, balanced_grid, core_grid, share},
@@ -75,7 +75,7 @@ pub(crate) fn launch(
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.rhs.tensor()),
             operands.epilogue(launch, launch.lanes())?,
-            launch.rows(out),
+            launch.rows_mut(out)?,
             launch.scratch()?,
             problem.batch,
             problem.m,
@@ -93,7 +93,7 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     prologue: &Prologue<G>,
     rhs: &View<W>,
     epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     scratch: &mut Scratch,
     batch: usize,
     m: usize,

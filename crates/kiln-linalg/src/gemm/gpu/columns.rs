@@ -4,7 +4,7 @@
 //! lines of B, once, and sums nothing across units.
 
 use cubecl::prelude::*;
-use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, launch};
+use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     registers::zeros,
     spread::{CUBE_UNITS, cube_grid},
@@ -42,7 +42,7 @@ pub(crate) fn launch(
                 launch.rows(&operands.lhs).scalar(),
                 launch.matrices(operands.rhs.tensor()),
                 operands.epilogue(launch, launch.lanes())?,
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 problem.batch,
                 problem.m,
                 split.0,
@@ -61,7 +61,7 @@ fn columns_kernel<E: Numeric, W: Numeric, O: Numeric, B: Numeric, N: Size>(
     lhs: &View<E>,
     rhs: &View<W>,
     epilogue: &Epilogue<O, B>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     batch: usize,
     m: usize,
     splits: usize,

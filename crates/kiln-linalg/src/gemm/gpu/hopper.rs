@@ -7,13 +7,13 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMap, launch,
+    Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMapMut, launch,
     tensor_map::Transfer,
 };
 use kiln_tile::hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, sum_col, sum_row};
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::banded;
+use super::tasks::banded;
 use crate::gemm::{Kernel, Operands, Problem, epilogue::Epilogue};
 
 const CONSUMERS: usize = 2;
@@ -63,7 +63,7 @@ pub(crate) fn launch(
             hopper_kernel::launch_unchecked,
             TensorMapInputsLaunch::new(lhs_map?, rhs_map?),
             operands.epilogue(launch, launch.lanes())?,
-            hopper::boxes(&result).build(launch)?,
+            hopper::boxes(&result).build_mut(launch)?,
             problem.batch * problem.m / lhs.shape()[lhs.rank() - 2],
             blocks,
             [elem, bias],
@@ -84,14 +84,15 @@ struct Corner {
 fn hopper_kernel<E: Numeric, B: Numeric>(
     inputs: &TensorMapInputs<E, E>,
     epilogue: &Epilogue<E, B>,
-    out: &mut TileMap<E>,
+    out: &mut TileMapMut<E>,
     matrices: usize,
     #[comptime] blocks: Blocks,
     #[define(E, B)] _elems: [ElemType; 2],
 ) {
     let (staging, parts) = comptime!((blocks.staging, epilogue.parts));
     let (cluster, wide) = comptime!((staging.cluster, blocks.across / parts));
-    let mut ring = Ring::<E>::new(staging);
+    // SAFETY: every box that the kernel names is one of `staging`.
+    let mut ring = unsafe { Ring::<E>::new(staging) };
     let down = out.rows().div_ceil(comptime!(cluster * CONSUMERS * SIDE));
     let across = out.cols().div_ceil(comptime!(wide * SIDE));
     let (first, tasks, stride) = (CUBE_POS / cluster, matrices * down * across, CUBE_COUNT / cluster);

@@ -2,8 +2,7 @@
 
 pub(super) mod columns;
 pub(super) mod hopper;
-pub(super) mod mma;
-pub(super) mod pipeline;
 pub(super) mod quantized;
 pub(super) mod split_k;
+pub(super) mod tasks;
 pub(super) mod tiles;

@@ -4,7 +4,7 @@
 //! and the accumulators meet in shared memory. For many rows, the weight is first expanded to `f32` in scratch memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Check, DType, Device, Launch, Plan, Result, Tensor, Variant, View, launch};
+use kiln_launch::{Check, DType, Device, Launch, Plan, Result, Tensor, Variant, View, ViewMut, launch};
 use kiln_tile::{
     spread::{CUBE_UNITS, cube_grid},
     sum::{Carries, PLAIN_TERMS},
@@ -72,7 +72,7 @@ pub(crate) fn launch(
             operands.prologue(|tensor| launch.rows(tensor)),
             launch.matrices(operands.rhs.tensor()).scalar(),
             operands.epilogue(launch, 1)?,
-            launch.rows(out).scalar(),
+            launch.rows_mut(out)?.scalar(),
             problem.m,
             problem.row_group(),
             problem.k > PLAIN_TERMS * SPLITS,
@@ -89,7 +89,7 @@ fn panel_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
     prologue: &Prologue<G>,
     rhs: &View<W>,
     epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     m: usize,
     #[comptime] height: usize,
     #[comptime] long: bool,
@@ -107,7 +107,7 @@ fn panel_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
         chosen.choose::<E, G, Const<4>>(lhs, prologue, first_row, rows, Team::Cube);
         for part in 0..parts {
             let top = rhs.start(panel * parts + part);
-            let mut acc = kiln_tile::shared::zeros(height);
+            let mut acc = kiln_tile::sum::accumulators(height);
             let mut carries = Carries::<Const<1>>::new(height, long);
             for index in range_stepped(share, lhs.len / GROUP, SPLITS) {
                 let group =

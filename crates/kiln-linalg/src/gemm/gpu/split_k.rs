@@ -4,7 +4,7 @@
 //! is the same on every run, and applies the epilogue.
 
 use cubecl::prelude::*;
-use kiln_launch::{Gpu, Launch, Result, Tensor, View, launch};
+use kiln_launch::{Gpu, Launch, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     elementwise::{piece, pieces},
     spread::{CUBE_UNITS, Spread, cube_grid},
@@ -96,7 +96,7 @@ impl Operands {
                 launch.lanes(),
                 launch.rows(&partial),
                 self.epilogue(launch, launch.lanes())?,
-                launch.rows(out),
+                launch.rows_mut(out)?,
                 rows,
                 splits,
                 [launch.elem(out)?, self.elems(launch)?[3]],
@@ -110,7 +110,7 @@ impl Operands {
 fn gather_kernel<E: Numeric, B: Numeric, N: Size>(
     partial: &View<f32>,
     epilogue: &Epilogue<E, B>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     rows: usize,
     splits: usize,
     #[define(E, B)] _elems: [ElemType; 2],

@@ -1,133 +1,177 @@
-//! The GEMM for many rows on any GPU.
-//!
-//! A cube takes a square tile of the result. It holds two slices of K in shared memory, and
-//! multiplies one while the next is on its way. Each unit keeps 32 accumulators in registers, and for a long K
-//! their high parts too.
+//! The GEMM for many rows on any GPU, with or without tensor cores.
 
 use cubecl::prelude::*;
-use kiln_launch::{
-    Launch, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, View, launch, tensor_map::Transfer,
-};
+use kiln_launch::{Device, Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, ViewMut, launch};
 use kiln_tile::{
-    shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
-    spread::cube_grid,
-    sum::{Carries, Sum},
+    lang::*,
+    sum::{RESCALE, rescaling},
 };
+use serde::{Deserialize, Serialize};
 
-use super::{
-    pipeline::{Pipeline, Work},
-    split_k::SplitK,
-};
+use super::{split_k::SplitK, tasks::Work};
 use crate::gemm::{Kernel, Operands, Problem, epilogue::Epilogue, prologue::Prologue};
 
-const SIDE: usize = 64;
-const BLOCK_K: usize = 16;
-const OWN_ROWS: usize = SIDE / GRID_ROWS;
-const OWN: usize = OWN_ROWS * SIDE / GRID_COLS;
-
-/// The number of tiles in the result.
-pub(crate) fn count(problem: &Problem) -> usize {
-    problem.batch * problem.m.div_ceil(SIDE) * problem.n.div_ceil(SIDE / problem.parts)
+/// A cube's GEMM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blocks {
+    sizes: TileSizes,
+    /// What tensor cores multiply, if it uses them.
+    pub(crate) input: Option<MmaInput>,
 }
 
-pub(crate) fn plan(problem: &Problem, transfer: Transfer, split: SplitK) -> Plan<Kernel> {
-    let grid = cube_grid(split.0 * count(problem));
-    Plan { variant: Kernel::Tiles(transfer, split), grid, lanes: 1, scratch: split.scratch(problem) }
+impl Blocks {
+    /// Each part of a gated GEMM has half the columns, so a unit has as many accumulators.
+    pub(crate) fn fma(problem: &Problem) -> Self {
+        Self {
+            sizes: TileSizes { rows: 64, cols: 64 / problem.parts, depth: 16, ..TileSizes::DEFAULT },
+            input: None,
+        }
+    }
+
+    pub(crate) fn mma(problem: &Problem, gpu: Gpu) -> Option<Self> {
+        let input = problem.mma_input.filter(|&input| gpu.fragment(input).and(gpu.plane).is_some())?;
+        Some(Self { sizes: TileSizes::for_tensor_cores(input, gpu, problem.parts), input: Some(input) })
+    }
+
+    /// The number of tiles in the result.
+    pub(crate) fn tiles(self, problem: &Problem) -> usize {
+        problem.batch * problem.m.div_ceil(self.sizes.rows) * problem.n.div_ceil(self.sizes.cols)
+    }
+
+    pub(crate) fn plan(self, problem: &Problem, device: &Device, split: SplitK) -> Option<Plan<Kernel>> {
+        let grid = self.sizes.plan(split.0 * self.tiles(problem), device)?.grid;
+        let lanes = device.lanes_of(problem.output.dtype);
+        Some(Plan { variant: Kernel::Tiles(self, split), grid, lanes, scratch: split.scratch(problem) })
+    }
 }
 
 pub(crate) fn launch(
     launch: &mut Launch,
     operands: &Operands,
     problem: &Problem,
-    transfer: Transfer,
+    Blocks { sizes, input }: Blocks,
     split: SplitK,
     out: &Tensor,
 ) -> Result<()> {
     operands.run_split(launch, split, out, |launch, operands, out| {
-        let maps = operands.maps([SIDE, BLOCK_K, SIDE / problem.parts], None)?;
-        let [lhs_map, rhs_map] = maps.map(|map| map.padded().transfer(transfer).build(launch));
-        let [lhs, norm, rhs, bias] = operands.elems(launch)?;
-        // SAFETY: the views have the sizes in `problem`, and the kernel tests every access against
-        // them. Weights are packed into panels on a CPU only.
+        let (matrices, [lhs, norm, rhs, bias]) =
+            (operands.matrices(&operands.lhs, None)?, operands.elems(launch)?);
+        let (cut, work) =
+            (sizes.cut_for(launch, split.k_len(problem))?.tensor_cores(input.is_some()), split.work(problem));
+        // SAFETY: blocks stay inside their maps, and the views have the rows and columns of the tiles. Weights are packed into
+        // panels on a CPU only.
         unsafe {
-            launch!(
-                launch,
-                tiles_kernel::launch_unchecked,
-                TensorMapInputsLaunch::new(lhs_map?, rhs_map?),
-                operands.prologue(|tensor| launch.rows(tensor)),
-                operands.epilogue(launch, launch.lanes())?,
-                launch.rows(out),
-                split.work(problem),
-                split.is_long(problem),
-                [lhs, norm, rhs, launch.elem(out)?, bias],
-            );
+            if input == Some(MmaInput::I8) {
+                let inputs = launch.maps(&matrices, operands.rhs.tensor())?;
+                launch!(
+                    launch,
+                    bytes_kernel::launch_unchecked,
+                    launch.lanes(),
+                    inputs,
+                    launch.rows_mut(out)?,
+                    work,
+                    cut,
+                    lhs
+                );
+            } else {
+                launch!(
+                    launch,
+                    tiles_kernel::launch_unchecked,
+                    launch.lanes(),
+                    launch.maps(&matrices, operands.rhs.tensor())?,
+                    operands.prologue(|tensor| launch.rows_of(tensor, 1)),
+                    operands.epilogue(launch, launch.lanes())?,
+                    launch.rows_mut(out)?,
+                    work,
+                    cut,
+                    operands.norm.is_some(),
+                    input == Some(MmaInput::TF32),
+                    [lhs, norm, rhs, launch.elem(out)?, bias],
+                );
+            }
         }
         Ok(())
     })
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric>(
+fn tiles_kernel<E: Numeric, G: Numeric, W: Numeric, O: Numeric, B: Numeric, N: Size>(
     inputs: &TensorMapInputs<E, W>,
     prologue: &Prologue<G>,
     epilogue: &Epilogue<O, B>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     work: &Work,
-    #[comptime] long: bool,
+    cut: &Cut,
+    #[comptime] normed: bool,
+    #[comptime] tf32: bool,
     #[define(E, G, W, O, B)] _elems: [ElemType; 5],
 ) {
-    let unit = UNIT_POS as usize;
-    // Each part of a gated GEMM has half the tile, so a unit owns both accumulators of a column.
-    let parts = comptime!(epilogue.parts);
-    let own = comptime!(OWN / parts);
-    let mut tiles = Pipeline::<E, W>::new(inputs, parts);
-    let mut scales = Shared::<[f32]>::new_slice(SIDE);
-    for number in range_stepped(CUBE_POS, work.tasks::<E, W>(inputs), CUBE_COUNT) {
-        let task = work.task::<E, W>(inputs, number);
-        let mut acc = zeros(OWN);
-        let mut carries = Carries::<Const<1>>::new(OWN, long);
-        let mut squares = Sum::<f32, Const<4>>::new(long);
-        tiles.fetch(inputs, &task, task.first_k);
-        for first_k in range_stepped(task.first_k, task.end_k, BLOCK_K) {
-            tiles.land();
-            tiles.fetch(inputs, &task, first_k + BLOCK_K);
-            for at in 0..min(BLOCK_K, task.end_k - first_k) {
-                let weight = prologue.weigh::<Const<1>>(Vector::new(1.0f32), first_k + at).extract(0usize);
-                #[unroll]
-                for part in 0..parts {
-                    multiply_add::<E, W>(
-                        &mut acc,
-                        comptime!(part * own),
-                        &tiles.lhs,
-                        &tiles.rhs[part],
-                        at,
-                        weight,
-                    );
-                }
-                prologue.measure(&mut squares, tiles.lhs.get::<f32>(unit % SIDE, at));
-            }
-            carries.count::<f32>(&mut acc, BLOCK_K);
-        }
-        carries.finish::<f32>(&mut acc);
-        if unit < SIDE {
-            scales[unit] = prologue.scale_of(&squares, task.end_k);
-        }
-        sync_cube();
-        // The accumulators leave their registers here, so that the epilogue is compiled once and not 32 times.
-        let mut finished = Array::<f32>::new(OWN);
-        #[unroll]
-        for at in 0..OWN {
-            finished[at] = acc[at];
-        }
-        let own_cols = comptime!(own / OWN_ROWS);
-        for at in 0..own {
-            let (row, col) = (own_row(at / own_cols), task.col + own_col(at % own_cols));
-            if task.top + row < inputs.lhs.rows() && col < out.len {
-                let first = Vector::new(finished[at] * scales[row]);
-                let last = Vector::new(finished[at + OWN - own] * scales[row]);
-                epilogue.store::<Const<1>>(out, task.first_row + task.top + row, col, first, last);
+    let (gated, rows, k_len) = (comptime!(epilogue.parts > 1), inputs.lhs.rows(), inputs.lhs.cols());
+    let matrices = work.rows / rows;
+    for at in cut.tiles(work.splits * matrices, rows, out.len) {
+        let (matrix, first_k) = (at.matrix % matrices, at.matrix / matrices * work.k_len);
+        let part = if gated { 0usize.runtime() } else { matrix };
+        let (mut first, mut last) = (Block::zeros(at.rows, at.cols), Block::zeros(at.rows, at.cols));
+        // The norm's sums of squares, in each unit that `rescaling` may ask for.
+        let mut squares = Block::column(at.rows, 0.0f32);
+        let (mut raised, mut lowered) = (Block::column(at.rows, 0.0f32), Block::column(at.rows, 0.0f32));
+        for k in cut.steps(min(first_k + work.k_len, k_len)).from_index(first_k) {
+            let x = inputs.lhs.load_from(matrix, at.rows, k);
+            let lhs = if normed {
+                let (up, down) = (x * RESCALE, x * comptime!(RESCALE.recip()));
+                squares += (x * x).row_sum();
+                raised += (up * up).row_sum();
+                lowered += (down * down).row_sum();
+                x * Block::row(k, 1.0f32).map::<f32>(|one, _, col| {
+                    prologue.weigh::<Const<1>>(Vector::new(one), col).extract(0usize)
+                })
+            } else {
+                reduced(x, tf32)
+            };
+            first += lhs.dot(reduced(inputs.rhs.load_from(part, k, at.cols), tf32));
+            if gated {
+                last += lhs.dot(reduced(inputs.rhs.load_from(1usize, k, at.cols), tf32));
             }
         }
-        sync_cube();
+        if normed {
+            let (len, eps) = (f32::cast_from(max(k_len, 1usize)), prologue.eps);
+            let unit = squares.map::<f32>(|sum, _, _| rescaling(0.0f32, sum / len, eps));
+            let sum = unit.eq(1.0f32).select::<f32>(squares, unit.gt(1.0f32).select::<f32>(raised, lowered));
+            let scale = unit * (sum / len + unit * eps * unit).rsqrt();
+            first *= scale;
+            last *= scale;
+        }
+        for cell in if comptime!(gated) { first.cells_with::<N>(last) } else { first.cells::<N>() } {
+            epilogue.store::<N>(out, at.matrix * rows + cell.row, cell.col, cell.values, cell.others);
+        }
+    }
+}
+
+#[cube]
+fn reduced(block: Block, #[comptime] tf32: bool) -> Block {
+    if tf32 { block.allow_tf32() } else { block }
+}
+
+/// The exact product of `i8`.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn bytes_kernel<E: Numeric, N: Size>(
+    inputs: &TensorMapInputs<E>,
+    out: &mut ViewMut<i32>,
+    work: &Work,
+    cut: &Cut,
+    #[define(E)] _elem: ElemType,
+) {
+    let rows = inputs.lhs.rows();
+    for at in cut.tiles(work.rows / rows, rows, out.len) {
+        let mut sum = Block::full(at.rows, at.cols, 0i32);
+        for k in cut.steps(inputs.lhs.cols()) {
+            sum += inputs
+                .lhs
+                .load_as::<i32>(at.matrix, at.rows, k)
+                .dot(inputs.rhs.load_as::<i32>(at.matrix, k, at.cols));
+        }
+        for cell in sum.cells::<N>() {
+            out.store::<i32, N>(out.start(at.matrix * rows + cell.row), cell.col, cell.values);
+        }
     }
 }

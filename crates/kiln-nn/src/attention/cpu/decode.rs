@@ -5,7 +5,7 @@
 //! in L1. Only one block's scores and each row's running state are in scratch memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, ViewMut, launch, settled};
 use kiln_tile::{
     cpu::{Cache, LINE, prefetch},
     math::{Fold, counting, decay, fold_lanes, minus_infinity},
@@ -36,6 +36,7 @@ pub(crate) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Plan<Kernel> {
 }
 
 pub(crate) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out: &Tensor) -> Result<()> {
+    let sizes = op.sizes(launch, problem)?;
     // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit room for a block of
     // scores and the state of `ROWS` rows.
     unsafe {
@@ -46,9 +47,9 @@ pub(crate) fn launch(launch: &mut Launch, op: &Attention, problem: &Problem, out
             launch.rows(&op.q),
             launch.matrices(&op.k),
             launch.matrices(&op.v),
-            launch.rows(out),
+            launch.rows_mut(out)?,
             launch.scratch()?,
-            op.sizes(launch, problem)?,
+            sizes,
             launch.elem(out)?,
         );
     }
@@ -60,7 +61,7 @@ fn step_cores_kernel<E: Numeric, N: Size>(
     q: &View<E>,
     k: &View<E>,
     v: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     scratch: &mut Scratch,
     sizes: &mut Sizes,
     #[define(E)] _elem: ElemType,
@@ -85,10 +86,12 @@ fn step_cores_kernel<E: Numeric, N: Size>(
         let begin = sizes.first_by(head, top / sizes.group, KEY_BLOCK);
         let end = sizes.seen(head, top + rows - 1);
         for first in range_stepped(begin, end, KEY_BLOCK) {
-            let len = settled(min(KEY_BLOCK, end - first));
+            let last = min(first + KEY_BLOCK, end);
+            let is_live = sizes.is_live(head, top / sizes.group, (top + rows - 1) / sizes.group, first, last);
+            let len = settled(select(is_live, last - first, 0usize));
             locate::<E>(k, &*sizes, k_top, head, first, len, &mut keys);
             locate::<E>(v, &*sizes, v_top, head, first, len, &mut values);
-            for row in 0..rows {
+            for row in 0..select(is_live, rows, 0usize) {
                 let visible = sizes.row_visible(head, top + row);
                 let (count, q_row) =
                     (settled(min(KEY_BLOCK, max(visible.seen, first) - first)), q.start(visible.query));

@@ -8,7 +8,7 @@
 //! of rows. Blocks of rows go round the cores in turn, since causal ones grow in cost.
 
 use cubecl::prelude::*;
-use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, launch, settled};
+use kiln_launch::{Cpu, Launch, Plan, Result, Scratch, Tensor, View, ViewMut, launch, settled};
 use kiln_tile::{
     math::{decay, minus_infinity},
     registers::{Lhs, multiply_add, tile_rows, zeros},
@@ -19,7 +19,7 @@ use kiln_tile::{
 
 use crate::attention::{
     Attention, Kernel, Problem,
-    mask::{Sizes, biased},
+    mask::{ALONG_ROWS, Sizes},
 };
 
 /// The vectors of rows in a block.
@@ -64,6 +64,7 @@ pub(crate) fn launch(
     tile_rows: usize,
     out: &Tensor,
 ) -> Result<()> {
+    let sizes = op.sizes(launch, problem)?;
     // SAFETY: the views have the sizes in `problem`, and `plan` gives each unit the scratch memory
     // that the kernel lays out.
     unsafe {
@@ -74,9 +75,9 @@ pub(crate) fn launch(
             launch.rows(&op.q).scalar().listed_over(3),
             launch.matrices(&op.k).listed_over(2),
             launch.matrices(&op.v).listed_over(2),
-            launch.rows(out).scalar().listed_over(3),
+            launch.rows_mut(out)?.scalar().listed_over(3),
             launch.scratch()?,
-            op.sizes(launch, problem)?,
+            sizes,
             tile_rows,
             is_long(problem),
             launch.elem(out)?,
@@ -152,7 +153,7 @@ fn cores_kernel<E: Numeric, N: Size>(
     q: &View<E>,
     k: &View<E>,
     v: &View<E>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     scratch: &mut Scratch,
     sizes: &mut Sizes,
     #[comptime] tile_rows: usize,
@@ -195,12 +196,19 @@ fn cores_kernel<E: Numeric, N: Size>(
         let seen = sizes.seen(head, top + rows - 1);
         for first in range_stepped(sizes.first_by(head, top / sizes.group, 1usize), seen, key_block) {
             let staged = settled(min(key_block, seen - first));
-            stage::<E, N>(k, head, first, staged, scratch, places.keys, tile_rows);
-            stage::<E, N>(v, head, first, staged, scratch, places.values, 1usize);
-            for index in 0..count {
-                let seen = sizes.seen(head, top + min((index + 1) * lanes, rows) - 1);
+            let is_live =
+                sizes.is_live(head, top / sizes.group, (top + rows - 1) / sizes.group, first, first + staged);
+            if is_live {
+                stage::<E, N>(k, head, first, staged, scratch, places.keys, tile_rows);
+                stage::<E, N>(v, head, first, staged, scratch, places.values, 1usize);
+            }
+            for index in 0..select(is_live, count, 0usize) {
+                let (position, last) =
+                    ((top + index * lanes) / sizes.group, top + min((index + 1) * lanes, rows) - 1);
+                let seen = sizes.seen(head, last);
                 if first < seen
-                    && first + staged > sizes.first_by(head, (top + index * lanes) / sizes.group, 1usize)
+                    && first + staged > sizes.first_by(head, position, 1usize)
+                    && sizes.is_live(head, position, last / sizes.group, first, first + staged)
                 {
                     let count = settled(min(staged, seen - first));
                     if comptime!(sizes.masked) {
@@ -214,7 +222,7 @@ fn cores_kernel<E: Numeric, N: Size>(
                             places.biases,
                         );
                     }
-                    attend::<N>(&*sizes, scratch, &places, index, first, count, tile_rows);
+                    attend::<N>(sizes, scratch, &places, head, index, first, count, tile_rows);
                 }
             }
         }
@@ -296,8 +304,8 @@ fn stage_biases<N: Size>(
     at: usize,
 ) {
     let lanes = N::value();
-    for lane in 0..min(lanes, sizes.rows - top) {
-        let visible = sizes.row_visible(head, top + lane);
+    for lane in 0..lanes {
+        let visible = sizes.row_visible(head, min(top + lane, sizes.rows - 1));
         for key in range_stepped(0, count, lanes) {
             let biases = sizes.bias::<N>(&visible, first + key);
             #[unroll]
@@ -314,9 +322,10 @@ fn stage_biases<N: Size>(
 /// those accumulators are never stored.
 #[cube]
 fn attend<N: Size>(
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     scratch: &mut Scratch,
     places: &Places,
+    head: usize,
     index: usize,
     first: usize,
     count: usize,
@@ -341,24 +350,27 @@ fn attend<N: Size>(
     let seen = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.seen));
     let old_maxes = scratch.read::<N>(panel.row_maxes);
     let mut row_maxes = old_maxes;
+    let numbers = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.numbers));
+    let coordinates = sizes.coordinates::<N>(numbers, sizes.shift(head));
+    let prepared = sizes.prepare::<N>(&coordinates, ALONG_ROWS);
     for key in 0..count {
         let (number, hidden) = (Vector::new((first + key) as u32), Vector::new(minus_infinity()));
         let mut scores = sizes.capped::<N>(scratch.read::<N>(places.scores + key));
-        if comptime!(sizes.masked) {
-            scores = biased::<N>(scores, scratch.read::<N>(places.biases + key));
-        } else if comptime!(sizes.hides) {
-            scores = select_many(
-                number.less_than(&Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.firsts))),
-                hidden,
-                scores,
-            );
+        if comptime!(sizes.hides) {
+            let bias = if comptime!(sizes.masked) {
+                scratch.read::<N>(places.biases + key)
+            } else {
+                let firsts = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.firsts));
+                select_many(number.less_than(&firsts), hidden, Vector::new(0.0f32))
+            };
+            let values = sizes.evaluate::<N>(&prepared, &coordinates, number, scores, ALONG_ROWS);
+            scores = sizes.modified::<N>(&values, scores, bias, number.less_than(&seen));
         }
         let scores = select_many(number.less_than(&seen), scores, hidden);
         row_maxes = select_many(scores.greater_than(&row_maxes), scores, row_maxes);
         scratch.write::<N>(places.scores + key, scores);
     }
     let rescale_by = decay::<N>(old_maxes - row_maxes, Team::Core);
-    let numbers = Vector::<u32, N>::reinterpret(scratch.read::<N>(panel.numbers));
     let mut denominators = Vector::<f32, N>::new(0.0f32);
     for key in 0..count {
         let weights = decay::<N>(scratch.read::<N>(places.scores + key) - row_maxes, Team::Core);

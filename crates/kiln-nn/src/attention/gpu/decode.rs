@@ -7,12 +7,11 @@
 //! their results.
 
 use cubecl::prelude::*;
-use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, launch};
+use kiln_launch::{Device, Gpu, Launch, Plan, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     math::{Fold, minus_infinity},
-    shared::zeros,
     spread::{CUBE_UNITS, cube_grid},
-    sum::{Carries, Sum},
+    sum::{Carries, Sum, accumulators},
     team::{self, Team},
 };
 
@@ -48,6 +47,7 @@ pub(crate) fn launch(
     let partial =
         (splits > 1).then(|| launch.scratch_tensor(&[rows, splits, problem.value_dim + 2])).transpose()?;
     let first_out = partial.as_ref().unwrap_or(out);
+    let sizes = op.sizes(launch, problem)?;
     // SAFETY: the views have the sizes in `problem`, and the kernels test every key and feature
     // against them.
     unsafe {
@@ -58,8 +58,8 @@ pub(crate) fn launch(
             launch.rows(&op.q),
             launch.matrices(&op.k),
             launch.matrices(&op.v).scalar(),
-            launch.rows(first_out).scalar(),
-            op.sizes(launch, problem)?,
+            launch.rows_mut(first_out)?.scalar(),
+            sizes,
             splits,
             partial.is_some(),
             [launch.elem(out)?, launch.elem(first_out)?],
@@ -71,7 +71,7 @@ pub(crate) fn launch(
                 launch,
                 join_kernel::launch_unchecked,
                 partial,
-                launch.rows(out).scalar(),
+                launch.rows_mut(out)?.scalar(),
                 rows,
                 splits,
                 elem
@@ -87,7 +87,7 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
     q: &View<E>,
     k: &View<E>,
     v: &View<E>,
-    out: &mut View<O>,
+    out: &mut ViewMut<O>,
     sizes: &mut Sizes,
     splits: usize,
     #[comptime] split: bool,
@@ -107,11 +107,14 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
         let (q_row, k_top, v_top) = (q.start(query), sizes.top::<E>(k, head), sizes.top::<E>(v, head));
         let mut row_max = f32::min_value();
         let mut own_denominator = Sum::<f32, Const<1>>::new(true);
-        let mut acc = zeros(OWN);
+        let mut acc = accumulators(OWN);
         let mut carries = Carries::<Const<1>>::new(OWN, true);
         for first in range_stepped(max(kv_split * each, visible.first), seen, CUBE_UNITS) {
+            // A block that is wholly hidden has no keys.
+            let (position, last) = (row / sizes.group, min(first + CUBE_UNITS, seen));
+            let count = select(sizes.is_live(head, position, position, first, last), last - first, 0usize);
             let mut score = minus_infinity();
-            if first + unit < seen {
+            if unit < count {
                 let qk = dot::<E, N>(q, q_row, k, sizes.key_row::<E>(k, k_top, head, first + unit));
                 score = sizes.adjust(qk * sizes.scale, &visible, first + unit);
             }
@@ -129,7 +132,7 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
                 let col = unit + own * CUBE_UNITS;
                 if col < v.len {
                     let mut sum = 0.0f32;
-                    for key in 0..min(CUBE_UNITS, seen - first) {
+                    for key in 0..count {
                         sum = fma(
                             weights[key],
                             v.get::<f32>(sizes.key_row::<E>(v, v_top, head, first + key), col),
@@ -174,7 +177,7 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size>(
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn join_kernel<E: Numeric>(
     partial: &View<f32>,
-    out: &mut View<E>,
+    out: &mut ViewMut<E>,
     rows: usize,
     splits: usize,
     #[define(E)] _elem: ElemType,

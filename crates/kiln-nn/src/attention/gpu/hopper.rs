@@ -7,12 +7,12 @@
 use cubecl::prelude::*;
 use kiln_launch::{
     Gpu, Launch, MAX_NARROW, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMap,
-    convert, launch, tensor_map::Transfer,
+    TileMapMut, convert, launch, tensor_map::Transfer,
 };
 use kiln_tile::{
     hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, pair, sum_col, sum_row, two_to_the},
     math::{Fold, across, minus_infinity},
-    shared::zeros,
+    sum::accumulators,
 };
 use serde::{Deserialize, Serialize};
 
@@ -67,7 +67,7 @@ pub(crate) fn launch(
             hopper_kernel::launch_unchecked,
             TensorMapInputsLaunch::new(q?, k?),
             v?,
-            hopper::boxes(out).build(launch)?,
+            hopper::boxes(out).build_mut(launch)?,
             op.sizes(launch, problem)?,
             blocks,
             launch.elem(out)?,
@@ -80,7 +80,7 @@ pub(crate) fn launch(
 fn hopper_kernel<E: Numeric>(
     inputs: &TensorMapInputs<E, E>,
     v: &TileMap<E>,
-    out: &mut TileMap<E>,
+    out: &mut TileMapMut<E>,
     sizes: &Sizes,
     #[comptime] blocks: Blocks,
     #[define(E)] _elem: ElemType,
@@ -96,7 +96,8 @@ fn hopper_kernel<E: Numeric>(
     }
     let key_head = head / sizes.group;
     let seen = sizes.seen_by(key_head, min(top + height, sizes.queries) - 1);
-    let mut ring = Ring::<E>::new(staging);
+    // SAFETY: every box that the kernel names is one of `staging`.
+    let mut ring = unsafe { Ring::<E>::new(staging) };
     let mut step = 0u32;
     if ring.produces() {
         if ring.become_producer() {
@@ -115,7 +116,7 @@ fn hopper_kernel<E: Numeric>(
         let mut rows = Rows::new(sizes, key_head, own_top, unit);
         let mut scores = Array::<f32>::new(comptime!(blocks.keys * OWN));
         let mut weights = Array::<Vector<E, Const<2>>>::new(comptime!(blocks.keys * OWN / 2));
-        let mut acc = zeros(comptime!(dim * OWN));
+        let mut acc = accumulators(comptime!(dim * OWN));
         ring.wait_own();
         for first in range_stepped(0, seen, count) {
             ring.wait(step);
@@ -178,7 +179,7 @@ impl Rows {
         let mut rows = Rows {
             seen: Array::<usize>::new(2usize),
             row_maxes: Array::<f32>::new(2usize),
-            denominators: zeros(2usize),
+            denominators: accumulators(2usize),
         };
         #[unroll]
         for row in 0..2usize {

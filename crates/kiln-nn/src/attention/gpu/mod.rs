@@ -2,5 +2,4 @@
 
 pub(super) mod decode;
 pub(super) mod hopper;
-pub(super) mod mma;
 pub(super) mod tiles;

@@ -1,173 +1,141 @@
-//! Attention on any GPU, for many queries.
+//! Flash attention on any GPU, for many queries, with or without tensor cores.
 //!
-//! A cube takes 32 queries of one head, and walks the keys 16 at a time. Both matmuls go through
-//! tiles in shared memory, 32 features at a time, so shared memory stays at 12 KB for any head size.
-//! Between them, one unit for each query turns its scores into weights. The accumulators stay in registers.
+//! A cube takes a tile of one head's result. A head of values that is wider than a tile has its scores computed for each.
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Launch, Plan, Result, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap, View,
-    launch, tensor_map::Transfer,
+    Device, Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TileMap, TileMapMut, launch,
 };
-use kiln_tile::{
-    shared::{GRID_COLS, GRID_ROWS, multiply_add, own_col, own_row, zeros},
-    spread::cube_grid,
-    sum::{Carries, PLAIN_TERMS, Sum},
-    team::Team,
-    tile::Tile,
-};
+use kiln_tile::{lang::*, math::minus_infinity};
 
 use crate::attention::{Attention, Kernel, Problem, mask::Sizes};
 
-const QUERIES: usize = 32;
-const KEYS: usize = GRID_COLS;
-const FEATURES: usize = 32;
-const OWN_ROWS: usize = QUERIES / GRID_ROWS;
-const OWN_COLS: usize = FEATURES / GRID_COLS;
-/// The accumulators that a unit owns in each tile of the result.
-const OWN: usize = OWN_ROWS * OWN_COLS;
+/// The longest head whose queries and accumulators fit the registers, on tensor cores.
+const MAX_MMA_DIM: usize = 128;
 
-pub(crate) fn plan(problem: &Problem, transfer: Transfer) -> Plan<Kernel> {
-    let grid = cube_grid(problem.key_heads * problem.group * problem.queries.div_ceil(QUERIES));
-    Plan { variant: Kernel::Tiles(transfer), grid, lanes: 1, scratch: 0 }
+/// The features of a head, with zeros after them.
+fn padded(dim: usize) -> usize {
+    dim.next_power_of_two().max(32)
+}
+
+fn plan(problem: &Problem, sizes: TileSizes, device: &Device) -> Option<Plan<TileSizes>> {
+    sizes.plan_for(&problem.output, device).map(|plan| Plan { lanes: 1, ..plan })
+}
+
+pub(crate) fn fma_plan(problem: &Problem, device: &Device) -> Option<Plan<Kernel>> {
+    let sizes =
+        TileSizes { rows: 64, cols: padded(problem.value_dim).min(64), depth: 16, ..TileSizes::DEFAULT };
+    Some(plan(problem, sizes, device)?.map(Kernel::Tiles))
+}
+
+pub(crate) fn mma_plan(problem: &Problem, device: &Device, gpu: Gpu) -> Option<Plan<Kernel>> {
+    gpu.fragment(MmaInput::exact(problem.output.dtype)?).and(gpu.plane)?;
+    let (cols, widest) = (padded(problem.value_dim), problem.dim.max(problem.value_dim));
+    let depth = if gpu.capability.is_some() && widest <= 64 && problem.is_plain() { 64 } else { 32 };
+    let sizes = TileSizes { rows: 64, cols, depth, ..TileSizes::DEFAULT };
+    Some(plan(problem, sizes, device).filter(|_| widest <= MAX_MMA_DIM)?.map(Kernel::Mma))
 }
 
 pub(crate) fn launch(
     launch: &mut Launch,
     op: &Attention,
     problem: &Problem,
-    transfer: Transfer,
+    tile: TileSizes,
+    tensor_cores: bool,
     out: &Tensor,
 ) -> Result<()> {
-    let [q, k, v] =
-        [(&op.q, [QUERIES, FEATURES]), (&op.k.transpose(2, 3)?, [FEATURES, KEYS]), (&op.v, [KEYS, FEATURES])]
-            .map(|(tensor, sides)| {
-                TensorMapBuilder::matrices(tensor, sides).padded().transfer(transfer).build(launch)
-            });
-    // SAFETY: `out` has the sizes in `problem`, and the kernel tests every query and feature against them.
+    let sizes = op.sizes(launch, problem)?;
+    // SAFETY: blocks stay inside their maps, and `sizes` is asked only about the queries and keys that it has.
     unsafe {
         launch!(
             launch,
             tiles_kernel::launch_unchecked,
-            TensorMapInputsLaunch::new(q?, k?),
-            v?,
-            launch.matrices(out),
-            op.sizes(launch, problem)?,
-            problem.value_dim.div_ceil(FEATURES).next_power_of_two(),
-            problem.keys > PLAIN_TERMS,
+            launch.maps(&op.q, &op.k)?,
+            launch.map(&op.v)?,
+            launch.map_mut(out)?,
+            sizes,
+            tile.cut_for(launch, problem.keys)?.tensor_cores(tensor_cores),
+            padded(problem.dim),
+            tensor_cores,
             launch.elem(out)?,
         );
     }
     Ok(())
 }
 
+/// Without a block mask it is a constant. The branch then leaves no code, and the loads in it can run ahead.
+#[cube]
+#[allow(clippy::useless_conversion, reason = "the expansion needs it")]
+fn is_live(sizes: &Sizes, key_head: usize, rows: Extent, keys: Extent) -> bool {
+    if comptime!(sizes.skips) {
+        sizes.is_live(key_head, rows.start(), rows.end() - 1, keys.start(), keys.end())
+    } else {
+        true.into()
+    }
+}
+
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn tiles_kernel<E: Numeric>(
-    inputs: &TensorMapInputs<E, E>,
+    inputs: &TensorMapInputs<E>,
     v: &TileMap<E>,
-    out: &mut View<E>,
+    out: &mut TileMapMut<E>,
     sizes: &mut Sizes,
-    #[comptime] value_tiles: usize,
-    #[comptime] long: bool,
+    cut: &Cut,
+    #[comptime] width: usize,
+    #[comptime] tensor_cores: bool,
     #[define(E)] _elem: ElemType,
 ) {
     sizes.verify();
-    let (q, k, unit) = (&inputs.lhs, &inputs.rhs, UNIT_POS as usize);
-    let mut queries = Tile::<E>::new(q, Team::Cube);
-    let mut keys = Tile::<E>::new(k, Team::Cube);
-    let mut values = Tile::<E>::new(v, Team::Cube);
-    let mut weights = Tile::<f32>::blank(QUERIES, KEYS, Team::Cube);
-    // What each query's accumulators are to be multiplied by.
-    let mut factors = Shared::<[f32]>::new_slice(QUERIES);
-    let blocks = sizes.queries.div_ceil(QUERIES);
-    for task in range_stepped(CUBE_POS, sizes.key_heads * sizes.group * blocks, CUBE_COUNT) {
-        let (head, top) = (task / blocks, task % blocks * QUERIES);
-        let key_head = head / sizes.group;
-        let rows = min(QUERIES, sizes.queries - top);
-        let seen = sizes.seen_by(key_head, top + rows - 1);
-        let position = top + min(unit, rows - 1);
-        let visible = sizes.visible(key_head, position, head * sizes.queries + position);
-        let mut row_max = f32::min_value();
-        let mut denominator = Sum::<f32, Const<1>>::new(long);
-        let mut acc = zeros(comptime!(value_tiles * OWN));
-        let mut carries = Carries::<Const<1>>::new(comptime!(value_tiles * OWN), long);
-        for first in range_stepped(sizes.first_by(key_head, top, KEYS), seen, KEYS) {
-            let count = min(KEYS, seen - first);
-            let mut scores = zeros(OWN_ROWS);
-            for feature in range_stepped(0, q.cols(), FEATURES) {
-                queries.fetch(q, q.matrix(head, top, feature));
-                keys.fetch(k, k.matrix(key_head, feature, first));
-                queries.land();
-                keys.land();
-                sync_cube();
-                for at in 0..min(FEATURES, q.cols() - feature) {
-                    multiply_add::<E, E>(&mut scores, 0usize, &queries, &keys, at, 1.0f32);
+    let features = cut.first(width, inputs.lhs.cols());
+    for at in out.tiles(cut) {
+        let (key_head, first_query) = (at.matrix / sizes.group, at.matrix * sizes.queries);
+        let (top, bottom) = (at.rows.start(), at.rows.end() - 1);
+        let q = inputs.lhs.load(at.rows, features);
+        let seen = Block::column(at.rows, 0i32).map::<i32>(|_, row, _| sizes.seen_by(key_head, row) as i32);
+        let mut row_max = Block::column(at.rows, f32::min_value());
+        let mut denominator = Block::column(at.rows, 0.0f32);
+        let mut sum = Block::zeros(at.rows, at.cols);
+        for keys in
+            cut.steps(sizes.seen_by(key_head, bottom)).from_index(sizes.first_by(key_head, top, 1usize))
+        {
+            if is_live(&*sizes, key_head, at.rows, keys) {
+                let mut scores =
+                    q.dot(inputs.rhs.load_from(key_head, keys, features).transpose()) * sizes.scale;
+                if comptime!(sizes.adjusts) {
+                    scores = scores.map::<f32>(|score, row, key| {
+                        let visible = sizes.visible(key_head, row, first_query + row);
+                        sizes.adjust(score, &visible, key)
+                    });
                 }
-                sync_cube();
+                let scores = scores.col_indices().lt(seen).select::<f32>(scores, minus_infinity());
+                let new_max = row_max.maximum(scores.row_max());
+                let (rescale, weights) = ((row_max - new_max).exp(), (scores - new_max).exp());
+                denominator *= rescale;
+                denominator += weights.row_sum();
+                sum *= rescale;
+                let kept = if comptime!(sizes.drops) {
+                    weights.map::<f32>(|weight, row, key| {
+                        sizes.keep(weight, &sizes.visible(key_head, row, first_query + row), key)
+                    })
+                } else {
+                    weights
+                };
+                sum += (if tensor_cores { kept.round_to::<E>() } else { kept })
+                    .dot(v.load_from(key_head, keys, at.cols));
+                row_max = new_max;
             }
-            #[unroll]
-            for at in 0..OWN_ROWS {
-                weights.set::<f32>(own_row(at), own_col(0usize), scores[at] * sizes.scale);
-            }
-            sync_cube();
-
-            if unit < QUERIES {
-                let unmasked = min(max(visible.seen, first) - first, KEYS);
-                let old_max = row_max;
-                for key in 0..unmasked {
-                    let score = sizes.adjust(weights.get::<f32>(unit, key), &visible, first + key);
-                    weights.set::<f32>(unit, key, score);
-                    row_max = max(row_max, score);
-                }
-                let rescale_by = (old_max - row_max).exp();
-                denominator.rescale(Vector::new(rescale_by));
-                for key in 0..count {
-                    let weight =
-                        select(key < unmasked, (weights.get::<f32>(unit, key) - row_max).exp(), 0.0f32);
-                    denominator.add(Vector::new(weight));
-                    weights.set::<f32>(unit, key, sizes.keep(weight, &visible, first + key));
-                }
-                factors[unit] = rescale_by;
-            }
-
-            #[unroll]
-            for tile in 0..value_tiles {
-                values.load(v, v.matrix(key_head, first, tile * FEATURES));
-                #[unroll]
-                for at in 0..OWN {
-                    let factor = factors[own_row(at / OWN_COLS)];
-                    acc[tile * OWN + at] *= factor;
-                    carries.rescale(tile * OWN + at, factor);
-                }
-                for key in 0..count {
-                    multiply_add::<f32, E>(&mut acc, comptime!(tile * OWN), &weights, &values, key, 1.0f32);
-                }
-            }
-            carries.count::<f32>(&mut acc, KEYS);
         }
-        carries.finish::<f32>(&mut acc);
-
-        let denominator = denominator.value().extract(0usize);
-        sync_cube();
-        if unit < rows {
-            factors[unit] = sizes.normalizer(&visible, denominator);
-            sizes.record(&visible, row_max, denominator);
-        }
-        sync_cube();
-        #[unroll]
-        for at in 0..OWN {
-            let row = own_row(at / OWN_COLS);
-            if row < rows {
-                let to = out.start(head) + (top + row) * out.pitch;
-                #[unroll]
-                for tile in 0..value_tiles {
-                    let col = tile * FEATURES + own_col(at % OWN_COLS);
-                    if col < out.len {
-                        out.set::<f32>(to, col, acc[tile * OWN + at] * factors[row]);
-                    }
+        let factor = denominator.map::<f32>(|denominator, row, _| {
+            sizes.normalizer(&sizes.visible(key_head, row, first_query + row), denominator)
+        });
+        out.store(at.rows, at.cols, sum * factor);
+        if comptime!(sizes.records) {
+            for cell in row_max.cells_with::<Const<1>>(denominator) {
+                if at.cols.start() == 0 {
+                    let visible = sizes.visible(key_head, cell.row, first_query + cell.row);
+                    sizes.record(&visible, cell.values.extract(0usize), cell.others.extract(0usize));
                 }
             }
         }
-        sync_cube();
     }
 }

@@ -3,7 +3,8 @@
 use cubecl::prelude::*;
 use kiln_array::Cast;
 use kiln_launch::{
-    Args, Case, Check, DType, Draw, Launch, Listed, Output, Result, Stepwise, Summary, Tensor, View, launch,
+    Args, Case, Check, DType, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor, View,
+    ViewMut, launch,
 };
 use kiln_tile::{
     elementwise::{piece, pieces, row_count},
@@ -31,10 +32,12 @@ impl PagedAppend {
     }
 }
 
-impl Stepwise for PagedAppend {
+impl Op for PagedAppend {
     const NAME: &str = "paged_append";
     const OUTPUT: &str = "k_pages";
     const IN_PLACE: &[&str] = &["k_pages", "v_pages"];
+    type Problem = Summary;
+    type Variant = Steps;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         ["k", "v", "k_pages", "v_pages"]
@@ -44,7 +47,7 @@ impl Stepwise for PagedAppend {
             .collect()
     }
 
-    fn describe(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Summary> {
         let check = Check(Self::NAME);
         let [tokens, ..] = check.dims("k", &self.new[0], ["tokens", "heads", "dim"])?;
         self.table.check(check, self.pools.each_ref(), tokens)?;
@@ -60,7 +63,8 @@ impl Stepwise for PagedAppend {
             .at_most())
     }
 
-    fn steps(&self, launch: &mut Launch, outs: &[Tensor]) -> Result<()> {
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
+        let outs = &launch.outputs();
         let crossed = outs[0].is(&self.pools[1]) || outs[1].is(&self.pools[0]);
         Check(Self::NAME).argument(!crossed, || "each pool can replace only itself".into())?;
         let resolved = self.table.resolve(launch, &self.pools[0], self.new[0].shape()[0])?;
@@ -80,7 +84,7 @@ impl Stepwise for PagedAppend {
                     launch.rows(new),
                     pages,
                     seen,
-                    launch.matrices(out),
+                    launch.matrices_mut(out)?,
                     row_count(new),
                     new.shape()[1],
                     plan.variant,
@@ -91,7 +95,7 @@ impl Stepwise for PagedAppend {
         Ok(())
     }
 
-    fn reference(&self) -> Result<Vec<f64>> {
+    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (heads, slots, mut results) = (self.pools[0].shape()[1], self.pools[0].shape()[2], Vec::new());
         let places = self.table.places(self.new[0].shape()[0], slots)?;
         for (new, pool) in self.new.iter().zip(&self.pools) {
@@ -111,7 +115,7 @@ fn append_kernel<E: Numeric, N: Size>(
     new: &View<E>,
     pages: &Pages,
     seen: &View<i32>,
-    pool: &mut View<E>,
+    pool: &mut ViewMut<E>,
     rows: usize,
     heads: usize,
     #[comptime] spread: Spread,

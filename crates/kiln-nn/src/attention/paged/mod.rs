@@ -6,7 +6,7 @@ mod table;
 
 pub use append::PagedAppend;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, Output, Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,
 };
 pub use table::PageTable;
 pub(super) use table::{Pages, Resolved};
@@ -86,10 +86,16 @@ impl Op for PagedAttention {
         problem.step_plans(device)
     }
 
-    fn launch(&self, launch: &mut Launch, problem: &Problem, kernel: &Kernel, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        kernel: &Kernel,
+        out: &Tensor,
+    ) -> Result<()> {
         let pages = self.table.resolve(launch, &self.k_pages, self.q.shape()[0])?;
         let attention = self.attention(&self.k_pages, &self.v_pages)?.lengths(&pages.seen);
-        Attention { pages: Some(pages), ..attention }.launch(launch, problem, kernel, &one_each(out)?)
+        Attention { pages: Some(pages), ..attention }.queue(launch, problem, kernel, &one_each(out)?)
     }
 
     fn cost(problem: &Problem) -> Cost {

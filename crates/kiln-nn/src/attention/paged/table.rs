@@ -1,7 +1,9 @@
 //! Which pages hold the keys of each sequence, checked on the device.
 
 use cubecl::prelude::*;
-use kiln_launch::{Args, Case, Check, DType, Fill, IndexFault, Launch, Result, Tensor, View, launch};
+use kiln_launch::{
+    Args, Case, Check, DType, Fill, IndexFault, Launch, Result, Tensor, View, ViewMut, launch,
+};
 use kiln_tile::spread::{Spread, share};
 
 /// Sequences of unequal length in a pool of pages, and their newest tokens. All three tensors are i32, or all i64.
@@ -87,7 +89,7 @@ impl PageTable {
             let spread = Spread::tasks(launch, tasks, tasks, 1)?;
             let [table, offsets, lengths] = self.inputs().map(|(_, input)| launch.rows(input));
             let [clean, sequences, seen] =
-                [&resolved.table, &resolved.sequences, &resolved.seen].map(|out| launch.rows(out));
+                [&resolved.table, &resolved.sequences, &resolved.seen].map(|out| launch.rows_mut(out));
             let bounds = [
                 ("block_table", pool.shape()[0]),
                 ("query_offsets", tokens + 1),
@@ -103,9 +105,9 @@ impl PageTable {
                     table,
                     offsets,
                     lengths,
-                    clean,
-                    sequences,
-                    seen,
+                    clean?,
+                    sequences?,
+                    seen?,
                     bad_page?,
                     bad_offset?,
                     bad_length?,
@@ -199,9 +201,9 @@ fn resolve_kernel<I: Numeric>(
     table: &View<I>,
     offsets: &View<I>,
     lengths: &View<I>,
-    clean: &mut View<i32>,
-    sequences: &mut View<i32>,
-    seen: &mut View<i32>,
+    clean: &mut ViewMut<i32>,
+    sequences: &mut ViewMut<i32>,
+    seen: &mut ViewMut<i32>,
     bad_page: &mut IndexFault,
     bad_offset: &mut IndexFault,
     bad_length: &mut IndexFault,

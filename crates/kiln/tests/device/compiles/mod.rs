@@ -15,7 +15,7 @@ use kiln::{
     cubecl::{self, prelude::*},
     kernel_cache,
 };
-use kiln_launch::{Cost, Device, Grid, Launch, Op, Plan, Result, View, launch};
+use kiln_launch::{Cost, Device, Grid, Op, OpLaunch, Plan, Result, View, ViewMut, launch};
 use kiln_tile::spread::Spread;
 
 use crate::process::{child, role, succeed};
@@ -79,8 +79,8 @@ impl Op for Scale {
         vec![Plan { variant: Spread::Units, grid: Grid { cubes: 1, units: 1 }, lanes: 1, scratch: 0 }]
     }
 
-    fn launch(&self, launch: &mut Launch, (): &(), _: &Spread, out: &Tensor) -> Result<()> {
-        launch!(launch, scale_kernel::launch, launch.rows(&self.0), launch.rows(out), self.1.to_bits());
+    fn launch(&self, launch: &mut OpLaunch<Self>, (): &(), _: &Spread, out: &Tensor) -> Result<()> {
+        launch!(launch, scale_kernel::launch, launch.rows(&self.0), launch.rows_mut(out)?, self.1.to_bits());
         Ok(())
     }
 
@@ -95,7 +95,7 @@ impl Op for Scale {
 
 // With debug data, as every kernel has in a plain `cargo build`.
 #[cube(launch, address_type = "dynamic", debug_symbols)]
-fn scale_kernel(x: &View<f32>, out: &mut View<f32>, #[comptime] factor: u32) {
+fn scale_kernel(x: &View<f32>, out: &mut ViewMut<f32>, #[comptime] factor: u32) {
     let value = x.get::<f32>(x.start(0usize), 0usize) * comptime!(f32::from_bits(factor & !TAG))
         + comptime!(addend(factor));
     out.set::<f32>(out.start(0usize), 0usize, value);

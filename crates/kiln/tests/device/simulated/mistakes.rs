@@ -32,7 +32,7 @@ const RACE: Option<FaultKind> = Some(FaultKind::Race);
 
 const MISTAKES: &[Mistake] = &[
     ("no block barrier", |ptx| without(ptx, "bar.sync"), "tiles", RACE, "no barrier orders"),
-    ("no warp barrier", |ptx| without(ptx, "bar.warp.sync"), "mma", RACE, "no barrier orders"),
+    ("no wait for copies", |ptx| without(ptx, "cp.async.wait_group"), "mma", RACE, "conflicts with"),
     ("no cluster barrier", |ptx| without(ptx, "barrier.cluster"), "hopper", RACE, "mbarrier.init"),
     (
         "no proxy fence",

@@ -1,8 +1,7 @@
-//! A GEMM's operands as tensor maps, its tasks, and the tiles through which a cube streams them.
+//! A GEMM's operands as tensor maps, and its tasks.
 
 use cubecl::prelude::*;
 use kiln_launch::{MAX_NARROW, Result, Tensor, TensorMapBuilder, TensorMapInputs};
-use kiln_tile::{team::Team, tile::Tile};
 
 use super::split_k::SplitK;
 use crate::gemm::{Operands, Problem};
@@ -48,10 +47,10 @@ impl Operands {
 #[derive(CubeType, CubeLaunch)]
 pub struct Work {
     /// The rows of all left matrices.
-    rows: usize,
-    splits: usize,
+    pub rows: usize,
+    pub splits: usize,
     /// The length of one split of K.
-    k_len: usize,
+    pub k_len: usize,
 }
 
 impl SplitK {
@@ -60,39 +59,35 @@ impl SplitK {
     }
 }
 
-/// One tile of the result, over one split of K.
+/// One tile of the result.
 #[derive(CubeType)]
 pub struct Task {
     pub matrix: usize,
     /// The tile's first row in its matrix.
     pub top: usize,
     pub col: usize,
-    pub first_k: usize,
-    pub end_k: usize,
     /// The number, among the rows of the output, of the matrix's first.
     pub first_row: usize,
 }
 
 #[cube]
 impl Work {
-    /// The number of tasks, of one box of each operand.
+    /// The number of tiles of one box of each operand.
     pub fn tasks<E: Numeric, W: Numeric>(&self, inputs: &TensorMapInputs<E, W>) -> usize {
         let (down, across) = tiles::<E, W>(inputs);
-        self.splits * (self.rows / inputs.lhs.rows()) * down * across
+        self.rows / inputs.lhs.rows() * down * across
     }
 
+    /// Tile number `number`.
     pub fn task<E: Numeric, W: Numeric>(&self, inputs: &TensorMapInputs<E, W>, number: usize) -> Task {
         let (down, across) = tiles::<E, W>(inputs);
         let (row, col) = banded(number % (down * across), down, across);
-        let (index, matrices) = (number / (down * across), self.rows / inputs.lhs.rows());
-        let first_k = index / matrices * self.k_len;
+        let matrix = number / (down * across);
         Task {
-            matrix: index % matrices,
+            matrix,
             top: row * comptime!(inputs.lhs.form.matrix().0),
             col: col * comptime!(inputs.rhs.form.matrix().1),
-            first_k,
-            end_k: min(first_k + self.k_len, inputs.lhs.cols()),
-            first_row: index * inputs.lhs.rows(),
+            first_row: matrix * inputs.lhs.rows(),
         }
     }
 }
@@ -110,46 +105,4 @@ pub fn banded(number: usize, down: usize, across: usize) -> (usize, usize) {
     let (top, within) = (number / (BAND * across) * BAND, number % (BAND * across));
     let height = min(down - top, BAND);
     (top + within % height, within / height)
-}
-
-/// Double tiles for A, and for each part of B.
-#[derive(CubeType)]
-pub(crate) struct Pipeline<E: Numeric, W: Numeric> {
-    pub lhs: Tile<E>,
-    pub rhs: Sequence<Tile<W>>,
-}
-
-#[cube]
-impl<E: Numeric, W: Numeric> Pipeline<E, W> {
-    pub fn new(inputs: &TensorMapInputs<E, W>, #[comptime] parts: usize) -> Pipeline<E, W> {
-        let mut rhs = Sequence::<Tile<W>>::new();
-        #[unroll]
-        for _ in 0..parts {
-            rhs.push(Tile::<W>::double(&inputs.rhs, Team::Cube));
-        }
-        Pipeline::<E, W> { lhs: Tile::<E>::double(&inputs.lhs, Team::Cube), rhs }
-    }
-
-    /// Starts to load the task's slice of K from `k` on, unless that is past its end.
-    pub fn fetch(&mut self, inputs: &TensorMapInputs<E, W>, task: &Task, k: usize) {
-        let parts = self.rhs.len();
-        if k < task.end_k {
-            self.lhs.fetch(&inputs.lhs, inputs.lhs.matrix(task.matrix, task.top, k));
-            #[unroll]
-            for part in 0..parts {
-                let index = if comptime!(parts > 1) { part.runtime() } else { task.matrix };
-                self.rhs.index_mut(part).fetch(&inputs.rhs, inputs.rhs.matrix(index, k, task.col));
-            }
-        }
-    }
-
-    /// Waits for the slice that is on its way.
-    pub fn land(&mut self) {
-        self.lhs.land();
-        #[unroll]
-        for part in 0..self.rhs.len() {
-            self.rhs.index_mut(part).land();
-        }
-        sync_cube();
-    }
 }

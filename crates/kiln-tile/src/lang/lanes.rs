@@ -1,0 +1,433 @@
+//! Vectors whose type and width are chosen while a kernel expands, and the memory that holds them.
+
+use cubecl::{
+    ir::{
+        ElemType, FloatKind, IntKind,
+        dialect::{
+            general::ReinterpretCastOp,
+            memory::{IndexOp, LoadOp, StoreOp},
+            vector::{CompositeExtractOp, CompositeInsertOp},
+        },
+        interfaces::TypedExt,
+        prelude::{TypeHandle, Typed, Value},
+        types::{ArrayType, PointerType},
+    },
+    prelude::*,
+};
+use kiln_launch::convert;
+
+use super::emit::{Cond, Ix, each, scope};
+use crate::{
+    expr::{Binary, Unary, math},
+    math::{Fold, counting, first_lanes, fold_lanes},
+    order::{extreme, is_nan, winner},
+    plane::shuffle_xor,
+    sum::carry,
+};
+
+pub(super) const F32: ElemType = ElemType::Float(FloatKind::F32);
+pub(super) const I32: ElemType = ElemType::Int(IntKind::I32);
+
+// Each of these is given its meaning anew before each use.
+define_scalar!(T);
+define_scalar!(U);
+define_size!(N);
+
+/// The IR's type for `width` lanes of `elem`. From now on `Vector<T, N>` is that.
+pub(super) fn vector_type(elem: ElemType, width: usize) -> TypeHandle {
+    scope().register_type::<T>(elem);
+    scope().register_size::<N>(width);
+    Vector::<T, N>::__expand_as_type(scope())
+}
+
+/// A vector of the kernel.
+#[derive(Clone, Copy)]
+pub(super) struct Lanes {
+    pub value: Value,
+    pub elem: ElemType,
+    pub width: usize,
+}
+
+impl Lanes {
+    /// It as a `Vector<T, N>`.
+    fn typed(self) -> NativeExpand<Vector<T, N>> {
+        vector_type(self.elem, self.width);
+        self.value.into()
+    }
+
+    fn with(self, result: impl ReadValue) -> Self {
+        Self { value: result.read_value(scope()), ..self }
+    }
+
+    pub fn scalar<S: Numeric>(value: NativeExpand<S>) -> Self {
+        Self { value: value.read_value(scope()), elem: S::elem_type(scope()), width: 1 }
+    }
+
+    pub fn whole(number: i32, elem: ElemType, width: usize) -> Self {
+        Self::scalar::<i32>(number.into()).convert(elem).splat(width)
+    }
+
+    pub fn zeros(elem: ElemType, width: usize) -> Self {
+        vector_type(elem, width);
+        Self { value: zeros::expand::<T, N>(scope()).read_value(scope()), elem, width }
+    }
+
+    /// What leaves a `fold` as it is.
+    pub fn identity(fold: Fold, elem: ElemType, width: usize) -> Self {
+        match fold {
+            Fold::Sum => Self::zeros(elem, width),
+            Fold::Product => Self::whole(1, elem, width),
+            Fold::Max | Fold::Min => {
+                vector_type(elem, 1);
+                Self::scalar(extreme::expand::<T>(scope(), fold == Fold::Min)).splat(width)
+            }
+        }
+    }
+
+    /// `first, first + 1, ...` as `i32`.
+    pub fn counting(first: Ix, width: usize) -> Self {
+        vector_type(I32, width);
+        let words = counting::expand::<N>(scope(), first.expand());
+        Self {
+            value: Vector::<i32, N>::__expand_cast_from(scope(), words).read_value(scope()),
+            elem: I32,
+            width,
+        }
+    }
+
+    pub fn join(lanes: &[Self]) -> Self {
+        let [first, ..] = *lanes else { unreachable!("a vector has a lane") };
+        lanes.iter().enumerate().skip(1).fold(first.splat(lanes.len()), |vector, (at, lane)| {
+            let op = CompositeInsertOp::new(scope().ctx_mut(), vector.value, lane.value, at);
+            Self { value: scope().register_with_result(&op), ..vector }
+        })
+    }
+
+    pub fn lane(self, at: usize) -> Self {
+        if self.width == 1 {
+            return self;
+        }
+        let op = CompositeExtractOp::new(scope().ctx_mut(), self.value, at);
+        Self { value: scope().register_with_result(&op), width: 1, ..self }
+    }
+
+    pub fn part(self, first: usize, width: usize) -> Self {
+        if width == self.width {
+            return self;
+        }
+        Self::join(&(first..first + width).map(|at| self.lane(at)).collect::<Vec<_>>())
+    }
+
+    /// What gives a lane by its number. That is known, unless the vector is wider than a GPU's.
+    pub fn spilled(self) -> impl Fn(Ix) -> Self {
+        let cells = (self.width > UNROLLED_LANES).then(|| Memory::local(self.elem, 1, self.width));
+        cells.inspect(|cells| cells.store(0, self));
+        move |at| match (cells, at) {
+            (Some(cells), _) => cells.load(at, 1),
+            (None, Ix::Known(at)) => self.lane(at),
+            (None, Ix::Value(_)) => unreachable!("a narrow vector's lanes are unrolled"),
+        }
+    }
+
+    /// A vector of one lane, repeated. Any other has `width` already.
+    pub fn splat(self, width: usize) -> Self {
+        if self.width == width {
+            return self;
+        }
+        vector_type(self.elem, width);
+        Self { width, ..self.with(Vector::<T, N>::__expand_new(scope(), self.value.into())) }
+    }
+
+    pub fn convert(self, elem: ElemType) -> Self {
+        if elem == self.elem {
+            return self;
+        }
+        scope().register_type::<U>(elem);
+        Self { elem, ..self.with(convert::expand::<T, U, N>(scope(), self.typed())) }
+    }
+
+    /// The same bits, as another type of the same size.
+    pub fn reinterpret(self, elem: ElemType) -> Self {
+        if elem == self.elem {
+            return self;
+        }
+        let op = ReinterpretCastOp::new(scope().ctx_mut(), vector_type(elem, self.width), self.value);
+        Self { value: scope().register_with_result(&op), elem, ..self }
+    }
+
+    pub fn unary(self, function: Unary) -> Self {
+        self.with(math::unary::expand::<T, N>(scope(), self.typed(), function))
+    }
+
+    /// `exp` by the device's own instruction.
+    pub fn native_exp(self) -> Self {
+        self.with(native_exp::expand::<N>(scope(), self.typed().expand.into()))
+    }
+
+    /// `exp` for a CPU's core.
+    pub fn flushing_exp(self) -> Self {
+        self.with(crate::math::flushing_exp::expand::<N>(scope(), self.typed().expand.into()))
+    }
+
+    /// A comparison gives 1 or 0.
+    pub fn binary(self, function: Binary, rhs: Self) -> Self {
+        self.with(math::binary::expand::<T, N>(scope(), self.typed(), rhs.typed(), function))
+    }
+
+    /// NaN wins a maximum or a minimum.
+    pub fn combine(self, fold: Fold, rhs: Self) -> Self {
+        match fold {
+            Fold::Sum => self.binary(Binary::Add, rhs),
+            Fold::Product => self.binary(Binary::Mul, rhs),
+            _ => self.with(winner::expand::<T, N>(scope(), self.typed(), rhs.typed(), fold == Fold::Max)),
+        }
+    }
+
+    /// Combines its lanes.
+    pub fn fold(self, fold: Fold) -> Self {
+        Self { width: 1, ..self.with(folded::expand::<T, N>(scope(), self.typed(), fold)) }
+    }
+
+    /// `self * factor + term`.
+    pub fn fma(self, factor: Self, term: Self) -> Self {
+        match self.elem {
+            F32 => {
+                self.with(fma::expand::<Vector<T, N>>(scope(), self.typed(), factor.typed(), term.typed()))
+            }
+            _ => self.binary(Binary::Mul, factor).binary(Binary::Add, term),
+        }
+    }
+
+    /// See [`carry()`].
+    pub fn carry(self, low: Self) -> (Self, Self) {
+        let (high, low) = carry::expand::<T, N>(scope(), self.typed(), low.typed());
+        (self.with(high), self.with(low))
+    }
+
+    /// `then` in the lanes where this, which is of `i32`, is not zero.
+    pub fn select(self, then: Self, otherwise: Self) -> Self {
+        then.with(chosen::expand::<T, N>(scope(), self.value.into(), then.typed(), otherwise.typed()))
+    }
+
+    /// `self` if `holds`.
+    pub fn or(self, holds: Cond, otherwise: Self) -> Self {
+        self.with(select::expand::<Vector<T, N>>(scope(), holds.expand(), self.typed(), otherwise.typed()))
+    }
+
+    /// It, with `fill` in the lanes from number `count` on.
+    pub fn first(self, count: Ix, fill: Self) -> Self {
+        match count {
+            Ix::Known(count) if count >= self.width => self,
+            _ if self.width == 1 => self.or(!count.is_zero(), fill),
+            _ => self.with(first_lanes::expand::<T, N>(
+                scope(),
+                self.typed(),
+                count.expand(),
+                fill.value.into(),
+            )),
+        }
+    }
+
+    /// That of the unit whose place in the plane is this one's, exclusive-or `mask`. It has one lane.
+    pub fn shuffle_xor(self, mask: usize) -> Self {
+        self.with(shuffle_xor::expand::<T>(scope(), self.typed().expand.into(), mask as u32))
+    }
+}
+
+#[cube]
+fn zeros<S: Numeric, M: Size>() -> Vector<S, M> {
+    Vector::new(S::from_int(0))
+}
+
+#[cube]
+fn native_exp<M: Size>(x: Vector<f32, M>) -> Vector<f32, M> {
+    x.exp()
+}
+
+#[cube]
+fn chosen<S: Numeric, M: Size>(
+    mask: Vector<i32, M>,
+    then: Vector<S, M>,
+    otherwise: Vector<S, M>,
+) -> Vector<S, M> {
+    select_many(mask.equal(&Vector::new(0i32)), otherwise, then)
+}
+
+#[cube]
+fn folded<S: Numeric, M: Size>(values: Vector<S, M>, #[comptime] fold: Fold) -> S {
+    let mut result = fold_lanes::<S, M>(values, fold);
+    let elem = elem_type_of::<S>();
+    if comptime!(elem == F32 && matches!(fold, Fold::Max | Fold::Min)) {
+        // A device's own maximum may drop NaN.
+        let nans = select_many(is_nan::<S, M>(values), values, Vector::new(S::from_int(0)));
+        result += fold_lanes::<S, M>(nans, comptime!(Fold::Sum));
+    }
+    result
+}
+
+/// A list of elements, with no bounds: a buffer, a local array or shared memory. Indices count elements, and a vector
+/// of a list that is `bound` as vectors starts at a multiple of its width or of theirs, whichever is less.
+#[derive(Clone, Copy)]
+pub(super) struct Memory {
+    pub list: Value,
+    pub elem: ElemType,
+    pub bound: usize,
+}
+
+impl Memory {
+    /// The list of `slice`, which starts at its beginning.
+    pub fn of<E: CubePrimitive>(slice: &SliceExpand<E>) -> Self {
+        let list = slice.__extract_list(scope());
+        Self { list, elem: E::Scalar::elem_type(scope()), bound: list.vector_size(scope().ctx()) }
+    }
+
+    fn array(elem: ElemType, bound: usize, vectors: usize) -> TypeHandle {
+        ArrayType::get(scope().ctx(), vector_type(elem, bound), vectors).into()
+    }
+
+    /// A unit's own `vectors` of `bound` lanes. They stay in registers if every index is known.
+    pub fn local(elem: ElemType, bound: usize, vectors: usize) -> Self {
+        Self { list: scope().create_local_mut(Self::array(elem, bound, vectors), None), elem, bound }
+    }
+
+    pub fn shared(elem: ElemType, len: usize, alignment: usize) -> Self {
+        Self { list: scope().create_shared(Self::array(elem, 1, len), Some(alignment)), elem, bound: 1 }
+    }
+
+    /// The list from element `at` on. It is for a CPU, whose compiler then adds known indices to one pointer.
+    pub fn offset(self, at: Ix) -> Self {
+        let (pointer, ctx) = (self.pointer(at), scope().ctx_mut());
+        let op = ReinterpretCastOp::new(ctx, self.list.get_type(ctx), pointer);
+        Self { list: scope().register_with_result(&op), ..self }
+    }
+
+    /// A pointer to the list's item that holds element `at`.
+    pub fn pointer(self, at: Ix) -> Value {
+        let index = (at / self.bound).value();
+        scope().register_with_result(&IndexOp::maybe_checked(scope().ctx_mut(), self.list, index, false))
+    }
+
+    /// A pointer to `width` elements, if the device can make one. A CPU's code takes any alignment.
+    fn vector_pointer(self, at: Ix, width: usize) -> Option<Value> {
+        if width == self.bound {
+            return Some(self.pointer(at));
+        }
+        let is_cpu = scope().state().device_properties.as_ref()?.hardware.num_cpu_cores.is_some();
+        (is_cpu && self.bound == 1).then(|| {
+            let (pointer, ctx) = (self.pointer(at), scope().ctx_mut());
+            let space =
+                pointer.get_type(ctx).deref(ctx).downcast_ref::<PointerType>().map(|ty| ty.address_space);
+            let ty = PointerType::get(ctx, vector_type(self.elem, width), space.expect("it is a pointer"));
+            scope().register_with_result(&ReinterpretCastOp::new(ctx, ty.into(), pointer))
+        })
+    }
+
+    pub fn load(self, at: impl Into<Ix>, width: usize) -> Lanes {
+        let at = at.into();
+        if let Some(pointer) = self.vector_pointer(at, width) {
+            let value = scope().register_with_result(&LoadOp::new(scope().ctx_mut(), pointer));
+            Lanes { value, elem: self.elem, width }
+        } else if width > self.bound {
+            let items = (0..width).step_by(self.bound).map(|first| self.load(at + first, self.bound));
+            let lanes = items.flat_map(|item| (0..self.bound).map(move |lane| item.lane(lane)));
+            Lanes::join(&lanes.collect::<Vec<_>>())
+        } else {
+            let (item, first) = (self.load(at, self.bound), at % self.bound);
+            let later = |chosen: Lanes, part| chosen.or(first.lt(part), item.part(part, width));
+            (width..self.bound).step_by(width).fold(item.part(0, width), later)
+        }
+    }
+
+    /// `lanes` are of this type, and at least as wide as the list's items.
+    pub fn store(self, at: impl Into<Ix>, lanes: Lanes) {
+        let at = at.into();
+        match self.vector_pointer(at, lanes.width) {
+            Some(pointer) => scope().register(&StoreOp::new(scope().ctx_mut(), pointer, lanes.value)),
+            None => (0..lanes.width)
+                .step_by(self.bound)
+                .for_each(|first| self.store(at + first, lanes.part(first, self.bound))),
+        }
+    }
+}
+
+/// A variable that holds a vector.
+#[derive(Clone, Copy)]
+pub(super) struct Local(Lanes);
+
+impl Local {
+    pub fn new(start: Lanes) -> Self {
+        let local = Self(Lanes {
+            value: scope().create_local_mut(start.value.get_type(scope().ctx()), None),
+            ..start
+        });
+        local.set(start);
+        local
+    }
+
+    pub fn get(self) -> Lanes {
+        Lanes { value: scope().register_with_result(&LoadOp::new(scope().ctx_mut(), self.0.value)), ..self.0 }
+    }
+
+    pub fn set(self, lanes: Lanes) {
+        scope().register(&StoreOp::new(scope().ctx_mut(), self.0.value, lanes.value));
+    }
+}
+
+/// A running fold in each lane, with a high part if it is a long sum.
+pub(super) struct Total {
+    fold: Fold,
+    low: Local,
+    high: Local,
+}
+
+impl Total {
+    pub fn new(fold: Fold, identity: Lanes) -> Self {
+        Self { fold, low: Local::new(identity), high: Local::new(identity) }
+    }
+
+    pub fn add(&self, values: Lanes) {
+        self.low.set(self.low.get().combine(self.fold, values));
+    }
+
+    pub fn carry(&self) {
+        let (high, low) = self.high.get().carry(self.low.get());
+        self.high.set(high);
+        self.low.set(low);
+    }
+
+    /// The fold of all lanes.
+    pub fn finish(&self, has_carried: bool) -> Lanes {
+        let low = self.low.get();
+        if has_carried { low.combine(self.fold, self.high.get()) } else { low }.fold(self.fold)
+    }
+}
+
+/// The widest vector whose lanes are visited without a loop. A GPU's must stay in registers.
+const UNROLLED_LANES: usize = 8;
+
+/// A vector whose first `count` lanes come from `lane`. The others are zero.
+pub(super) fn gather(elem: ElemType, width: usize, count: Ix, mut lane: impl FnMut(Ix) -> Lanes) -> Lanes {
+    if width <= UNROLLED_LANES {
+        let own = |at: usize| {
+            let value = Local::new(Lanes::zeros(elem, 1));
+            Ix::from(at).lt(count).then(|| value.set(lane(at.into())));
+            value.get()
+        };
+        return Lanes::join(&(0..width).map(own).collect::<Vec<_>>());
+    }
+    let cells = Memory::local(elem, 1, width);
+    cells.store(0, Lanes::zeros(elem, width));
+    each(count.min(width), |at| cells.store(at, lane(at)));
+    cells.load(0, width)
+}
+
+/// Gives `visit` each of the first `count` of `lanes`, with its number.
+pub(super) fn scatter(lanes: Lanes, count: Ix, mut visit: impl FnMut(Ix, Lanes)) {
+    let lane = lanes.spilled();
+    match lanes.width {
+        ..=UNROLLED_LANES => {
+            (0..lanes.width).map(Ix::from).for_each(|at| at.lt(count).then(|| visit(at, lane(at))))
+        }
+        width => each(count.min(width), |at| visit(at, lane(at))),
+    }
+}
