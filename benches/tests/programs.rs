@@ -207,7 +207,7 @@ fn the_pack_script_reports_each_variant_and_ends_one_at_its_limit() {
     let mut command = Command::new("python3");
     let output = command
         .arg(&script)
-        .args(["--filter", "matmul mma_t", "--backend", "cpu"])
+        .args(["--filter", "matmul p", "--backend", "cpu"])
         .current_dir(&folder)
         .output()
         .unwrap();

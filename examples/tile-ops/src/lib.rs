@@ -29,17 +29,23 @@ mod tests {
             (Operator::of::<norm::TileNorm>(), false),
         ];
         for (operator, multiplies) in operators {
-            let mut halves = 0;
+            let (mut halves, mut wgmma) = (0, 0);
             for finding in lint(&operator, Arch::Sm90a, &toolkit, Coverage::Plans, |_| true) {
                 let name = format!("{} `{}`", operator.name, finding.variant);
                 assert_eq!(finding.faults, [""; 0], "{name}");
-                let wanted = if finding.variant.starts_with("hopper") { "HGMMA" } else { "HMMA" };
-                for kernel in finding.kernels.iter().filter(|kernel| kernel.name.contains("f16")) {
-                    assert_eq!(kernel.count(wanted) > 0, multiplies, "{name}: {}", kernel.name);
-                    halves += 1;
+                for kernel in &finding.kernels {
+                    let (is_half, products) =
+                        (kernel.name.contains("f16"), kernel.count("HMMA") + kernel.count("HGMMA"));
+                    assert_eq!(
+                        (products > 0, kernel.spilled_bytes),
+                        (is_half && multiplies, 0),
+                        "{name}: {}",
+                        kernel.name
+                    );
+                    (halves, wgmma) = (halves + usize::from(is_half), wgmma + kernel.count("HGMMA"));
                 }
             }
-            assert!(halves > 0, "{}", operator.name);
+            assert_eq!((halves > 0, wgmma > 0), (true, multiplies), "{}", operator.name);
         }
     }
 }

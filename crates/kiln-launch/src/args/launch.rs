@@ -297,7 +297,11 @@ impl<'a> Launch<'a> {
         self.flag(Fault::Lookup { op: self.op }, 0)
     }
 
+    /// Equal faults share a flag, so that a loop of launches does not run out of them.
     fn flag(&mut self, fault: Fault, bound: usize) -> Result<IndexFaultArg> {
+        if let Some(&(flag, _)) = self.flags.iter().find(|(_, other)| *other == fault) {
+            return Ok(IndexFaultArg { flag, bound });
+        }
         Check(self.op())
             .limit(self.flags.len() + 1, MAX_FLAGS - 1, || "the number of index tensors".into())?;
         Ok(IndexFaultArg { flag: self.flags.push_mut((BufferRef::new(FLAG_BYTES), fault)).0, bound })

@@ -117,7 +117,7 @@ fn load<E: Numeric, T: Number>(
     let source = Source::new(map, matrix);
     // Tensor cores add bytes up as integers.
     let input = tensor_core_input(stored).filter(|_| is_float == (elem == F32));
-    Node::new(Op::Load(Load { transposed: source.transposed, source }), shape, elem, input).into()
+    Node::new(Op::Load(Load::new(source)), shape, elem, input).into()
 }
 
 impl<E: Numeric> MapBlocksExpand for TileMapExpand<E> {
@@ -215,30 +215,39 @@ fn store<E: Numeric>(map: &TileMapExpand<E>, shape: Shape, node: &'static Node) 
         "`store_row` takes a block of one row; `transpose` a column, or use `store`"
     );
     let source = Source::new(map, kernel.matrix.get());
-    let target = Load { transposed: source.transposed, source };
+    let target = Load::new(source);
     let ([lines, along], bound) = (target.extents(both), target.source.memory.bound);
     assert!(
         along.grain.is_multiple_of(bound) && !(target.transposed && bound > 1),
         "this map is written in vectors of {bound}, which these extents may split; make it with `launch.map_mut`, or \
          `unaligned`, and give the cut `cols` that are a multiple of {bound}"
     );
-    let (width, source) = (kernel.lowering.store_width(both).max(bound), target.source);
-    let find = source.lines();
-    let write = move |point: Point, values: Lanes| match target.transposed {
-        false => {
-            let (line, col) = (lines.start + point.row, along.start + point.col);
-            if point.is_inside {
-                source.prefetch(find(line + 1), col, width);
-            }
+    let (width, source, transposed) =
+        (kernel.lowering.store_width(both).max(bound), target.source.clone(), target.transposed);
+    let (find, is_plain) = (source.lines(), !transposed && source.is_dense() && bound == 1);
+    let write = move |point: Point, values: Lanes| {
+        let (line, col) = (lines.start + point.row, along.start + point.col);
+        if point.is_inside && is_plain {
+            source.prefetch(find(line + 1), col, width);
+            source.memory.store(find(line).start + col, values.convert(source.memory.elem));
+        } else if transposed {
+            scatter(values, lines.len - point.col, |lane, value| {
+                source.store(
+                    find(lines.start + point.col + lane),
+                    along.start + point.row,
+                    along.end(),
+                    value,
+                );
+            });
+        } else {
             source.store(find(line), col, along.end(), values);
         }
-        true => scatter(values, lines.len - point.col, |lane, value| {
-            source.store(find(lines.start + point.col + lane), along.start + point.row, along.end(), value);
-        }),
     };
+    let reach = |node: &Node| node.targets.borrow_mut().extend(is_plain.then_some((target, both)));
     let can_wait =
-        kernel.lowering.can_store_while_reducing() && kernel.first_loop.get().is_some() && bound == 1;
+        kernel.lowering.can_store_while_reducing() && kernel.first_loop.get().is_some() && is_plain;
     if can_wait && !both.is_bounded() && node.shape.is_as_full_as(both) && node.shape.lens() == both.lens() {
+        reach(node);
         node.prepare(both);
         kernel.deferred.borrow_mut().push(DeferredStore {
             node,
@@ -247,6 +256,7 @@ fn store<E: Numeric>(map: &TileMapExpand<E>, shape: Shape, node: &'static Node) 
         });
     } else {
         let node = Node::new(Op::Same(node), both, node.elem, None);
+        reach(node);
         kernel.lowering.cells(&[node], width, &mut |point, values| write(point, values[0]));
     }
 }

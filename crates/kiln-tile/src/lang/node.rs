@@ -6,7 +6,7 @@
 
 use std::{
     any::Any,
-    cell::{OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::HashMap,
     ptr,
     rc::Rc,
@@ -41,6 +41,8 @@ pub(super) struct Node {
     pub storage: OnceCell<Storage>,
     /// What the lowering keeps of it.
     pub staged: RefCell<Option<Rc<dyn Any>>>,
+    /// The maps that it is stored to, and at which extents.
+    pub targets: RefCell<Vec<(Load, Shape)>>,
 }
 
 #[allow(clippy::large_enum_variant, reason = "a kernel has few nodes, and none moves")]
@@ -71,9 +73,21 @@ pub(super) struct Load {
     pub source: Source,
     /// Whether the block's columns are the source's lines.
     pub transposed: bool,
+    /// Whether a pass over a row asks for the next one.
+    is_prefetched: Cell<bool>,
 }
 
 impl Load {
+    pub fn new(source: Source) -> Self {
+        Self { transposed: source.transposed, source, is_prefetched: Cell::new(false) }
+    }
+
+    /// The columns that `row` of a block of `shape` has in the map.
+    fn reach(&self, shape: Shape, row: Ix) -> Ix {
+        let ([lines, along], row) = (self.extents(shape), shape.rows.map_or(Ix::ZERO, |_| row));
+        self.source.lines()(lines.start + row).len.saturating_sub(along.start)
+    }
+
     /// The extents of a block of `shape` across the source's lines, and along them.
     pub fn extents(&self, shape: Shape) -> [ExtentExpand; 2] {
         let shape = if self.transposed { shape.transposed() } else { shape };
@@ -93,7 +107,9 @@ impl Load {
             && source.memory.bound == 1
         {
             // Only a CPU has such points. While it works on this row, the next is on its way.
-            source.prefetch(find(line + 1), col, point.width);
+            if shape.rows.is_some() && !self.is_prefetched.replace(true) {
+                source.prefetch(find(line + 1), col, point.width);
+            }
             return source.memory.load(find(line).start + col, point.width);
         }
         if point.down == self.transposed || point.width == 1 {
@@ -108,8 +124,17 @@ impl Load {
 
 impl Node {
     pub fn new(op: Op, shape: Shape, elem: ElemType, input: Option<MmaInput>) -> &'static Self {
-        let (storage, staged) = Default::default();
-        scope().create_kernel_ref(Self { op, shape, elem, input, place: Place::here(), storage, staged })
+        let (storage, staged, targets) = Default::default();
+        scope().create_kernel_ref(Self {
+            op,
+            shape,
+            elem,
+            input,
+            place: Place::here(),
+            storage,
+            staged,
+            targets,
+        })
     }
 
     pub fn stored(storage: Storage) -> &'static Self {
@@ -145,13 +170,14 @@ impl Node {
 
     /// Another load in its place, which so can be pipelined or lifted out of a loop alike.
     fn reload(&self, load: Load, shape: Shape, input: Option<MmaInput>) -> &'static Self {
-        let (op, (storage, staged)) = (Op::Load(load), Default::default());
+        let (op, (storage, staged, targets)) = (Op::Load(load), Default::default());
         scope().create_kernel_ref(Self {
             op,
             shape,
             input,
             storage,
             staged,
+            targets,
             elem: self.elem,
             place: self.place,
         })
@@ -301,14 +327,15 @@ impl Node {
         }
     }
 
-    /// The columns of `row` that its loads along that row have, if that is fewer than `most`.
+    /// The columns of `row` that its loads along that row and its targets have, if that is fewer than `most`.
     pub fn reach(&self, row: Ix, most: Ix) -> Ix {
+        let most = self
+            .targets
+            .borrow()
+            .iter()
+            .fold(most, |most, (target, shape)| most.min(target.reach(*shape, row)));
         match self.as_load().filter(|load| !load.transposed && self.shape.cols.is_some()) {
-            Some(load) => {
-                let ([lines, along], row) =
-                    (load.extents(self.shape), self.shape.rows.map_or(Ix::ZERO, |_| row));
-                most.min(load.source.lines()(lines.start + row).len.saturating_sub(along.start))
-            }
+            Some(load) => most.min(load.reach(self.shape, row)),
             None if self.storage.get().is_some() => most,
             None => self.operands().iter().fold(most, |most, operand| operand.reach(row, most)),
         }

@@ -129,6 +129,21 @@ fn the_gradients_of_a_table_and_of_the_queries_match_central_differences() {
     }
 }
 
+/// With no scores but the biases, and one value, the gradient is that of one query times their number.
+#[test]
+fn the_gradient_of_a_table_adds_up_over_many_bands() {
+    for s in SESSIONS.iter() {
+        let constant =
+            |value: f32, shape: [usize; 4]| s.tensor(&vec![value; shape.iter().product()], shape).unwrap();
+        let (table, v) =
+            (s.tensor(&[0.0f32; 2], [2]).unwrap(), s.tensor(&[1.0f32, 0.0], [1, 1, 2, 1]).unwrap());
+        let op = Attention::new(&constant(0.0, [1, 1, 6000, 1]), &constant(0.0, [1, 1, 2, 1]), &v)
+            .score_mod(|score, at| score + Expr::lookup(&table, [at.key]));
+        let grads = s.run_all(&op.backward(&constant(1.0, [1, 1, 6000, 1])).learning(&table), &[]).unwrap();
+        assert_eq!(grads.get("grad_0").unwrap().to_vec::<f32>().unwrap(), [1500.0, -1500.0]);
+    }
+}
+
 /// Zero times NaN is NaN, so the result is finite only if no kernel has touched these values.
 #[test]
 fn blocks_that_are_wholly_hidden_are_skipped() {
