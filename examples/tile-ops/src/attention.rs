@@ -10,7 +10,7 @@ pub struct TileAttention {
 }
 
 cuts! { Cuts:
-    cpu { rows: 96, depth: 128 } { rows: 192, depth: 256 }
+    cpu { rows: 128, depth: 128 } { rows: 192, depth: 128 }
     gpu { rows: 64, depth: 32 } { rows: 64, depth: 64 }
     hopper { rows: 128, depth: 64, stages: 3, warps: 8 }
 }
