@@ -7,6 +7,7 @@ mod cpu;
 mod gpu;
 mod learned;
 mod mask;
+mod modifier;
 mod mods;
 mod options;
 mod paged;

@@ -156,9 +156,11 @@ pub fn byte_bias(how: ByteDot, bits: usize) -> i32 {
 /// Adds to each of `sums`, which wrap, the four products of the bytes of a word of `unsigned`, less
 /// [`byte_bias`], with those of `signed`. The first have `bits` bits, and none of the second is -128.
 ///
+/// # Safety
+///
 /// `how` must be [`ByteDot::of_host`], or less than that. `N` is two registers of 128 bits or more.
 #[cube]
-pub fn dot_bytes<N: Size>(
+pub unsafe fn dot_bytes<N: Size>(
     sums: Vector<u32, N>,
     unsigned: Vector<u32, N>,
     signed: Vector<u32, N>,
@@ -196,8 +198,12 @@ pub fn dot_bytes<N: Size>(
 
 /// [`dot_bytes()`] of each word of `unsigned` with the same one of `signed`, all added to `sums`. Where the processor
 /// multiplies pairs, it is faster than one after another.
+///
+/// # Safety
+///
+/// As for [`dot_bytes()`].
 #[cube]
-pub fn dot_many_bytes<N: Size>(
+pub unsafe fn dot_many_bytes<N: Size>(
     sums: Vector<u32, N>,
     unsigned: &Sequence<Vector<u32, N>>,
     signed: &Sequence<Vector<u32, N>>,
@@ -224,7 +230,8 @@ pub fn dot_many_bytes<N: Size>(
     } else {
         #[unroll]
         for word in 0..words {
-            total = dot_bytes::<N>(total, unsigned[word], signed[word], bits, how);
+            // SAFETY: the caller promises the same.
+            total = unsafe { dot_bytes::<N>(total, unsigned[word], signed[word], bits, how) };
         }
     }
     total

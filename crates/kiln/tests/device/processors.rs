@@ -135,8 +135,12 @@ fn dot_kernel<N: Size>(
             unsigned.push(a);
             signed.push(b);
         }
-        let once = dot_bytes::<N>(Vector::new(7u32), a, b, bits, how);
-        out.store::<u32, N>(out.start(0usize), col, dot_many_bytes::<N>(once, &unsigned, &signed, bits, how));
+        // SAFETY: the test takes only what this processor has.
+        let once = unsafe { dot_bytes::<N>(Vector::new(7u32), a, b, bits, how) };
+        // SAFETY: the test takes only what this processor has.
+        out.store::<u32, N>(out.start(0usize), col, unsafe {
+            dot_many_bytes::<N>(once, &unsigned, &signed, bits, how)
+        });
     }
 }
 

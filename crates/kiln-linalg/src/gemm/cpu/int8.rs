@@ -244,7 +244,9 @@ fn multiply<W: Numeric, N: Size>(
                 #[unroll]
                 for row in 0..tile_rows {
                     let bytes = word::<N>(scratch, at + comptime!(row * RECORD + quad));
-                    counts[row] = dot_bytes::<N>(counts[row], numbers, bytes, comptime!(format.bits()), how);
+                    // SAFETY: `how` is the device's, and `N` its plan's.
+                    counts[row] =
+                        unsafe { dot_bytes::<N>(counts[row], numbers, bytes, comptime!(format.bits()), how) };
                 }
             }
             #[unroll]
@@ -291,7 +293,9 @@ fn multiply_by_rows<W: Numeric, N: Size>(
                     bytes.push(word::<N>(scratch, at + run * run_quads + quad));
                 }
                 let first = first_count::<N>(scratch, at, run, format);
-                let count = dot_many_bytes::<N>(first, &numbers, &bytes, comptime!(format.bits()), how);
+                // SAFETY: `how` is the device's, and `N` its plan's.
+                let count =
+                    unsafe { dot_many_bytes::<N>(first, &numbers, &bytes, comptime!(format.bits()), how) };
                 acc[row] = add_run::<N>(acc[row], count, scratch, at, &group, run, format);
             }
         }

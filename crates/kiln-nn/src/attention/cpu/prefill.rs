@@ -17,10 +17,7 @@ use kiln_tile::{
     team::Team,
 };
 
-use crate::attention::{
-    Attention, Kernel, Problem,
-    mask::{ALONG_ROWS, Sizes},
-};
+use crate::attention::{Attention, Kernel, Problem, mask::Sizes, modifier::ALONG_ROWS};
 
 /// The vectors of rows in a block.
 const PANELS: usize = 6;

@@ -1,8 +1,8 @@
 //! Checked launches: what keeps a kernel with no `unsafe` from corrupting memory or ending the process.
 //!
 //! CubeCL's own checks cover only whole buffers, only on a GPU, and report nothing. So a checked kernel gets one more
-//! buffer, its job's fault flag, and the passes [`memory`] and [`arithmetic`] test each access and each division. One
-//! that fails does nothing, and writes a code to the flag. kiln's own argument types make finer tests with [`verify`].
+//! buffer, its job's fault flag, and the passes `memory` and `arithmetic` test each access and each division. One
+//! that fails does nothing, and writes a code to the flag. kiln's own argument types make finer tests with [`verify()`].
 
 // CubeCL's macros generate public items without docs.
 #![allow(missing_docs)]
