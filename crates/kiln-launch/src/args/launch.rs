@@ -297,9 +297,11 @@ impl<'a> Launch<'a> {
         self.flag(Fault::Lookup { op: self.op }, 0)
     }
 
-    /// Equal faults share a flag, so that a loop of launches does not run out of them.
+    /// Equal faults share a flag, so that a loop of launches does not run out of them. In a call that updates state they do
+    /// not, since a flag must tell whether that has been touched.
     fn flag(&mut self, fault: Fault, bound: usize) -> Result<IndexFaultArg> {
-        if let Some(&(flag, _)) = self.flags.iter().find(|(_, other)| *other == fault) {
+        let may_share = !self.writes.iter().any(|write| write.is_state);
+        if let Some(&(flag, _)) = self.flags.iter().find(|(_, other)| may_share && *other == fault) {
             return Ok(IndexFaultArg { flag, bound });
         }
         Check(self.op())
