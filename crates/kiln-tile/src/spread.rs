@@ -35,6 +35,17 @@ pub fn cube_grid(cubes: usize) -> Grid {
     Grid { cubes: cubes.min(MAX_CUBES), units: CUBE_UNITS }
 }
 
+/// The rows of tiles that are walked side by side, so that the cubes that run at once share their operands in the cache.
+const BAND: usize = 8;
+
+/// The row and the column of tile number `number` of `down` by `across`: down a band, then across it, then the next band.
+#[cube]
+pub fn banded(number: usize, down: usize, across: usize) -> (usize, usize) {
+    let (top, within) = (number / (BAND * across) * BAND, number % (BAND * across));
+    let height = (down - top).clamp(1, BAND);
+    (top + within % height, within / height)
+}
+
 /// How the items of an elementwise kernel are shared out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Spread {

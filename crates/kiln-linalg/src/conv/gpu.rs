@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Check, Launch, Result, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, ViewMut, launch,
+    Error, Launch, Result, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, ViewMut, launch,
     tensor_map::Transfer,
 };
 use kiln_tile::{
@@ -29,8 +29,8 @@ pub(super) fn launch(
     let (sizes, pixels) =
         (TileSizes { rows, cols: 64, depth, ..TileSizes::DEFAULT }, out.numel() / (groups * outputs));
     let plan = sizes.plan(groups * pixels.div_ceil(rows) * outputs.div_ceil(sizes.cols), launch.device());
-    Check("conv").argument(plan.is_some(), || "this GPU's cubes are too small".into())?;
-    plan.iter().try_for_each(|plan| launch.replan(plan))?;
+    let too_small = || Error::Argument { op: "conv", reason: "this GPU's cubes are too small".into() };
+    launch.replan(&plan.ok_or_else(too_small)?)?;
     let windows =
         TensorMapBuilder::im2col(&geometry.image, geometry.window.0, [rows, depth]).transfer(Transfer::Copy);
     let windows = if groups > 1 { windows.unaligned() } else { windows };

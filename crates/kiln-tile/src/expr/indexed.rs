@@ -51,8 +51,7 @@ impl Expr {
 
 /// The elements from a tensor's first to its last.
 fn span(tensor: &Tensor) -> usize {
-    let dims = tensor.shape().iter().zip(tensor.layout().strides());
-    if tensor.numel() == 0 { 0 } else { 1 + dims.map(|(len, stride)| (len - 1) * stride).sum::<usize>() }
+    tensor.layout().span().len()
 }
 
 impl Formula {

@@ -103,6 +103,17 @@ fn a_box_starts_at_a_whole_chunk_unless_its_map_is_unaligned() {
     }
 }
 
+#[test]
+fn a_double_tile_keeps_its_box_until_the_next_lands() {
+    for s in SESSIONS.iter() {
+        let x = counted(s.context(), DType::F32, &[8, 8], &[8, 1], 0);
+        let job = Job::Overlap { map: TensorMapBuilder::tiled(&x, [4, 8]) };
+        let got = s.run(&Probe { x, job, shape: vec![2, 32], at: vec![4, 0] }).unwrap();
+        let want: Vec<_> = (33..=64).chain(1..=8).chain([0; 24]).map(f64::from).collect();
+        assert_eq!(got.to_f64().unwrap(), want, "{s:?}");
+    }
+}
+
 /// The PTX ISA draws these patterns as rows of 128 bytes, in which chunk `c` of row `r` is at `c ^ r`,
 /// with `r` counted modulo the number of chunks in the swizzle's span.
 #[test]
@@ -271,6 +282,8 @@ pub struct Probe {
 pub enum Job {
     /// The result is the box.
     Load { map: TensorMapBuilder, memory_order: bool },
+    /// The result is the box, while the one at the origin is on its way, and then the first row of that one.
+    Overlap { map: TensorMapBuilder },
     /// A box of 0, -1, ... goes into the result.
     Store { sides: Vec<usize> },
 }
@@ -309,6 +322,10 @@ impl Op for Probe {
                 let (map, out) = (map.build(launch)?, launch.rows_mut_of(out, 1)?);
                 launch!(launch, load_kernel::launch, map, out, at, *memory_order, team, elem)
             }
+            Job::Overlap { map } => {
+                let (map, out) = (map.build(launch)?, launch.rows_mut_of(out, 1)?);
+                launch!(launch, overlap_kernel::launch, map, out, at, team, elem)
+            }
             Job::Store { sides } => {
                 let map = TensorMapBuilder::tiled(out, sides.clone()).build_mut(launch)?;
                 launch!(launch, store_kernel::launch, map, at, team, elem)
@@ -345,6 +362,31 @@ fn load_kernel<E: Numeric>(
             tile.get::<E>(index / tile.cols(), index % tile.cols())
         };
         out.set::<E>(out.start(0usize), index, value);
+    }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn overlap_kernel<E: Numeric>(
+    map: &TileMap<E>,
+    out: &mut ViewMut<E>,
+    at: Sequence<i32>,
+    #[comptime] team: Team,
+    #[define(E)] _elem: ElemType,
+) {
+    let (mut tile, mut origin) = (Tile::<E>::double(map, team), Sequence::<i32>::new());
+    origin.push(0i32.runtime());
+    origin.push(0i32.runtime());
+    let (own, cols) = (team::columns::<Const<1>>(out.len, team), tile.cols());
+    tile.load(map, at);
+    tile.fetch(map, origin);
+    for index in range_stepped(own.start, own.end, own.step) {
+        out.set::<E>(out.start(0usize), index, tile.get::<E>(index / cols, index % cols));
+    }
+    tile.land();
+    team::sync(team);
+    tile.clear_from(1usize);
+    for index in range_stepped(own.start, own.end, own.step) {
+        out.set::<E>(out.start(1usize), index, tile.get::<E>(index / cols, index % cols));
     }
 }
 

@@ -11,9 +11,9 @@ use kiln_launch::{
     tensor_map::Transfer,
 };
 use kiln_tile::hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, sum_col, sum_row};
+use kiln_tile::spread::banded;
 use serde::{Deserialize, Serialize};
 
-use super::tasks::banded;
 use crate::gemm::{Kernel, Operands, Problem, epilogue::Epilogue};
 
 const CONSUMERS: usize = 2;

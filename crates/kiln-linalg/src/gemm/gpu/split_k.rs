@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 use kiln_launch::{Gpu, Launch, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     elementwise::{piece, pieces},
+    lang::MAX_TENSOR_CORE_TERMS,
     spread::{CUBE_UNITS, Spread, cube_grid},
     sum::PLAIN_TERMS,
 };
@@ -19,10 +20,6 @@ use crate::gemm::{Operands, Problem, epilogue::Epilogue};
 const MIN_K: usize = 256;
 const GRAIN: usize = 64;
 const MAX_SPLITS: usize = 64;
-
-/// The most K in a split on tensor cores. Their accumulators have no high part, and past this their drift would
-/// near the rounding of a half result.
-const MAX_TENSOR_CORE_K: usize = 1 << 15;
 
 /// The number of splits of K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +36,12 @@ impl SplitK {
 
     /// This split, or a finer one if that is what makes it [suit tensor cores](Self::suits_tensor_cores).
     pub(crate) fn for_tensor_cores(self, problem: &Problem) -> Self {
-        let least = if problem.is_splittable() { problem.k.div_ceil(MAX_TENSOR_CORE_K) } else { 1 };
+        let least = if problem.is_splittable() { problem.k.div_ceil(MAX_TENSOR_CORE_TERMS) } else { 1 };
         Self(self.0.max(least).min(MAX_SPLITS))
     }
 
     pub(crate) fn suits_tensor_cores(self, problem: &Problem) -> bool {
-        self.k_len(problem) <= MAX_TENSOR_CORE_K
+        self.k_len(problem) <= MAX_TENSOR_CORE_TERMS
     }
 
     /// Whether a split's accumulators need high parts.

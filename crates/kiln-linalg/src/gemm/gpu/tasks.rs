@@ -2,13 +2,10 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{MAX_NARROW, Result, Tensor, TensorMapBuilder, TensorMapInputs};
+use kiln_tile::spread::banded;
 
 use super::split_k::SplitK;
 use crate::gemm::{Operands, Problem};
-
-/// The rows of tiles that are walked side by side, so that the cubes that run at once share their
-/// operands in the cache.
-const BAND: usize = 8;
 
 impl Operands {
     /// The maps of both operands, for a GEMM of [rows, K] by [K, cols] at a time.
@@ -97,12 +94,4 @@ impl Work {
 fn tiles<E: Numeric, W: Numeric>(inputs: &TensorMapInputs<E, W>) -> (usize, usize) {
     let (rows, cols) = comptime!((inputs.lhs.form.matrix().0, inputs.rhs.form.matrix().1));
     (inputs.lhs.rows().div_ceil(rows), inputs.rhs.cols().div_ceil(cols))
-}
-
-/// The row and the column of tile number `number`: down a band, then across it, then the next band.
-#[cube]
-pub fn banded(number: usize, down: usize, across: usize) -> (usize, usize) {
-    let (top, within) = (number / (BAND * across) * BAND, number % (BAND * across));
-    let height = min(down - top, BAND);
-    (top + within % height, within / height)
 }

@@ -37,9 +37,6 @@ use crate::{
     sum::{PLAIN_TERMS, RUN},
 };
 
-/// The rows of tiles that are walked side by side, so that the cubes that run at once share their operands in the cache.
-const BAND: usize = 8;
-
 /// Clones share their shared memory.
 #[derive(Clone)]
 pub(super) struct Cube {
@@ -141,11 +138,10 @@ impl Lowering for Cube {
         stepped(CUBE_POS::expand(scope()), count, CUBE_COUNT::expand(scope()), emit);
     }
 
-    /// Down a band, then across it, then the next band.
     fn place(&self, number: Ix, down: Ix, across: Ix) -> [Ix; 2] {
-        let (top, within) = (number / (across * BAND) * BAND, number % (across * BAND));
-        let height = (down - top).min(BAND).max(1);
-        [top + within % height, within / height]
+        let (row, col) =
+            crate::spread::banded::expand(scope(), number.expand(), down.expand(), across.expand());
+        [row.into(), col.into()]
     }
 
     fn carry_period(&self, depth: usize) -> usize {
