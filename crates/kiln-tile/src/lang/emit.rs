@@ -12,6 +12,7 @@ use cubecl::{
     },
     prelude::*,
 };
+use kiln_launch::settled;
 use pliron::basic_block::BasicBlock;
 
 thread_local! {
@@ -257,8 +258,17 @@ impl Cond {
     }
 }
 
-/// Emits a loop over `start, start + step, ...` below `end`.
-pub(super) fn stepped(
+/// Emits a loop over `start, start + step, ...` below `end`. Unless its bounds are known, a CPU's compiler is not shown the
+/// step. Bodies are several registers wide already, and unrolling them would only add set-up and time to compile.
+pub(super) fn stepped(start: impl Into<Ix>, end: impl Into<Ix>, step: impl Into<Ix>, emit: impl FnMut(Ix)) {
+    match (start.into(), end.into(), step.into()) {
+        (start @ Ix::Known(_), end @ Ix::Known(_), step) => unrollable(start, end, step, emit),
+        (start, end, step) => unrollable(start, end, settled::expand(scope(), step.expand()), emit),
+    }
+}
+
+/// The same loop, which the compiler may unroll.
+pub(super) fn unrollable(
     start: impl Into<Ix>,
     end: impl Into<Ix>,
     step: impl Into<Ix>,

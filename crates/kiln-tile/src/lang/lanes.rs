@@ -185,6 +185,12 @@ impl Lanes {
 
     /// Combines its lanes.
     pub fn fold(self, fold: Fold) -> Self {
+        if self.width > UNROLLED_LANES {
+            // Halves that are taken through memory compile faster than those that are taken lane by lane.
+            let (cells, half) = (Memory::local(self.elem, 1, self.width), self.width / 2);
+            cells.store(0, self);
+            return cells.load(0, half).combine(fold, cells.load(half, half)).fold(fold);
+        }
         Self { width: 1, ..self.with(folded::expand::<T, N>(scope(), self.typed(), fold)) }
     }
 

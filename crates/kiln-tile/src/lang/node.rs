@@ -73,13 +73,13 @@ pub(super) struct Load {
     pub source: Source,
     /// Whether the block's columns are the source's lines.
     pub transposed: bool,
-    /// Whether a pass over a row asks for the next one.
-    is_prefetched: Cell<bool>,
+    /// The passes over a row that have read it so far.
+    passes: Cell<usize>,
 }
 
 impl Load {
     pub fn new(source: Source) -> Self {
-        Self { transposed: source.transposed, source, is_prefetched: Cell::new(false) }
+        Self { transposed: source.transposed, source, passes: Cell::new(0) }
     }
 
     /// The columns that `row` of a block of `shape` has in the map.
@@ -106,8 +106,8 @@ impl Load {
             && source.is_dense()
             && source.memory.bound == 1
         {
-            // Only a CPU has such points. While it works on this row, the next is on its way.
-            if shape.rows.is_some() && !self.is_prefetched.replace(true) {
+            // Only a CPU has such points. A second pass finds its row in the cache, so it prefetches the next.
+            if shape.rows.is_some() && self.passes.replace(self.passes.get() + 1) == 1 {
                 source.prefetch(find(line + 1), col, point.width);
             }
             return source.memory.load(find(line).start + col, point.width);

@@ -18,7 +18,7 @@ use cubecl_llvm::{
 use cubecl_runtime::{compiler::Compiler, config::compilation::F16Evaluation};
 use serde::{Deserialize, Serialize};
 
-use super::linker::Linked;
+use super::{linker::Linked, single_cube::Cubes};
 use crate::{cpu::pool, process::exit::CompilerUse};
 
 /// What a loaded kernel holds beside its object code, at most: the rest of its pages, and its records.
@@ -30,8 +30,7 @@ const COMPILER_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
     pub f16_evaluation: F16Evaluation,
-    /// Whether it goes through the pass [`single_cube`](super::single_cube).
-    pub single_cube: bool,
+    pub cubes: Cubes,
 }
 
 /// A compiled kernel, as it is stored.

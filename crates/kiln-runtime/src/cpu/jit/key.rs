@@ -22,7 +22,7 @@ use pliron::{
     value::Value,
 };
 
-use super::code::Options;
+use super::{code::Options, single_cube::Cubes};
 use crate::process::exit::CompilerUse;
 
 pub(super) type Key = blake3::Hash;
@@ -31,13 +31,13 @@ pub(super) type Key = blake3::Hash;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Identity {
     kernel: KernelId,
-    single_cube: bool,
+    cubes: Cubes,
 }
 
 impl Identity {
-    pub fn of(kernel: &KernelId, Options { single_cube, .. }: Options) -> Self {
-        let cube_dim = if single_cube { Dim3::new_single() } else { kernel.cube_dim };
-        Self { kernel: kernel.clone().cube_dim(cube_dim), single_cube }
+    pub fn of(kernel: &KernelId, Options { cubes, .. }: Options) -> Self {
+        let cube_dim = if cubes == Cubes::OneOfAnySize { Dim3::new_single() } else { kernel.cube_dim };
+        Self { kernel: kernel.clone().cube_dim(cube_dim), cubes }
     }
 }
 

@@ -13,7 +13,6 @@ use super::{
     code::{Code, Object, Options},
     disk::Disk,
     key::{self, Key},
-    single_cube,
 };
 use crate::{
     cache::kernels::{STATISTICS, Settings},
@@ -98,8 +97,6 @@ fn define(kernel: &dyn CubeKernel, options: Options) -> Result<KernelDefinition,
     if !errors.is_empty() {
         return Err(format!("the kernel is not valid: {}", errors.join("; ")));
     }
-    if options.single_cube {
-        single_cube::rewrite(&mut definition)?;
-    }
+    options.cubes.rewrite(&mut definition)?;
     Ok(definition)
 }

@@ -19,7 +19,7 @@ use super::{
     code::{Code, Options},
     key::{self, Identity},
     loader::{Loader, Span},
-    single_cube,
+    single_cube::Cubes,
 };
 use crate::{
     Lock,
@@ -47,7 +47,7 @@ static CLOCK: AtomicU64 = AtomicU64::new(0);
 /// A kernel's code, or the reason why it has none, once a thread has found that out.
 #[derive(Default)]
 pub(crate) struct Program {
-    single_cube: bool,
+    cubes: Cubes,
     outcome: OnceLock<Result<Code, String>>,
     last_use: AtomicU64,
     /// Its compile, if it took one, and whether a launch has reported that.
@@ -74,13 +74,17 @@ struct Task {
 impl Program {
     /// The program of a launch. A new one starts to load.
     pub fn of(Packed { kernel, count, .. }: &Packed) -> Arc<Self> {
-        let single_cube = matches!(count, CubeCount::Static(1, 1, 1)) && key::is_kilns(kernel.key());
-        let options = Options { f16_evaluation: LOADER.f16_evaluation, single_cube };
+        let cubes = match count {
+            CubeCount::Static(1, 1, 1) if key::is_kilns(kernel.key()) => Cubes::OneOfAnySize,
+            CubeCount::Static(1, 1, 1) => Cubes::One,
+            _ => Cubes::Many,
+        };
+        let options = Options { f16_evaluation: LOADER.f16_evaluation, cubes };
         let (mut table, key) = (TABLE.lock(), Identity::of(kernel.key(), options));
         if let Some(program) = table.programs.get(&key) {
             return program.clone();
         }
-        let program = Arc::new(Self { single_cube, ..Self::default() });
+        let program = Arc::new(Self { cubes, ..Self::default() });
         table.programs.insert(key, program.clone());
         let task = Task { program: program.clone(), kernel: kernel.clone(), options };
         if table.threads < LOADER.threads {
@@ -141,7 +145,7 @@ impl Program {
             self.last_use.store(now, Relaxed);
         }
         let dim = launch.kernel.key().cube_dim;
-        let cubes = if self.single_cube { single_cube::cubes(dim.x) } else { [x, y, z] };
+        let cubes = self.cubes.counts([x, y, z], dim.x);
         // SAFETY: the caller vouches for the buffers, and the scalars were packed for this kernel.
         unsafe { self.code()?.run(threads, cubes, dim, buffers, &launch.arguments.info.data)? };
         let is_new = |_: &Span| !self.is_reported.load(Relaxed) && !self.is_reported.swap(true, Relaxed);

@@ -8,7 +8,7 @@ use crate::{
     cpu::{Cache, LINE, prefetch_from},
     expr::Binary,
     lang::{
-        emit::{Ix, block, each, scope, stepped},
+        emit::{Ix, block, each, scope, stepped, unrollable},
         extent::{ExtentExpand, Shape},
         lanes::{F32, Lanes, Local},
         lowering::{Lowering, Storage},
@@ -95,7 +95,7 @@ impl Core {
             };
             let len = (depth - first).min(pitch);
             let whole = len / UNROLL * UNROLL;
-            stepped(0, whole, UNROLL, |k| steps(k, UNROLL));
+            unrollable(0, whole, UNROLL, |k| steps(k, UNROLL));
             stepped(whole, len, 1, |k| steps(k, 1));
         });
     }

@@ -12,7 +12,7 @@ use std::cell::Cell;
 use cubecl::{ir::ElemType, prelude::*};
 
 use super::{
-    emit::{Cond, Ix, each, scope, stepped},
+    emit::{Cond, Ix, each, scope, stepped, unrollable},
     extent::Shape,
     kernel::Kernel,
     lanes::{F32, Lanes, Local, Memory, Total},
@@ -109,7 +109,7 @@ impl Core {
         let mut first = start;
         if nodes.iter().any(|node| !node.shape.is_bounded()) {
             first = (nodes.iter().fold(end, |most, node| node.reach(row, most)) / width * width).max(start);
-            stepped(start, first, width, |col| {
+            unrollable(start, first, width, |col| {
                 visit(Point { is_inside: true, ..Point::new(row, col, width) })
             });
         }
