@@ -23,6 +23,7 @@ use super::{
     source::Source,
     tiles::{Tiles, TilesExpand},
 };
+use crate::cpu::Cache;
 
 /// The blocks of a [`TileMap`]. Elements past the tensor's edges are zero.
 ///
@@ -228,7 +229,7 @@ fn store<E: Numeric>(map: &TileMapExpand<E>, shape: Shape, node: &'static Node) 
     let write = move |point: Point, values: Lanes| {
         let (line, col) = (lines.start + point.row, along.start + point.col);
         if point.is_inside && is_plain {
-            source.prefetch(find(line + 1), col, width);
+            source.prefetch(find(line + 1), col, width, Cache::Near);
             source.memory.store(find(line).start + col, values.convert(source.memory.elem));
         } else if transposed {
             scatter(values, lines.len - point.col, |lane, value| {

@@ -26,6 +26,7 @@ use super::{
     variable::Variable,
 };
 use crate::{
+    cpu::Cache,
     expr::{Binary, Unary},
     math::Fold,
 };
@@ -108,7 +109,7 @@ impl Load {
         {
             // Only a CPU has such points. A second pass finds its row in the cache, so it prefetches the next.
             if shape.rows.is_some() && self.passes.replace(self.passes.get() + 1) == 1 {
-                source.prefetch(find(line + 1), col, point.width);
+                source.prefetch(find(line + 1), col, point.width, Cache::Near);
             }
             return source.memory.load(find(line).start + col, point.width);
         }

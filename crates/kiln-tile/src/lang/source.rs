@@ -12,7 +12,10 @@ use super::{
     kernel::Kernel,
     lanes::{Lanes, Local, Memory, gather, scatter},
 };
-use crate::tile::pixel_of;
+use crate::{
+    cpu::{Cache, LINE, prefetch_from},
+    tile::pixel_of,
+};
 
 /// One matrix of a map, as it lies in memory: lines of neighbouring elements. Of an im2col map it is one tap, and its lines
 /// are the pixels.
@@ -165,17 +168,12 @@ impl Source {
         }
     }
 
-    /// Asks a CPU for `width` elements of `line` from `col` on.
-    pub fn prefetch(&self, line: Line, col: Ix, width: usize) {
+    /// Asks a CPU for `width` elements of `line` from `col` on, into `cache`.
+    pub fn prefetch(&self, line: Line, col: Ix, width: usize, cache: Cache) {
         let size = self.memory.elem.size();
-        for offset in (0..width * size).step_by(crate::cpu::LINE).filter(|_| self.is_dense()) {
+        for offset in (0..width * size).step_by(LINE).filter(|_| self.is_dense()) {
             let at = (line.start + col) * size + offset;
-            crate::cpu::prefetch_from(
-                scope(),
-                self.memory.pointer(Ix::ZERO),
-                at.value(),
-                crate::cpu::Cache::Far,
-            );
+            prefetch_from(scope(), self.memory.pointer(Ix::ZERO), at.value(), cache);
         }
     }
 }

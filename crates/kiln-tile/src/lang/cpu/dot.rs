@@ -107,7 +107,7 @@ fn prefetcher(load: &Load, shape: Shape, tiles: Ix) -> impl Fn(Ix) + '_ {
     let (find, share) = (source.lines(), lines.len.div_ceil(tiles));
     move |tile| {
         stepped(tile * share, lines.len.min((tile + 1) * share), 1, |line| {
-            source.prefetch(find(lines.start + line), along.start, along.size.unwrap_or(1));
+            source.prefetch(find(lines.start + line), along.start, along.size.unwrap_or(1), Cache::Far);
         });
     }
 }

@@ -1,12 +1,15 @@
 //! Widening a block of a map into panels.
 
 use super::Core;
-use crate::lang::{
-    emit::{Ix, each, stepped},
-    extent::Shape,
-    lanes::{F32, Lanes},
-    lowering::Storage,
-    node::Load,
+use crate::{
+    cpu::Cache,
+    lang::{
+        emit::{Ix, each, stepped},
+        extent::Shape,
+        lanes::{F32, Lanes},
+        lowering::Storage,
+        node::Load,
+    },
 };
 
 /// How many lines ahead a block is prefetched.
@@ -29,7 +32,7 @@ impl Core {
         each(rows, |row| {
             let (line, later) = (find(lines.start + row), find(lines.start + row + LEAD_LINES));
             stepped(0, cols, width, |col| {
-                source.prefetch(later, along.start + col, width);
+                source.prefetch(later, along.start + col, width, Cache::Far);
                 self.memory.store(self.address(to, row, col), read(line, col, width));
             });
         });
