@@ -25,15 +25,13 @@ def first(call):
     return lambda: call()[0]
 
 
-def attention(q, k, v, causal=False, mask=None, score_mod=None, mask_mod=None, slopes=None, documents=None):
-    # An expression becomes a dense mask beforehand.
-    if score_mod:
-        assert causal and score_mod == "score head slopes@ key position sub mul 0.01 mul add", score_mod
-        distance = torch.arange(k.shape[2], device=q.device) - torch.arange(q.shape[2], device=q.device)[:, None]
-        causal, mask = False, (slopes[None, :, None, None] * distance * 0.01).masked_fill(distance > 0, -torch.inf)
-    if mask_mod:
-        assert mask_mod == "query documents@ key documents@ eq", mask_mod
-        mask = documents[:, None] == documents
+def attention(q, k, v, causal=False, mask=None, **expressions):
+    if expressions:
+        # No other row needs PyTorch's compiler.
+        from torch_flex import flex
+
+        chosen_backend.close()
+        return flex(q, k, v, causal, **expressions)
     # `is_causal` lines up the first query with the first key, and one query sees every key.
     causal = causal and q.shape[2] > 1
 

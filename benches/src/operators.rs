@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Error, Result};
 use kiln::{DType, Outputs, Session, Tensor};
 use kiln_check::Tolerance;
-use kiln_launch::{Call, Case, Operator};
+use kiln_launch::{Call, Case, Cost, Operator};
 
 use crate::{
     peers::{Peers, Task},
@@ -80,7 +80,9 @@ pub fn measure_on(
     let ours = timing::local(|| Ok(run()?), || Ok(session.sync()?));
     // No peer has a quantized layer by itself.
     let rivals = if task.inputs.contains_key("blocks") { Vec::new() } else { peers.enter(&task)? };
-    let row = Row::measure(label(operator, case), session, variant, call.cost(), ours, rivals)?;
+    // The cost counts the blocks that an expression masks, so a rate would claim work that is skipped.
+    let cost = if case.attrs.contains_key("mask_mod") { Cost::default() } else { call.cost() };
+    let row = Row::measure(label(operator, case), session, variant, cost, ours, rivals)?;
     // A launch that failed would have been quick.
     outs[0].to_bytes()?;
     Ok(row)
