@@ -188,6 +188,17 @@ fn threads_that_wait_for_each_other_are_a_deadlock() {
 }
 
 #[test]
+fn a_long_loop_that_only_copies_does_not_spin() {
+    // Each of the two turns takes 9/16 of the instructions after which a kernel is taken to hang.
+    let body = "mov.u32 %r1, 0;
+                TURN: cp.async.ca.shared.global [%mine], [%own], 4; cp.async.wait_all; mov.u32 %r2, 0;
+                WORK: add.u32 %r2, %r2, 1; setp.lt.u32 %p1, %r2, 0x3000000; @%p1 bra WORK;
+                add.u32 %r1, %r1, 1; setp.lt.u32 %p1, %r1, 2; @%p1 bra TURN;
+                st.global.u32 [%own], %r1;";
+    assert_eq!(run(body, [1, 1], &[0], 0).unwrap(), [2]);
+}
+
+#[test]
 fn lanes_that_parted_do_not_rejoin_by_themselves() {
     let body = |sync| {
         format!(

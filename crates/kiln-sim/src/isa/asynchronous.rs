@@ -80,6 +80,7 @@ fn copy(op: &mut Operands) -> Result<Action> {
         let load = Load { to, bytes, mode: Mode::Write, pc: step.pc };
         step.cluster.start_load(&load, step.thread(lane))?;
         step.warp.loads[lane].open().push(load);
+        step.progress = step.time;
         Ok(())
     })
 }

@@ -40,7 +40,7 @@ pub(crate) struct Step<'a, 'k> {
     pub pc: u32,
     /// The instructions that the launch has executed.
     pub time: u64,
-    /// The time of the last store, bulk copy or exit.
+    /// The time of the last store, copy or exit.
     pub progress: u64,
 }
 
