@@ -14,5 +14,5 @@ mod tensor_map;
 
 pub use fault::{Fault, FaultKind};
 pub use gpu::Gpu;
-pub use machine::{Launch, Memory};
+pub use machine::{Launch, Memory, Traffic};
 pub use ptx::Kernel;

@@ -1,12 +1,22 @@
 //! Kernels that are written in PTX: the instructions that kiln's own do not use, and each class of fault.
 
 use half::f16;
-use kiln_sim::{Fault, FaultKind, Gpu, Kernel, Launch, Memory};
+use kiln_sim::{Fault, FaultKind, Gpu, Kernel, Launch, Memory, Traffic};
 
 /// Runs `body` in `blocks` blocks of `threads`, on a buffer that holds `words`, and gives them afterwards.
 ///
 /// `%t` is the thread's number, `%g` the buffer, `%s` the shared memory, and `%own` and `%mine` its word of each.
-fn run(body: &str, [blocks, threads]: [u32; 2], words: &[u32], seed: u64) -> Result<Vec<u32>, Fault> {
+fn run(body: &str, grid: [u32; 2], words: &[u32], seed: u64) -> Result<Vec<u32>, Fault> {
+    run_counting(body, grid, words, seed, None)
+}
+
+fn run_counting(
+    body: &str,
+    [blocks, threads]: [u32; 2],
+    words: &[u32],
+    seed: u64,
+    traffic: Option<&mut Traffic>,
+) -> Result<Vec<u32>, Fault> {
     let kernel = Kernel::parse(&format!(
         ".version 9.0\n.target sm_90a\n.address_size 64\n.extern .shared .align 1024 .b8 tile[];\n\
          .visible .entry test(.param .u64 buffer) {{\n\
@@ -24,7 +34,7 @@ fn run(body: &str, [blocks, threads]: [u32; 2], words: &[u32], seed: u64) -> Res
         shared_bytes: 8192,
         parameters: vec![buffer.to_le_bytes().into()],
     };
-    kernel.run(Gpu::H100, &launch, &mut memory, seed)?;
+    kernel.run_counting(Gpu::H100, &launch, &mut memory, seed, traffic)?;
     Ok(memory
         .bytes(buffer, bytes.len())
         .unwrap()
@@ -320,4 +330,27 @@ fn a_call_passes_its_arguments_and_a_table_keeps_its_values() {
     assert_eq!(memory.bytes(buffer, 4).unwrap(), 256u32.to_le_bytes());
     launch.shared_bytes += 1;
     assert_eq!(kernel.run(Gpu::T4, &launch, &mut memory, 0).unwrap_err().kind, FaultKind::Invalid);
+}
+
+#[test]
+fn bank_conflicts_and_uncoalesced_loads_are_counted_as_the_guide_defines_them() {
+    let counts = |instruction: &str, apart: u32| {
+        let body = format!(
+            "mad.lo.u32 %r9, %t, {apart}, %s; mad.wide.u32 %rd1, %t, {apart}, %g; {instruction}; ret;"
+        );
+        let mut traffic = Traffic::default();
+        run_counting(&body, [1, 32], &[0; 1024], 0, Some(&mut traffic)).unwrap();
+        [traffic.shared_accesses, traffic.bank_conflicts, traffic.global_loads, traffic.uncoalesced_loads]
+    };
+    let (word, vector) = ("ld.shared.u32 %r1, [%r9]", "st.shared.v4.u32 [%r9], {%t, %t, %t, %t}");
+    assert_eq!([0, 4, 8, 12, 128].map(|apart| counts(word, apart)[1]), [0, 0, 1, 0, 31]);
+    assert_eq!([16, 32, 144].map(|apart| counts(vector, apart)[1]), [0, 4, 0]);
+    let squares = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%r1, %r2}, [%r9]";
+    assert_eq!([16, 64, 80, 128].map(|apart| counts(squares, apart)[1]), [0, 6, 0, 14]);
+    assert_eq!(
+        [0, 4, 8].map(|apart| counts("ld.global.u32 %r1, [%rd1]", apart)),
+        [[0, 0, 1, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+    );
+    let copy = "cp.async.cg.shared.global [%r9], [%rd1], 16; cp.async.wait_all";
+    assert_eq!([16, 32].map(|apart| counts(copy, apart)), [[1, 0, 1, 0], [1, 4, 1, 1]]);
 }

@@ -12,7 +12,7 @@ use std::{
 use cubecl_runtime::config::{CubeClRuntimeConfig, RuntimeConfig, memory::PersistentMemory};
 use kiln_launch::{Context, Operator, runtime::process::library::provide};
 pub use kiln_sim::{
-    FaultKind, Gpu,
+    FaultKind, Gpu, Traffic,
     driver::{Setup, activity, nccl},
 };
 

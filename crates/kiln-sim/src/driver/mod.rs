@@ -18,7 +18,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Fault, Gpu, Memory};
+use crate::{Fault, Gpu, Memory, Traffic};
 
 /// What the driver presents. Build one with `..Setup::default()`.
 #[derive(Clone, Copy, Debug)]
@@ -35,11 +35,21 @@ pub struct Setup {
     pub delay: Duration,
     /// Edits each module before it is loaded, to show that a mistake would be caught.
     pub edit_ptx: Option<fn(&str) -> String>,
+    /// Whether [`Activity::traffic`] is counted. That is slower, and lanes then part only at branches.
+    pub counts_traffic: bool,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { gpu: Gpu::H100, devices: 1, seed: 0, version: 13_990, delay: Duration::ZERO, edit_ptx: None }
+        Self {
+            gpu: Gpu::H100,
+            devices: 1,
+            seed: 0,
+            version: 13_990,
+            delay: Duration::ZERO,
+            edit_ptx: None,
+            counts_traffic: false,
+        }
     }
 }
 
@@ -53,6 +63,8 @@ pub struct Activity {
     pub graphs: u64,
     /// NCCL's collectives that have run, without sends.
     pub collectives: u64,
+    /// The memory instructions of all kernels, if they are counted.
+    pub traffic: Traffic,
     /// The fault that has ended all work.
     pub fault: Option<Fault>,
 }

@@ -159,7 +159,9 @@ unsafe extern "C" fn cuLaunchKernel(
         let kernel = kernel.clone();
         driver.enqueue(stream, move |driver| {
             driver.activity.kernels += 1;
-            kernel.run(gpu, &launch, &mut driver.memory, driver.setup.seed << 32 ^ driver.activity.kernels)
+            let seed = driver.setup.seed << 32 ^ driver.activity.kernels;
+            let traffic = driver.setup.counts_traffic.then_some(&mut driver.activity.traffic);
+            kernel.run_counting(gpu, &launch, &mut driver.memory, seed, traffic)
         })
     })
 }

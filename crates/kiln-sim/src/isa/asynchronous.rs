@@ -66,6 +66,12 @@ fn copy(op: &mut Operands) -> Result<Action> {
     ensure!([4, 8, 16].contains(&size), Unknown, "a copy of {size} bytes");
     let source_size = op.source_or(size as u64)?;
     each_lane(move |step, lane| {
+        if lane == step.lanes.first() {
+            step.count(Space::Shared, size, false, |step, lane| Some(step.address(to, lane)));
+            step.count(Space::Global, size, true, |step, lane| {
+                (step.get(source_size, lane) as u32 > 0).then(|| step.address(from, lane))
+            });
+        }
         let (from, len) = (step.address(from, lane), step.get(source_size, lane) as u32 as usize);
         ensure!(len <= size, Undefined, "{len} bytes of a copy of {size}");
         ensure!(

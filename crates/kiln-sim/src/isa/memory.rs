@@ -49,6 +49,7 @@ pub(super) fn load(op: &mut Operands) -> Result<Action> {
     );
     act(move |step| {
         let (mut values, mut last) = ([0; 8], None);
+        step.count(space, size * destinations.len(), true, |step, lane| Some(step.address(address, lane)));
         for lane in step.lanes.iter() {
             // Lanes that read one address off the chip share the work.
             let at = step.address(address, lane);
@@ -78,6 +79,7 @@ pub(super) fn store(op: &mut Operands) -> Result<Action> {
     );
     act(move |step| {
         let mut values = [0; 8];
+        step.count(space, size * sources.len(), false, |step, lane| Some(step.address(address, lane)));
         for lane in shuffled_lanes(step) {
             values.iter_mut().zip(&sources).for_each(|(value, &from)| *value = step.get(from, lane));
             let bytes = step.write(space, step.address(address, lane), size * sources.len(), lane, mode)?;

@@ -75,6 +75,7 @@ pub(super) fn move_matrices(op: &mut Operands) -> Result<Action> {
     ensure!(registers.len() <= 4, Unknown, "{} matrices", registers.len());
     collective(op, move |step| {
         let rows: [u64; LANES] = std::array::from_fn(|lane| step.address(address, lane));
+        step.count(space, 16, is_load, |_, lane| (lane < 8 * registers.len()).then_some(rows[lane]));
         for (matrix, &register) in registers.iter().enumerate() {
             for lane in 0..LANES {
                 let (stored, mut loaded) = (step.get(register, lane), 0);

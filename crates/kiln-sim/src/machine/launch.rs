@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use super::{
-    Cluster, LANES, Lanes, Memory, Place, Row, SharedAddress, Step, WarpState, cluster::RESERVED_BYTES,
-    place::unflatten, warp::Control,
+    Cluster, LANES, Lanes, Memory, Place, Row, SharedAddress, Step, Traffic, WarpState,
+    cluster::RESERVED_BYTES, place::unflatten, warp::Control,
 };
 use crate::{
     Fault, Gpu, Kernel,
@@ -47,7 +47,19 @@ impl Kernel {
         memory: &mut Memory,
         seed: u64,
     ) -> std::result::Result<(), Fault> {
-        let outcome = self.check(gpu, launch).and_then(|()| self.execute(launch, memory, seed));
+        self.run_counting(gpu, launch, memory, seed, None)
+    }
+
+    /// The same, adding to any `traffic`.
+    pub fn run_counting(
+        &self,
+        gpu: Gpu,
+        launch: &Launch,
+        memory: &mut Memory,
+        seed: u64,
+        traffic: Option<&mut Traffic>,
+    ) -> std::result::Result<(), Fault> {
+        let outcome = self.check(gpu, launch).and_then(|()| self.execute(launch, memory, seed, traffic));
         memory.end_kernel();
         outcome.map_err(|fault| Fault { reason: format!("in {}, {}", self.name, fault.reason), ..*fault })
     }
@@ -101,7 +113,13 @@ impl Kernel {
         self.cluster.unwrap_or([1; 3])
     }
 
-    fn execute(&self, launch: &Launch, memory: &mut Memory, seed: u64) -> Result<()> {
+    fn execute(
+        &self,
+        launch: &Launch,
+        memory: &mut Memory,
+        seed: u64,
+        mut traffic: Option<&mut Traffic>,
+    ) -> Result<()> {
         let (rng, mut constants) = (&mut SmallRng::seed_from_u64(seed), self.constants.clone());
         for (range, bytes) in self.parameters.iter().zip(&launch.parameters) {
             constants[range.clone()].copy_from_slice(bytes);
@@ -141,6 +159,7 @@ impl Kernel {
                 pc: 0,
                 time,
                 progress,
+                traffic: traffic.as_deref_mut(),
             };
             control.take_turn(&mut step).map_err(|mut fault| {
                 let (warp, line) = (step.warp.index, self.quote(step.pc as usize));

@@ -9,6 +9,7 @@ mod mbarrier;
 mod place;
 mod shared;
 mod step;
+mod traffic;
 mod warp;
 
 pub(crate) use cluster::{Cluster, Load, SharedAddress, SharedRange, Store};
@@ -17,6 +18,7 @@ pub use launch::Launch;
 pub(crate) use place::{Place, special_register};
 pub(crate) use shared::Mode;
 pub(crate) use step::{CONSTANT_WINDOW, LOCAL_WINDOW, SHARED_WINDOW, Space, Step};
+pub use traffic::Traffic;
 pub(crate) use warp::{Groups, LANES, Lanes, Row, WarpState};
 
 /// The byte of memory that holds no value yet. It makes a NaN in every float type.

@@ -2,7 +2,7 @@
 
 use rand::rngs::SmallRng;
 
-use super::{Cluster, Lanes, Memory, Mode, Row, SharedAddress, WarpState, clocks::Members};
+use super::{Cluster, Lanes, Memory, Mode, Row, SharedAddress, Traffic, WarpState, clocks::Members};
 use crate::{
     fault::{Result, ensure, fault},
     ptx::{Address, Register},
@@ -42,6 +42,8 @@ pub(crate) struct Step<'a, 'k> {
     pub time: u64,
     /// The time of the last store, copy or exit.
     pub progress: u64,
+    /// Where it is counted. Lanes then stay together as they would on a GPU.
+    pub traffic: Option<&'a mut Traffic>,
 }
 
 impl Step<'_, '_> {

@@ -220,7 +220,8 @@ impl Control {
 
     /// Takes out the group whose turn it is: mostly the one that is furthest behind.
     fn choose(&mut self, step: &mut Step) -> Group {
-        let (wakeups, is_random) = (step.cluster.wakeups, step.rng.random_ratio(1, 8));
+        let (wakeups, is_random) =
+            (step.cluster.wakeups, step.rng.random_ratio(1, 8) && step.traffic.is_none());
         let runnable = self.0.iter().enumerate().filter(|(_, group)| group.can_run(wakeups));
         let chosen = runnable
             .min_by_key(|(_, group)| if is_random { step.rng.random::<u32>() as usize } else { group.pc });
@@ -229,7 +230,7 @@ impl Control {
         if !step.cluster.kernel.sees_convergence {
             self.rejoin(&mut group);
             let left = group.lanes.0 & if step.rng.random_ratio(1, 32) { step.rng.random() } else { 0 };
-            if left != 0 && left != group.lanes.0 {
+            if left != 0 && left != group.lanes.0 && step.traffic.is_none() {
                 self.0.push(Group { lanes: Lanes(left), ..group });
                 group.lanes.0 &= !left;
             }
