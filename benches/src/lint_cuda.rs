@@ -5,13 +5,25 @@ use std::{fs, path::PathBuf};
 use anyhow::{Context, Error, Result, ensure};
 use kiln::ops;
 use kiln_check::{
-    cuda::{Arch, Toolkit, lint},
+    cuda::{Arch, MachineCode, Toolkit, lint},
     offline::{Coverage, Finding},
 };
 
 /// The instructions that are counted in the table.
-const COUNTED: &[&str] =
-    &["HGMMA", "HMMA", "IMMA", "UTMALDG", "UTMASTG", "USETMAXREG", "LDG.128", "STG.128", "STS.128", "LDSM"];
+const COUNTED: &[&str] = &[
+    "HGMMA",
+    "HMMA",
+    "IMMA",
+    "UTMALDG",
+    "UTMASTG",
+    "USETMAXREG",
+    "LDG.128",
+    "STG.128",
+    "STS.128",
+    "LDGSTS",
+    "LDSM",
+    "IDP",
+];
 
 /// Compiles every CUDA plan for sm_75, sm_80, sm_89, sm_90a and sm_120, with no GPU, and checks the machine code.
 #[derive(clap::Args)]
@@ -33,6 +45,11 @@ pub struct Options {
     keep: Option<PathBuf>,
 }
 
+fn counts(code: &MachineCode) -> String {
+    let counts = COUNTED.iter().map(|name| (name, code.count(name))).filter(|(_, count)| *count > 0);
+    counts.map(|(name, count)| format!("{count} {name} ")).collect()
+}
+
 /// Prints a row for each kernel, and fails if any has a fault.
 pub fn run(options: &Options) -> Result<()> {
     let operators: Vec<_> =
@@ -52,9 +69,9 @@ pub fn run(options: &Options) -> Result<()> {
         {
             for kernel in kernels {
                 rows += 1;
-                let counts =
-                    COUNTED.iter().map(|name| (name, kernel.count(name))).filter(|(_, count)| *count > 0);
-                let counts: String = counts.map(|(name, count)| format!("{count} {name} ")).collect();
+                let of_loop =
+                    |body: &MachineCode| format!("[a loop of {}: {}] ", body.size(), counts(body).trim_end());
+                let counts = counts(&kernel) + &kernel.main_loops().iter().map(of_loop).collect::<String>();
                 println!(
                     "{rows:4} {arch:7} {op:12} {variant:14} {:4} {:7} {:6} {:6}  {counts}| {case}",
                     kernel.registers, kernel.shared_bytes, kernel.stack_bytes, kernel.spilled_bytes

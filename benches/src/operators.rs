@@ -119,7 +119,8 @@ fn verify(
         extra_tolerance: call.extra_tolerance(session.device(), variant)?,
     };
     let want = if call.cost().flops <= MOST_HOST_FLOPS {
-        call.reference()?
+        call.rounded_reference(session.device(), variant)?
+            .map_or_else(|| call.reference().map(Into::into), Ok)?
     } else {
         // The baseline's result is rounded too.
         let want = call.run(session.context(), &[], Some(BASELINE))?.first().to_f64()?;
@@ -130,7 +131,7 @@ fn verify(
         };
         tolerance.extra_tolerance +=
             rounding * want.iter().fold(0.0, |largest, value| value.abs().max(largest));
-        want
+        want.into()
     };
     kiln_check::compare_all(results, &want, tolerance).map_err(|reason| Error::msg(reason.to_string()))
 }

@@ -38,7 +38,8 @@ MODEL_CHECKS = ["graphs", "streams", "bf16", "quantized", "collectives"]
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 # For a GPU in hardware, and for any other device.
 HEADLINES = {
-    True: "matmul a=4096x4096,attention q=2x16,rms_norm bf16 16384,softmax bf16 16384,linear weight=12288,linear Q4_K",
+    True: "matmul a=4096x4096,attention q=2x16,rms_norm bf16 16384,softmax bf16 16384,linear weight=12288,linear Q4_K,"
+    "matmul a=8192x8192,conv bf16 x=128x14x14,attention_backward q=1x32x4096",
     False: "matmul a=256x256,softmax x=256x512",
 }
 TUNED = {True: "matmul a=4096x4096 bf16,matmul a=128x16384,matmul a=1x4096", False: "matmul a=2x576 b=576x960"}

@@ -22,8 +22,13 @@ pub mod simulator;
 mod suite;
 mod support;
 mod values;
+#[cfg(feature = "offline")]
+#[doc(hidden)]
+pub mod vulkan;
 
-use kiln_launch::{Call, Case, Context, DType, Device, Draw, Error, Output, Outputs, Steps, Variant};
+use kiln_launch::{
+    Call, Case, Context, DType, Device, Draw, Error, Output, Outputs, Rounded, Steps, Variant,
+};
 pub use kiln_launch::{Operator, Tolerance, compare};
 use proptest::{
     collection::vec,
@@ -180,7 +185,7 @@ fn check_case(
     if variants.is_empty() || call.cost().flops.saturating_add(call.cost().bytes) > effort.most_work {
         return Ok(());
     }
-    let (outputs, want) = (call.outputs(), call.reference()?);
+    let (outputs, want) = (call.outputs(), Rounded::from(call.reference()?));
     let floors = floors(operator, context, case, values, &outputs)?;
     let placements: Vec<_> = outputs.iter().map(|_| place()).collect();
     let poisoned = || {
@@ -191,12 +196,14 @@ fn check_case(
     };
     for variant in variants {
         let extra_tolerance = call.extra_tolerance(context.device(), variant)?;
+        let rounded = call.rounded_reference(context.device(), variant)?;
+        let want = rounded.as_ref().unwrap_or(&want);
         let judge = |call: &dyn Call, outs: &[Placed]| {
             let views: Vec<_> = outs.iter().map(|out| &out.view).collect();
             let verdict = call.run(context, &views, Some(variant)).map_err(Into::into).and_then(|results| {
                 compare_each(
                     &results,
-                    &want,
+                    want,
                     floors.iter().map(|&floor| Tolerance { floor, extra_tolerance }),
                 )?;
                 outs.iter().try_for_each(Placed::check_surroundings)
@@ -204,7 +211,7 @@ fn check_case(
             verdict.map_err(|reason| format!("variant {variant}: {reason}; {inputs:?} into {views:?}"))
         };
         judge(&*call, &poisoned()?)?;
-        for &name in operator.in_place.iter().filter(|_| !want.is_empty()) {
+        for &name in operator.in_place.iter().filter(|_| !want.values.is_empty()) {
             // It takes the place of the result of its name, or else of the first.
             let at = outputs.iter().position(|(output, _)| *output == name).unwrap_or(0);
             let Some(input) = inputs.get(name).filter(|input| Output::like(input) == outputs[at].1) else {
@@ -216,7 +223,7 @@ fn check_case(
             judge(&*operator.call(inputs, case.attrs.clone())?, &outs)
                 .map_err(|reason| format!("in place of `{name}`, {reason}"))?;
         }
-        if !want.is_empty() {
+        if !want.values.is_empty() {
             ran(variant);
         }
     }
@@ -257,7 +264,7 @@ fn floors(
 #[doc(hidden)]
 pub fn compare_all(
     results: &Outputs,
-    want: &[f64],
+    want: &Rounded,
     tolerance: Tolerance,
 ) -> Result<(), Box<dyn std::error::Error>> {
     compare_each(results, want, std::iter::repeat(tolerance))
@@ -265,13 +272,19 @@ pub fn compare_all(
 
 fn compare_each(
     results: &Outputs,
-    mut want: &[f64],
+    Rounded { values, bounds }: &Rounded,
     tolerances: impl Iterator<Item = Tolerance>,
 ) -> Result<(), Box<dyn std::error::Error>> {
+    let (mut want, mut bounds) = (&values[..], bounds.iter());
     for ((name, result), tolerance) in results.iter().zip(tolerances) {
         let own = want.split_off(..result.numel()).ok_or("the reference is too short")?;
-        compare(&result.to_f64()?, own, result.dtype(), tolerance)
-            .map_err(|reason| format!("`{name}`: {reason}"))?;
+        let mut got = result.to_f64()?;
+        for ((got, want), bound) in got.iter_mut().zip(own).zip(&mut bounds) {
+            *got -= Some(*got - want)
+                .filter(|error| error.is_finite())
+                .map_or(0.0, |error| error.max(-bound).min(*bound));
+        }
+        compare(&got, own, result.dtype(), tolerance).map_err(|reason| format!("`{name}`: {reason}"))?;
     }
     if want.is_empty() { Ok(()) } else { Err("the reference is too long".into()) }
 }

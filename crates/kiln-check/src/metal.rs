@@ -3,12 +3,7 @@
 
 use cubecl::{
     Compiler,
-    features::{Plane, TypeUsage},
-    ir::{
-        AddressType, DeviceIdentity, DeviceProperties, ElemType, FloatKind, HardwareProperties, IntKind,
-        MemoryDeviceProperties, TargetProperties, UIntKind,
-    },
-    profile::TimingMethod,
+    ir::{DeviceIdentity, FloatKind, TargetProperties},
 };
 use cubecl_cpp::{
     metal::{arch::MetalArchitecture, mma::mma_properties_metal, supported_cmma_combinations_metal},
@@ -21,7 +16,7 @@ use kiln_launch::{
 };
 
 use crate::{
-    offline::{Coverage, Finding, Target, plans},
+    offline::{Coverage, Finding, Target, plans, wgpu_properties},
     parallel::in_parallel,
 };
 
@@ -50,32 +45,12 @@ fn source(RecordedLaunch { kernel, arguments, .. }: RecordedLaunch) -> Result<St
 
 /// A client with the properties that CubeCL gives Apple silicon.
 pub(crate) fn recorder() -> RecordingClient {
-    let hardware = HardwareProperties {
-        max_bindings: MAX_BUFFERS as u32,
-        max_shared_memory_size: SHARED_BYTES,
-        max_cube_count: (65_535, 65_535, 65_535),
-        max_cube_dim: (1024, 1024, 1024),
-        max_vector_size: 4,
-        num_streaming_multiprocessors: None,
-        num_tensor_cores: None,
-        min_tensor_cores_dim: None,
-        ..crate::cuda::Arch::Sm80.properties().hardware
-    };
     let identity =
         DeviceIdentity { name: "Apple silicon".into(), fingerprint: "metal".into(), physical: None };
-    let memory = MemoryDeviceProperties::new(8 << 30, 256);
     let mut properties =
-        DeviceProperties::new(Default::default(), memory, hardware, TimingMethod::Device, identity);
-    [AddressType::U32, AddressType::U64]
-        .into_iter()
-        .for_each(|width| properties.register_address_type(width));
-    let unsigned = [UIntKind::U8, UIntKind::U16, UIntKind::U32, UIntKind::U64].map(ElemType::UInt);
-    let signed = [IntKind::I8, IntKind::I16, IntKind::I32, IntKind::I64].map(ElemType::Int);
-    let floats = [FloatKind::F16, FloatKind::BF16, FloatKind::F32].map(ElemType::Float);
-    for elem in [&[ElemType::Index, ElemType::Bool][..], &unsigned, &signed, &floats].concat() {
-        properties.register_type_usage(elem, TypeUsage::all());
-    }
+        wgpu_properties(identity, SHARED_BYTES, &[FloatKind::F16, FloatKind::BF16, FloatKind::F32]);
+    properties.hardware.max_bindings = MAX_BUFFERS as u32;
     register_wmma_features(supported_cmma_combinations_metal(&MetalArchitecture::Metal3), &mut properties);
-    (properties.features.plane, properties.features.alignment) = (Plane::Ops | Plane::Sync, true);
+    properties.features.alignment = true;
     RecordingClient::new("wgpu<msl>", properties, TargetProperties { mma: mma_properties_metal() })
 }

@@ -2,7 +2,7 @@
 
 use std::{io::Write, str::FromStr};
 
-use kiln_launch::{Addressing, ByteDot, Context, Device, DeviceKind, Operator, Result};
+use kiln_launch::{Addressing, ByteDot, Context, Device, DeviceKind, Gpu, Operator, PlaneSize, Result};
 
 use crate::{Effort, Report, check};
 
@@ -132,7 +132,7 @@ pub(crate) fn setting<T: FromStr>(name: &str, default: T) -> T {
 
 /// The device with every launch checked, and with 64-bit addresses for small tensors too, if it has them. A CPU also gets three cores,
 /// and AVX2's registers and instructions or AVX-512's registers: whichever it has not. LLVM splits vectors that are
-/// too wide, so any processor runs those plans.
+/// too wide, so any processor runs those plans. A software GPU gets the plans for planes whose size varies.
 fn disguised(context: &Context) -> Context {
     let mut device = context.device().clone();
     device.checks_all = true;
@@ -145,6 +145,9 @@ fn disguised(context: &Context) -> Context {
         if cpu.byte_dot == ByteDot::Vnni && device.vector_width == 8 {
             cpu.byte_dot = ByteDot::Avx2;
         }
+    }
+    if let DeviceKind::Gpu(Gpu { plane: Some(plane), is_software: true, .. }) = &mut device.kind {
+        *plane = PlaneSize { min: plane.min / 2, max: plane.max * 2 };
     }
     Context::on(context.runtime().clone(), device)
 }

@@ -92,6 +92,7 @@ impl Matmul {
             lhs,
             rhs,
             norm: None,
+            scales: None,
             parts: 1,
             bias: None,
             residual: None,
@@ -174,7 +175,7 @@ impl Op for Matmul {
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
-        self.operands()?.reference(problem)
+        self.operands()?.reference(problem, false)
     }
 }
 

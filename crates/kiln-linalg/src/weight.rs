@@ -24,6 +24,8 @@ pub(crate) struct Panels {
     pub outputs: usize,
     pub inputs: usize,
     pub format: Option<Quantization>,
+    /// Whether no quantized weight can overflow f16.
+    pub fits_f16: bool,
 }
 
 impl Weight {
@@ -52,7 +54,7 @@ impl Weight {
             let rows = rows.reshape([parts, range.len(), width, inputs])?.transpose(0, 1)?;
             copy(&rows.transpose(2, 3)?, &panels.slice(0, range)?.slice(3, 0..width)?)?;
         }
-        Ok(Self { tensor: panels, panels: Some(Panels { outputs, inputs, format: None }) })
+        Ok(Self { tensor: panels, panels: Some(Panels { outputs, inputs, format: None, fits_f16: false }) })
     }
 
     /// Uploads a quantized weight of `shape`. `blocks` has its rows byte for byte as in a GGUF file.
@@ -86,9 +88,11 @@ impl Weight {
         let count = Layout::contiguous(&shape)?.numel();
         let (mut panels, mut row) = (try_vec::<i32>(check.0, count)?, vec![0; words]);
         panels.resize(count, 0);
+        let mut fits_f16 = true;
         for (index, blocks) in blocks.chunks(row_bytes).enumerate() {
             row.fill(0);
             format.repack(blocks, &mut row);
+            fits_f16 &= format.fits_f16(&row);
             let (part, output) = (index / outputs, index % outputs);
             let lines = panels[(output / lanes * parts + part) * words * lanes..].chunks_exact_mut(lanes);
             lines.zip(&row).for_each(|(line, &word)| line[output % lanes] = word as i32);
@@ -96,7 +100,7 @@ impl Weight {
         // A copy is aligned for the kernels' vectors, which the vector is not.
         Ok(Self {
             tensor: context.tensor(&panels, &shape)?,
-            panels: Some(Panels { outputs, inputs, format: Some(format) }),
+            panels: Some(Panels { outputs, inputs, format: Some(format), fits_f16 }),
         })
     }
 
@@ -126,6 +130,21 @@ impl Weight {
         }
         let weight = Self::pack(&rows)?;
         weight.tensor.wait().map(|()| weight)
+    }
+
+    /// The type of its floats, unless it is quantized.
+    pub fn dtype(&self) -> Option<DType> {
+        self.panels.and_then(|panels| panels.format).is_none().then(|| self.tensor.dtype())
+    }
+
+    /// The same weight with its floats rounded to `dtype`. One that has that type, or is quantized, is not copied.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        Check("cast_weight")
+            .argument(DType::FLOATS.contains(&dtype), || format!("a weight cannot be {dtype}"))?;
+        if self.dtype().is_none_or(|own| own == dtype) {
+            return Ok(self.clone());
+        }
+        Ok(Self { tensor: self.tensor.context().run(&Cast::new(&self.tensor, dtype), None, None)?, ..*self })
     }
 
     /// Its size on the device, in bytes.

@@ -130,9 +130,9 @@ impl Op for Sddmm {
             DeviceKind::Cpu(cpu) => {
                 vec![plan(Worker::Core, core_grid(cpu.cores, count.saturating_mul(*k_len)))]
             }
-            DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane <= CUBE_UNITS => {
-                let planes = plan(Worker::Plane, cube_grid(count.div_ceil(CUBE_UNITS / plane)));
-                if 2 * k_len >= plane * lanes { vec![planes, units] } else { vec![units, planes] }
+            DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane.max <= CUBE_UNITS => {
+                let planes = plan(Worker::Plane, cube_grid(count.div_ceil(CUBE_UNITS / plane.max)));
+                if 2 * k_len >= plane.max * lanes { vec![planes, units] } else { vec![units, planes] }
             }
             DeviceKind::Gpu(_) => vec![units],
         }

@@ -11,7 +11,14 @@ use cubecl::{
     },
     prelude::*,
 };
+use kiln_launch::Gpu;
 use pliron::{builtin::attributes::StringAttr, opts::dce::SideEffects};
+
+/// The compute capability that brought `ldmatrix`.
+pub const TURING: u32 = 75;
+
+/// The one that brought `cp.async`, and `mma` with a K of 16.
+pub const AMPERE: u32 = 80;
 
 /// C++ text, in which `$0` and so on stand for the operands. It may touch any memory.
 #[pliron_op(name = "kiln.cuda", format, attributes = (kiln_cuda_text: StringAttr), verifier = "succ")]
@@ -96,10 +103,28 @@ pub(crate) fn ptx(#[comptime] text: String, operands: Sequence<u32>) {
     })
 }
 
+/// Adds the PTX instruction `name`, whose result and `operands` are `f32`.
+pub(crate) fn float_instruction<T: CubePrimitive>(
+    scope: &Scope,
+    name: &str,
+    operands: Vec<Value>,
+) -> NativeExpand<T> {
+    let list = |item: fn(usize) -> String| (0..operands.len()).map(item).collect::<Vec<_>>().join(", ");
+    let (places, read) = (list(|at| format!("%{}", at + 1)), list(|at| format!(r#""f"(${at})"#)));
+    let text =
+        format!(r#"[&] {{ float y; asm("{name}.f32 %0, {places};" : "=f"(y) : {read}); return y; }}()"#);
+    expression(scope, &text, operands)
+}
+
+/// The compute capability that the kernel is for, if it is for CUDA.
+pub(crate) fn capability(scope: &Scope) -> Option<u32> {
+    let properties = scope.state().device_properties.clone().filter(|_| cfg!(feature = "cuda"))?;
+    Gpu::capability_of(&properties.identity)
+}
+
 /// Whether the kernel is for CUDA.
 pub(crate) fn is_target(scope: &Scope) -> bool {
-    let properties = scope.state().device_properties.clone();
-    cfg!(feature = "cuda") && properties.is_some_and(|device| device.identity.fingerprint.starts_with("ptx_"))
+    capability(scope).is_some()
 }
 
 /// Lets the kernel take as many registers as it needs. Otherwise ptxas may spill, to fit one more cube

@@ -2,7 +2,7 @@
 
 use cubecl::{intrinsic, prelude::*};
 
-pub use crate::cuda::take_all_registers;
+pub use crate::cuda::{AMPERE, take_all_registers};
 
 /// Shows each unit of a plane the writes of the others.
 ///

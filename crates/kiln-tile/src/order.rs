@@ -2,10 +2,13 @@
 //! integers they cannot.
 
 use cubecl::{
+    intrinsic,
     ir::{ElemType, FloatKind},
     prelude::*,
 };
 use kiln_launch::{DType, Device, Result};
+
+use crate::cuda::{AMPERE, capability, float_instruction};
 
 /// The type that values of `dtype` are compared in, and that of their [`rank()`]s.
 pub fn elems(dtype: DType, device: &Device) -> Result<[ElemType; 2]> {
@@ -86,8 +89,35 @@ pub fn winner<T: Numeric, N: Size>(
     b: Vector<T, N>,
     #[comptime] upper: bool,
 ) -> Vector<T, N> {
-    let plain = if comptime!(upper) { max(a, b) } else { min(a, b) };
-    select_many(is_nan::<T, N>(a), a, select_many(is_nan::<T, N>(b), b, plain))
+    if has_nan_extremes::<T>() {
+        let mut result = a;
+        #[unroll]
+        for lane in 0..N::value() {
+            result.insert(lane, nan_extreme::<T>(a.extract(lane), b.extract(lane), upper));
+        }
+        result
+    } else {
+        let plain = if comptime!(upper) { max(a, b) } else { min(a, b) };
+        select_many(is_nan::<T, N>(a), a, select_many(is_nan::<T, N>(b), b, plain))
+    }
+}
+
+/// Whether [`winner()`] is one instruction.
+#[cube]
+#[allow(clippy::extra_unused_type_parameters, reason = "only the expansion uses it")]
+fn has_nan_extremes<T: Numeric>() -> comptime_type!(bool) {
+    intrinsic!(
+        |scope| T::elem_type(scope) == ElemType::Float(FloatKind::F32) && capability(scope) >= Some(AMPERE)
+    )
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses them")]
+fn nan_extreme<T: Numeric>(a: T, b: T, #[comptime] upper: bool) -> T {
+    intrinsic!(|scope| {
+        let name = if upper { "max.NaN" } else { "min.NaN" };
+        float_instruction(scope, name, vec![a.read_value(scope), b.read_value(scope)])
+    })
 }
 
 /// The same, on the host.

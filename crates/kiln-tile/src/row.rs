@@ -4,14 +4,14 @@
 //! reads it again from its cache.
 
 use cubecl::prelude::*;
-use kiln_launch::{DType, Device, DeviceKind, Grid, Plan, Variant, View};
+use kiln_launch::{DType, Device, DeviceKind, Grid, Plan, PlaneSize, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    math::{Fold, combine, decay, first_lanes},
+    math::{Fold, decay, first_lanes, fold_lanes},
     spread::{CUBE_UNITS, cube_grid},
     sum::Sum,
-    team::{self, Team, cube_units},
+    team::{self, Team},
 };
 
 /// The vectors that a unit holds, as long as more units can share the row.
@@ -27,7 +27,7 @@ pub struct Passes {
     /// The number of vectors that each unit holds, if they hold the row.
     pub held: Option<usize>,
     /// The size of a plane, if a cube may reduce plane by plane.
-    plane: Option<usize>,
+    plane: Option<PlaneSize>,
 }
 
 impl Variant for Passes {
@@ -48,12 +48,13 @@ impl Passes {
         };
         let lanes = device.lanes_of(dtype);
         let vectors = len.div_ceil(lanes).max(1);
-        let plane = gpu.plane.filter(|&plane| plane <= CUBE_UNITS);
+        let plane = gpu.plane.filter(|plane| plane.max <= CUBE_UNITS);
         let plan = |team, held, grid| Plan { variant: Self { team, held, plane }, grid, lanes, scratch: 0 };
         let held_by = |units: usize| Some(vectors.div_ceil(units).next_power_of_two());
-        let planes = plane.filter(|&plane| vectors <= USUAL_HELD * plane);
-        let planes = planes
-            .map(|plane| plan(Team::Plane, held_by(plane), cube_grid(rows.div_ceil(CUBE_UNITS / plane))));
+        let planes = plane.filter(|plane| vectors <= USUAL_HELD * plane.min);
+        let planes = planes.map(|plane| {
+            plan(Team::Plane, held_by(plane.min), cube_grid(rows.div_ceil(CUBE_UNITS / plane.max)))
+        });
         let largest = 1 << gpu.max_units.ilog2();
         let units = vectors.div_ceil(USUAL_HELD).next_power_of_two().max(CUBE_UNITS).min(largest);
         let grid = Grid { units, ..cube_grid(rows) };
@@ -159,28 +160,9 @@ impl<N: Size> Row<N> {
 
     /// Combines every lane of every member's `value` as [`team::reduce()`] does, with fewer barriers.
     pub fn reduce(&self, value: Vector<f32, N>, #[comptime] fold: Fold) -> f32 {
-        let passes = comptime!(self.passes);
-        if comptime!(passes.team == Team::Cube && passes.plane.is_some()) {
-            let (units, plane) = (cube_units(), comptime!(passes.plane.unwrap_or(1)));
-            let mut slots = Shared::<[f32]>::new_slice(comptime!(units / plane));
-            let own = team::reduce::<f32, N>(value, fold, Team::Plane);
-            if UNIT_POS_PLANE == 0 {
-                slots[PLANE_POS as usize] = own;
-            }
-            sync_cube();
-            let mut all = Vector::<f32, Const<1>>::new(if comptime!(fold == Fold::Sum) {
-                0.0f32.runtime()
-            } else {
-                own
-            });
-            for at in range_stepped(UNIT_POS_PLANE as usize, comptime!(units / plane), plane) {
-                all = combine::<f32, Const<1>>(all, Vector::new(slots[at]), fold);
-            }
-            sync_cube();
-            team::reduce::<f32, Const<1>>(all, fold, Team::Plane)
-        } else {
-            team::reduce::<f32, N>(value, fold, comptime!(passes.team))
-        }
+        let (own, passes) = (Vector::new(fold_lanes::<f32, N>(value, fold)), comptime!(self.passes));
+        team::reduce_each::<f32, Const<1>>(own, fold, comptime!(passes.team), comptime!(passes.plane))
+            .extract(0usize)
     }
 
     /// Replaces vector number `index` of a row that is held.

@@ -3,7 +3,7 @@
 //! A row kernel is written once against a team, and is CPU-shaped or GPU-shaped by the team it gets.
 
 use cubecl::{intrinsic, ir::attributes::EntrypointInterface, prelude::*};
-use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant, View};
+use kiln_launch::{Device, DeviceKind, Gpu, Plan, PlaneSize, Variant, View};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -37,10 +37,10 @@ impl Variant for Team {
 const PLANE_ROW: usize = 2048;
 
 impl Team {
-    /// The number of its units on `device`, as [`plans`](Self::plans) launches it.
+    /// The least number of its units on `device`, as [`plans`](Self::plans) launches it.
     pub fn members(self, device: &Device) -> usize {
         match (self, device.kind) {
-            (Self::Plane, DeviceKind::Gpu(gpu)) => gpu.plane.unwrap_or(1),
+            (Self::Plane, DeviceKind::Gpu(gpu)) => gpu.plane.map_or(1, |plane| plane.min),
             (Self::Cube, _) => CUBE_UNITS,
             _ => 1,
         }
@@ -54,8 +54,8 @@ impl Team {
             DeviceKind::Cpu(cpu) => {
                 vec![plan(Self::Core, balanced_grid(cpu.cores, if rows > 1 { rows * len } else { 0 }))]
             }
-            DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane <= CUBE_UNITS => {
-                let planes = plan(Self::Plane, cube_grid(rows.div_ceil(CUBE_UNITS / plane)));
+            DeviceKind::Gpu(Gpu { plane: Some(plane), .. }) if plane.max <= CUBE_UNITS => {
+                let planes = plan(Self::Plane, cube_grid(rows.div_ceil(CUBE_UNITS / plane.max)));
                 if len <= PLANE_ROW { vec![planes, cubes] } else { vec![cubes, planes] }
             }
             DeviceKind::Gpu(_) => vec![cubes],
@@ -174,39 +174,94 @@ pub fn inverse_rms<E: Numeric, N: Size>(x: &View<E>, start: usize, eps: f32, #[c
 /// Combines every lane of every member's `value`. All members must call it, and all get the result.
 #[cube]
 pub fn reduce<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold, #[comptime] team: Team) -> T {
-    let own = fold_lanes::<T, N>(value, fold);
+    let own = Vector::new(fold_lanes::<T, N>(value, fold));
+    reduce_each::<T, Const<1>>(own, fold, team, comptime!(None)).extract(0usize)
+}
+
+/// Combines the members' `value`s lane by lane. Given the device's `plane`, a cube takes two barriers for that, and not one
+/// for each halving.
+#[cube]
+pub fn reduce_each<T: Numeric, N: Size>(
+    value: Vector<T, N>,
+    #[comptime] fold: Fold,
+    #[comptime] team: Team,
+    #[comptime] plane: Option<PlaneSize>,
+) -> Vector<T, N> {
     match team {
-        Team::Core => own,
-        Team::Plane => {
-            if is_cuda() {
-                butterfly::<T>(own, WARP, fold)
-            } else {
-                match fold {
-                    Fold::Sum => plane_sum(own),
-                    Fold::Product => plane_prod(own),
-                    Fold::Max => plane_max(own),
-                    Fold::Min => plane_min(own),
-                }
-            }
-        }
+        Team::Core => value,
+        Team::Plane => in_plane::<T, N>(value, fold),
         Team::Cube => {
-            let units = cube_units();
-            comptime!(assert!(units.is_power_of_two(), "a cube reduces by halves"));
-            let mut slots = Shared::<[Vector<T, Const<1>>]>::new_slice(units);
-            let unit = UNIT_POS as usize;
-            slots[unit] = Vector::new(own);
-            sync_cube();
-            #[unroll]
-            for level in 0..comptime!(units.ilog2() as usize) {
-                let half = comptime!(units >> (level + 1));
-                if unit < half {
-                    slots[unit] = combine::<T, Const<1>>(slots[unit], slots[unit + half], fold);
-                }
-                sync_cube();
+            if comptime!(plane.is_some()) {
+                by_planes::<T, N>(value, fold, comptime!(plane.unwrap().min))
+            } else {
+                by_halves::<T, N>(value, fold)
             }
-            let total = slots[0].extract(0usize);
-            sync_cube();
-            total
         }
     }
+}
+
+#[cube]
+fn in_plane<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold) -> Vector<T, N> {
+    let mut result = value;
+    #[unroll]
+    for lane in 0..N::value() {
+        let own = value.extract(lane);
+        let all = if is_cuda() {
+            butterfly::<T>(own, WARP, fold)
+        } else {
+            match fold {
+                Fold::Sum => plane_sum(own),
+                Fold::Product => plane_prod(own),
+                Fold::Max => plane_max(own),
+                Fold::Min => plane_min(own),
+            }
+        };
+        result.insert(lane, all);
+    }
+    result
+}
+
+#[cube]
+fn by_planes<T: Numeric, N: Size>(
+    value: Vector<T, N>,
+    #[comptime] fold: Fold,
+    #[comptime] least_plane: usize,
+) -> Vector<T, N> {
+    let (units, own) = (cube_units(), in_plane::<T, N>(value, fold));
+    let mut slots = Shared::<[Vector<T, N>]>::new_slice(comptime!(units.div_ceil(least_plane)));
+    if UNIT_POS_PLANE == 0 {
+        slots[PLANE_POS as usize] = own;
+    }
+    sync_cube();
+    let mut all = match fold {
+        Fold::Sum => Vector::new(T::from_int(0)),
+        Fold::Product => Vector::new(T::from_int(1)),
+        _ => own,
+    };
+    for at in range_stepped(UNIT_POS_PLANE as usize, units / PLANE_DIM as usize, PLANE_DIM as usize) {
+        all = combine::<T, N>(all, slots[at], fold);
+    }
+    sync_cube();
+    in_plane::<T, N>(all, fold)
+}
+
+#[cube]
+fn by_halves<T: Numeric, N: Size>(value: Vector<T, N>, #[comptime] fold: Fold) -> Vector<T, N> {
+    let units = cube_units();
+    comptime!(assert!(units.is_power_of_two(), "a cube reduces by halves"));
+    let mut slots = Shared::<[Vector<T, N>]>::new_slice(units);
+    let unit = UNIT_POS as usize;
+    slots[unit] = value;
+    sync_cube();
+    #[unroll]
+    for level in 0..comptime!(units.ilog2() as usize) {
+        let half = comptime!(units >> (level + 1));
+        if unit < half {
+            slots[unit] = combine::<T, N>(slots[unit], slots[unit + half], fold);
+        }
+        sync_cube();
+    }
+    let total = slots[0];
+    sync_cube();
+    total
 }

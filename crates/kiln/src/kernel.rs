@@ -15,9 +15,9 @@ pub use cubecl::{self, prelude::*};
 pub use kiln_launch;
 pub use kiln_launch::{
     AnyView, AnyViewMut, Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Error, Fill, Grid,
-    IndexFault, Launch, Lend, Lent, Listed, Op, OpLaunch, Output, Plan, Result, Scratch, Setting, Steps,
-    Summary, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap, TileMapMut, Variant,
-    View, ViewMut, fields, inputs, launch,
+    IndexFault, Launch, Lend, Lent, Listed, Op, OpLaunch, Output, Plan, Result, Rounded, Scratch, Setting,
+    Steps, Summary, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap, TileMapMut,
+    Variant, View, ViewMut, fields, inputs, launch,
     tensor_map::{Slide, Swizzle, Transfer},
     variants,
 };

@@ -1,7 +1,7 @@
 //! Lavapipe, Mesa's software Vulkan device, which stands in for a GPU in the tests.
 
 use cubecl::ir::DeviceProperties;
-use kiln_launch::{Device, DeviceKind, Result};
+use kiln_launch::{Device, DeviceKind, PlaneSize, Result};
 
 use crate::Backend;
 
@@ -16,7 +16,8 @@ pub(crate) fn correct(device: &mut Device, properties: &DeviceProperties, driver
         && gpu.is_software
     {
         check_driver(driver)?;
-        gpu.plane = Some(properties.hardware.plane_size_max as usize);
+        let size = properties.hardware.plane_size_max as usize;
+        gpu.plane = Some(PlaneSize { min: size, max: size });
         return Ok(true);
     }
     Ok(false)

@@ -10,7 +10,7 @@ pub struct TileMatmul {
 
 cuts! { Cuts:
     cpu { rows: 396, cols: 512, depth: 128 } { rows: 192, cols: 256, depth: 128 }
-    gpu { rows: 128, cols: 64, depth: 32, stages: 3 } { rows: 64, cols: 32, depth: 32 }
+    gpu { rows: 128, cols: 64, depth: 32, stages: 3, warps_across: 2 } { rows: 64, cols: 32, depth: 32 }
     hopper { rows: 128, cols: 128, depth: 64, stages: 3, warps: 8 }
 }
 

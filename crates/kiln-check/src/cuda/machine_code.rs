@@ -1,5 +1,7 @@
 //! What a compiled kernel uses, and what counts as a fault.
 
+use std::ops::RangeInclusive;
+
 use super::Arch;
 
 /// The instructions of tensor cores.
@@ -64,36 +66,99 @@ impl MachineCode {
 
     /// Each opcode, and its operands.
     fn instructions(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.listing.lines().filter_map(|line| {
-            let text = line.split_once("*/")?.1.split_once(';')?.0.trim();
-            let text = if text.starts_with('@') { text.split_once(' ')?.1.trim() } else { text };
-            Some(text.split_once(' ').unwrap_or((text, "")))
-        })
+        self.listing.lines().filter_map(parse).map(|(_, opcode, operands)| (opcode, operands))
+    }
+
+    /// The number of its instructions.
+    pub fn size(&self) -> usize {
+        self.instructions().count()
+    }
+
+    /// Its main loops: the innermost ones that use tensor cores. Each is a listing from a backward branch's target to that.
+    pub fn main_loops(&self) -> Vec<Self> {
+        let all = || self.listing.lines().filter_map(|line| Some((line, parse(line)?)));
+        let multiplies = |range: &RangeInclusive<u64>| {
+            all().any(|(_, (at, opcode, _))| {
+                range.contains(&at) && TENSOR_CORES.iter().any(|name| opcode.starts_with(name))
+            })
+        };
+        let back = |(_, (at, opcode, operands)): (_, (u64, &str, &str))| {
+            let target = u64::from_str_radix(operands.rsplit_once("0x")?.1.trim(), 16).ok()?;
+            (opcode.starts_with("BRA") && target < at).then_some(target..=at)
+        };
+        // A wait that is placed after the kernel's end branches back too.
+        let end = all()
+            .filter(|(_, (_, opcode, _))| *opcode == "EXIT")
+            .map(|(_, (at, ..))| at)
+            .max()
+            .unwrap_or(u64::MAX);
+        let loops: Vec<_> =
+            all().filter_map(back).filter(|range| *range.end() < end && multiplies(range)).collect();
+        let is_innermost = |outer: &&RangeInclusive<u64>| {
+            loops.iter().all(|other| {
+                other == *outer || !(outer.contains(other.start()) && outer.contains(other.end()))
+            })
+        };
+        let listing = |range: &RangeInclusive<u64>| {
+            all().filter(|(_, (at, ..))| range.contains(at)).flat_map(|(line, _)| [line, "\n"]).collect()
+        };
+        loops
+            .iter()
+            .filter(is_innermost)
+            .map(|range| Self { listing: listing(range), ..Self::default() })
+            .collect()
     }
 
     /// The first instruction, in the listing's order, that touches the sums of a `wgmma` before the wait
-    /// for all of them. ptxas 13.0 has been seen to move a conversion there.
+    /// for its batch. ptxas 13.0 has been seen to move a conversion there.
     fn early_use(&self) -> Option<String> {
         let registers = |operands: &str| -> Vec<usize> {
             let words = operands.split(|c: char| !c.is_ascii_alphanumeric());
             words.filter_map(|word| word.strip_prefix('R')?.parse().ok()).collect()
         };
-        let mut busy = Vec::new();
+        // The last batch is open, until an instruction names the scoreboard.
+        let mut batches = vec![Vec::new()];
         for (opcode, operands) in self.instructions() {
             if let Some(shape) = opcode.strip_prefix("HGMMA.64x") {
                 let columns: usize = shape.split('x').next()?.parse().ok()?;
-                busy.extend(registers(operands).first().map(|&first| first..first + columns / 2));
-            } else if opcode.starts_with("WARPGROUP.DEPBAR") && operands.trim().ends_with("0x0") {
-                busy.clear();
+                batches
+                    .last_mut()?
+                    .extend(registers(operands).first().map(|&first| first..first + columns / 2));
+                batches.extend(operands.contains("gsb0").then(Vec::new));
+            } else if opcode.starts_with("WARPGROUP.DEPBAR") {
+                let pending: usize = operands.trim().rsplit_once("0x")?.1.parse().ok()?;
+                batches.drain(..batches.len().saturating_sub(pending + 1));
             } else if registers(operands)
                 .iter()
-                .any(|register| busy.iter().any(|sums| sums.contains(register)))
+                .any(|register| batches.iter().flatten().any(|sums| sums.contains(register)))
             {
                 return Some(format!("{opcode} {}", operands.trim()));
             }
         }
         None
     }
+}
+
+/// The address, the opcode and the operands in a line of a listing.
+fn parse(line: &str) -> Option<(u64, &str, &str)> {
+    let (address, rest) = line.trim_start().strip_prefix("/*")?.split_once("*/")?;
+    let text = rest.split_once(';')?.0.trim();
+    let text = if text.starts_with('@') { text.split_once(' ')?.1.trim() } else { text };
+    let (opcode, operands) = text.split_once(' ').unwrap_or((text, ""));
+    Some((u64::from_str_radix(address, 16).ok()?, opcode, operands))
+}
+
+/// What the main loops of the kernels with `mma.sync` lack, for a case whose inputs are aligned and not empty.
+pub fn main_loop_faults(kernels: &[MachineCode], arch: Arch) -> Vec<String> {
+    let wanted = &["LDGSTS", "LDSM", "HMMA"][usize::from(arch == Arch::Sm75)..];
+    let mut faults = Vec::new();
+    for kernel in kernels.iter().filter(|kernel| kernel.source.contains("mma.sync.aligned.m16n8")) {
+        let loops = kernel.main_loops();
+        let lacking =
+            wanted.iter().filter(|name| loops.is_empty() || loops.iter().any(|body| body.count(name) == 0));
+        faults.extend(lacking.map(|name| format!("{} has no {name} in its main loop", kernel.name)));
+    }
+    faults
 }
 
 /// All that is wrong with the kernels of a variant that claims the instructions `claims`.
@@ -144,6 +209,25 @@ mod tests {
     }
 
     #[test]
+    fn only_the_innermost_loop_with_tensor_cores_is_the_main_one() {
+        let faults = |lines: [&str; 6], arch| {
+            let listing = lines
+                .iter()
+                .enumerate()
+                .map(|(at, line)| format!("/*{:04x}*/ {line} ;\n", 16 * at))
+                .collect();
+            let source = "mma.sync.aligned.m16n8k16".into();
+            main_loop_faults(&[MachineCode { listing, source, name: "k".into(), ..Default::default() }], arch)
+                .join("; ")
+        };
+        let lines = |back| ["LDGSTS.E", "LDSM.16", "HMMA.16816", back, "@P1 BRA 0x0", "EXIT"];
+        assert_eq!(faults(lines("NOP"), Arch::Sm80), "");
+        assert_eq!(faults(lines("@!P0 BRA 0x10"), Arch::Sm80), "k has no LDGSTS in its main loop");
+        assert_eq!(faults(lines("@!P0 BRA 0x10"), Arch::Sm75), "");
+        assert_eq!(faults(lines("BRA.U UP0, 0x20"), Arch::Sm75), "k has no LDSM in its main loop");
+    }
+
+    #[test]
     fn each_kind_of_fault_is_found() {
         let judge = |kernel| faults(&[kernel], &["HGMMA.BF16"], Arch::Sm90a).join("; ");
         let good = kernel("", 0, "HGMMA.64x256x16.F32.BF16", 227 * 1024);
@@ -169,6 +253,13 @@ mod tests {
         };
         assert!(after(["WARPGROUP.DEPBAR.LE gsb0, 0x1", "F2FP R4, R87, R2"]).contains("`F2FP R4, R87, R2`"));
         assert_eq!(after(["WARPGROUP.DEPBAR.LE gsb0, 0x0", "F2FP R4, R87, R2"]), "");
+        assert_eq!(
+            after([
+                "HGMMA.64x8x16.F32.BF16 R88, gdesc[UR16], R88, gsb0 ;\n/*0*/ WARPGROUP.DEPBAR.LE gsb0, 0x1",
+                "F2FP R4, R87, R2"
+            ]),
+            ""
+        );
         assert_eq!(after(["IADD3 R88, R23, UR30", "NOP"]), "");
         assert!(faults(&[kernel("", 8, "FFMA", 0)], &[], Arch::Sm80).is_empty());
     }

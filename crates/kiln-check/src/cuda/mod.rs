@@ -35,6 +35,9 @@ pub fn lint(
     for finding in findings.iter_mut().filter(|finding| finding.faults.is_empty()) {
         let claims = operator.claims.iter().find(|(variant, _)| *variant == finding.variant);
         finding.faults = faults(&finding.kernels, claims.map_or(&[], |claims| claims.1), arch);
+        if finding.is_benchmark {
+            finding.faults.extend(machine_code::main_loop_faults(&finding.kernels, arch));
+        }
     }
     findings
 }

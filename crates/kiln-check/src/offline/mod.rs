@@ -1,6 +1,7 @@
 //! A GPU that is not there.
 
 mod plans;
+mod wgpu;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -9,9 +10,9 @@ use kiln_launch::{
     runtime::{RecordedLaunch, RecordingClient},
 };
 
-pub(crate) use self::plans::plans;
 pub use self::plans::{Coverage, Finding};
-use crate::{cuda::Arch, metal};
+pub(crate) use self::{plans::plans, wgpu::wgpu_properties};
+use crate::{cuda::Arch, metal, vulkan::Family};
 
 /// What an [`Offline`] GPU poses as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub enum Target {
     Cuda(Arch),
     /// Apple silicon under wgpu.
     Metal,
+    /// Another GPU under wgpu.
+    Vulkan(Family),
 }
 
 impl From<Arch> for Target {
@@ -53,6 +56,7 @@ impl Offline {
                 RecordingClient::new("recording", arch.properties(), Default::default())
             }
             (None, Target::Metal) => metal::recorder(),
+            (None, Target::Vulkan(family)) => family.recorder(),
         };
         Self {
             context: Context::new(recorder.client().clone(), Device::of(recorder.client())),

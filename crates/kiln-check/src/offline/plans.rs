@@ -30,6 +30,8 @@ pub struct Finding<K> {
     pub variant: &'static str,
     /// The case's first type, shapes and options.
     pub case: String,
+    /// Whether that is one of the benchmarks.
+    pub is_benchmark: bool,
     /// Its kernels that compiled.
     pub kernels: Vec<K>,
     /// All that is wrong with it.
@@ -48,20 +50,22 @@ pub(crate) fn plans<K: Clone>(
     let gpu = Offline::new(target);
     let context = gpu.context();
     // Benchmarks come first, since their layouts are the ones whose speed matters.
-    let mut cases = (operator.benchmarks)(context.device());
-    cases.extend(DType::FLOATS.iter().flat_map(|&dtype| (operator.cases)(dtype)));
+    let benchmarks = (operator.benchmarks)(context.device()).into_iter().map(|case| (case, true));
+    let fixed = DType::FLOATS.iter().flat_map(|&dtype| (operator.cases)(dtype)).map(|case| (case, false));
+    let mut cases: Vec<_> = benchmarks.chain(fixed).collect();
     if coverage == Coverage::Variants {
         let turn = if let Target::Cuda(arch) = target { arch as usize } else { 1 };
-        cases.sort_by_key(|case| case.inputs[0].dtype != DType::FLOATS[turn % DType::FLOATS.len()]);
+        cases.sort_by_key(|(case, _)| case.inputs[0].dtype != DType::FLOATS[turn % DType::FLOATS.len()]);
     }
     let (mut variants, mut plans) = (HashSet::new(), HashSet::new());
     let (mut places, mut launches, mut pending) = (HashMap::<KernelId, usize>::new(), Vec::new(), Vec::new());
-    for case in &cases {
+    for &(ref case, is_benchmark) in &cases {
         let dtype = case.inputs[0].dtype;
         let finding = |variant, faults| Finding {
             op: operator.name,
             variant,
             case: format!("{dtype} {case}"),
+            is_benchmark,
             kernels: Vec::new(),
             faults,
         };

@@ -4,6 +4,6 @@ mod gpu;
 mod properties;
 mod stream;
 
-pub use gpu::{Fragment, Gpu, MmaInput};
+pub use gpu::{Fragment, Gpu, MmaInput, PlaneSize};
 pub use properties::{Addressing, ByteDot, Cpu, Device, DeviceKind};
 pub use stream::Context;

@@ -8,7 +8,7 @@ use cubecl::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Gpu, Result};
+use crate::{DType, Error, Gpu, PlaneSize, Result};
 
 /// The shape of the hardware, which decides the shape of the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -180,6 +180,14 @@ impl Device {
     pub fn capability(&self) -> Option<u32> {
         match self.kind {
             DeviceKind::Gpu(gpu) => gpu.capability,
+            DeviceKind::Cpu(_) => None,
+        }
+    }
+
+    /// [`Gpu::plane`].
+    pub fn plane(&self) -> Option<PlaneSize> {
+        match self.kind {
+            DeviceKind::Gpu(gpu) => gpu.plane,
             DeviceKind::Cpu(_) => None,
         }
     }

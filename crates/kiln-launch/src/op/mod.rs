@@ -20,7 +20,7 @@ pub use outputs::Outputs;
 pub use summary::Summary;
 pub use variant::{Steps, Variant};
 
-use crate::{Cost, Device, Error, Launch, Output, Plan, Result, Tensor};
+use crate::{Cost, Device, Error, Launch, Output, Plan, Result, Rounded, Tensor};
 
 /// An operator, together with the arguments of one call.
 ///
@@ -134,6 +134,16 @@ pub trait Op: Sized + 'static {
             op: Self::NAME,
             reason: "to be tested, it must implement `Op::reference`".into(),
         })
+    }
+
+    /// What tests hold `variant` to in place of [`reference`](Self::reference), if it rounds values on the way, and one
+    /// [`extra_tolerance`](Self::extra_tolerance) for all results would be too wide to find a fault. The tuner does not use it.
+    fn rounded_reference(
+        &self,
+        _problem: &Self::Problem,
+        _variant: &Self::Variant,
+    ) -> Result<Option<Rounded>> {
+        Ok(None)
     }
 }
 

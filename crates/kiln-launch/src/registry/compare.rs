@@ -19,6 +19,21 @@ pub struct Tolerance {
     pub extra_tolerance: f64,
 }
 
+/// An [`Op::rounded_reference`](crate::Op::rounded_reference).
+#[derive(Clone, Debug, Default)]
+pub struct Rounded {
+    /// The results, with the roundings that the host can repeat.
+    pub values: Vec<f64>,
+    /// For each, a bound on what the other roundings add. Without any, it is empty.
+    pub bounds: Vec<f64>,
+}
+
+impl From<Vec<f64>> for Rounded {
+    fn from(values: Vec<f64>) -> Self {
+        Self { values, bounds: Vec::new() }
+    }
+}
+
 /// Judges `got`, a result of type `dtype`, against the `f64` reference `want`.
 ///
 /// Integers, NaN and infinities must match. Other values may be off by one rounding to `dtype`, plus

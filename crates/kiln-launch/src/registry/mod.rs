@@ -8,6 +8,6 @@ mod operator;
 
 pub use args::Args;
 pub use case::{Case, Draw, Input};
-pub use compare::{Tolerance, compare};
+pub use compare::{Rounded, Tolerance, compare};
 pub use listed::Listed;
 pub use operator::{Call, Operator};

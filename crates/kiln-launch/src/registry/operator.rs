@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     Args, Case, Context, Cost, DType, Device, Draw, DynOp, Fill, Input, Listed, Op, Output, Outputs, Result,
-    Tensor, Variant, context::Want,
+    Rounded, Tensor, Variant, context::Want,
 };
 
 /// An entry in a list of operators: all that tests, benchmarks and replay need of an [`Op`].
@@ -124,11 +124,22 @@ pub trait Call {
     fn choice(&self, context: &Context) -> Result<&'static str>;
     /// [`Op::reference`].
     fn reference(&self) -> Result<Vec<f64>>;
+    /// [`Op::rounded_reference`] of the variant of this name.
+    fn rounded_reference(&self, device: &Device, variant: &str) -> Result<Option<Rounded>>;
 }
 
 struct Checked<O: Op> {
     op: O,
     problem: O::Problem,
+}
+
+impl<O: Op> Checked<O> {
+    fn variant(&self, device: &Device, name: &str) -> Option<O::Variant> {
+        O::plans(&self.problem, device)
+            .into_iter()
+            .map(|plan| plan.variant)
+            .find(|variant| variant.name() == name)
+    }
 }
 
 impl<O: Op> Call for Checked<O> {
@@ -153,7 +164,6 @@ impl<O: Op> Call for Checked<O> {
     }
 
     fn extra_tolerance(&self, device: &Device, variant: &str) -> Result<f64> {
-        let plan = O::plans(&self.problem, device).into_iter().find(|plan| plan.variant.name() == variant);
         let failure = Cell::new(None);
         let largest = |name: &str| {
             let inputs = self.op.inputs().into_iter().filter(|(input, _)| *input == name);
@@ -161,8 +171,9 @@ impl<O: Op> Call for Checked<O> {
                 inputs.flat_map(|(_, input)| input.to_f64().map_err(|error| failure.set(Some(error))));
             values.flatten().fold(0.0, |largest, value| value.abs().max(largest))
         };
-        let extra_tolerance =
-            plan.map_or(0.0, |plan| O::extra_tolerance(&self.problem, &plan.variant, &largest));
+        let extra_tolerance = self
+            .variant(device, variant)
+            .map_or(0.0, |variant| O::extra_tolerance(&self.problem, &variant, &largest));
         failure.take().map_or(Ok(extra_tolerance), Err)
     }
 
@@ -185,5 +196,11 @@ impl<O: Op> Call for Checked<O> {
             0usize => Ok(Vec::new()),
             _ => self.op.reference(&self.problem),
         }
+    }
+
+    fn rounded_reference(&self, device: &Device, variant: &str) -> Result<Option<Rounded>> {
+        let has_results = self.outputs().iter().any(|(_, output)| output.numel() > 0);
+        let variant = self.variant(device, variant).filter(|_| has_results);
+        variant.map_or(Ok(None), |variant| self.op.rounded_reference(&self.problem, &variant))
     }
 }

@@ -23,6 +23,8 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
             case(dtype, &[2, 40, 30], &[5, 40, 4], 1).attr("stride", [2]).attr("padding", [3]),
             case(dtype, &[0, 8, 9, 11], &[4, 8, 3, 3], 1),
         ]);
+    } else {
+        cases.push(case(dtype, &[1, 40, 9, 15], &[136, 40, 2, 1], 1));
     }
     cases
 }
@@ -34,6 +36,15 @@ pub(super) fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
     let mut pair = |range: std::ops::RangeInclusive<usize>| [draw.size(range.clone()), draw.size(range)];
     let case = case(dtype, &x, &[groups * outputs, each, taps[0], taps[1]], groups);
     case.attr("stride", pair(1..=2)).attr("padding", pair(0..=2)).attr("dilation", pair(1..=2))
+}
+
+/// The layers of a ResNet for a batch of 128, for a GPU.
+pub(super) fn large_benchmarks() -> Vec<Case> {
+    let layer = |(side, channels)| {
+        let layer = case(DType::BF16, &[128, side, side, channels], &[channels, channels, 3, 3], 1);
+        layer.attr("padding", [1, 1]).attr("channels_last", true)
+    };
+    [(14, 256), (56, 64)].map(layer).into()
 }
 
 pub(super) fn benchmarks() -> Vec<Case> {

@@ -49,6 +49,7 @@ pub(super) fn launch(
     let operands = Operands {
         lhs,
         norm: None,
+        scales: None,
         rhs,
         parts: 1,
         bias: None,

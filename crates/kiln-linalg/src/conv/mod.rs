@@ -16,10 +16,14 @@ use kiln_launch::{
 };
 use kiln_tile::{
     expr::{Expr, Formula, NUMBERED},
+    lang::{MAX_TENSOR_CORE_TERMS, TileSizes},
     window::{Gather, Window},
 };
 
-use crate::gemm::check_then;
+use crate::gemm::{
+    check_then,
+    gpu::sizes::{Extents, Tile},
+};
 
 /// `conv1d` or `conv2d`, as in PyTorch: `x` is [batch, channels, length] or [batch, channels, height, width],
 /// and `weight` [outputs, channels of a group, taps..].
@@ -28,7 +32,8 @@ use crate::gemm::check_then;
 /// `x`. Padding is zeros, and `weight` must be finite. NaN in `x` reaches the results whose windows hold it. An empty batch gives an empty result.
 ///
 /// On a CPU it is fastest with [`channels_last`](Self::channels_last), and a weight whose memory is in the order
-/// [taps.., channels, outputs]. Other layouts are copied to those at each call.
+/// [taps.., channels, outputs]. Other layouts are copied to those at each call. So they are for a GPU's tensor cores, which
+/// also take [outputs, taps.., channels].
 #[derive(Clone, Debug)]
 pub struct Conv {
     x: Tensor,
@@ -267,6 +272,10 @@ variants! {
         Tiles = "tiles",
         /// The same on tensor cores, for an image and a weight of one half type.
         Mma = "mma",
+        /// The same in larger tiles.
+        MmaLarge = "mma_large",
+        /// In smaller ones.
+        MmaSmall = "mma_small",
     }
 }
 
@@ -278,6 +287,26 @@ pub struct Problem {
     is_depthwise: bool,
     /// What tensor cores would multiply.
     mma_input: Option<MmaInput>,
+    extents: Extents,
+}
+
+impl Problem {
+    /// The methods on tensor cores with their sizes, best guess first.
+    fn mma_methods(&self, device: &Device) -> Vec<(Method, TileSizes)> {
+        let (DeviceKind::Gpu(gpu), Some(input)) = (device.kind, self.mma_input) else { return Vec::new() };
+        // A longer sum has high parts too, for which only the small tile has the registers.
+        let is_short = self.extents.k <= MAX_TENSOR_CORE_TERMS;
+        let all =
+            [(Method::MmaLarge, Tile::Large), (Method::Mma, Tile::Medium), (Method::MmaSmall, Tile::Small)];
+        let sized = |(method, tile): (Method, Tile)| {
+            Some((method, tile, tile.sizes(input, self.extents, device, gpu)?))
+        };
+        let mut all: Vec<_> = all.into_iter().filter_map(sized).collect();
+        all.sort_by_key(|&(_, tile, sizes)| {
+            (!is_short && tile != Tile::Small, tile.time(sizes, self.extents, 1, gpu))
+        });
+        all.into_iter().map(|(method, _, sizes)| (method, sizes)).collect()
+    }
 }
 
 /// The most channels at which a depthwise convolution is also offered as one GEMM for each. Those waste all lanes but one.
@@ -302,8 +331,14 @@ impl Op for Conv {
         Formula::new([&self.epilogue(&geometry.output.shape, |tensor| Ok(tensor.clone()))?])
             .check(Check(Self::NAME), DType::F32)?;
         let summary = Summary::new(geometry.output.clone(), geometry.flops()).reading(&self.inputs());
-        let mma_input = MmaInput::exact(self.x.dtype()).filter(|_| self.x.dtype() == self.weight.dtype());
-        Ok(Problem { summary, groups: self.groups, is_depthwise: geometry.is_depthwise(), mma_input })
+        let (is_depthwise, [down, across, each, outputs]) =
+            (geometry.is_depthwise(), std::array::from_fn(|dim| geometry.weight.shape()[dim]));
+        let mma_input = MmaInput::exact(self.x.dtype())
+            .filter(|_| self.x.dtype() == self.weight.dtype() && !is_depthwise);
+        let (m, n) = (geometry.output.numel() / outputs.max(1), outputs / self.groups);
+        let extents =
+            Extents { batch: self.groups, m, k: down * across * each, n, parts: 1, is_quantized: false };
+        Ok(Problem { summary, groups: self.groups, is_depthwise, mma_input, extents })
     }
 
     fn output(problem: &Problem) -> Output {
@@ -316,8 +351,7 @@ impl Op for Conv {
 
     fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Method>> {
         let gemm = if let DeviceKind::Cpu(_) = device.kind { Method::Cores } else { Method::Tiles };
-        let has_mma = matches!((device.kind, problem.mma_input), (DeviceKind::Gpu(gpu), Some(input)) if gpu.fragment(input).is_some());
-        let gemm = (has_mma && !problem.is_depthwise).then_some(Method::Mma).into_iter().chain([gemm]);
+        let gemm = problem.mma_methods(device).into_iter().map(|(method, _)| method).chain([gemm]);
         let gemm = gemm.filter(|_| !problem.is_depthwise || problem.groups <= FEW_GROUPS);
         let methods = problem.is_depthwise.then_some(Method::Depthwise).into_iter().chain(gemm);
         methods.map(|method| Plan::of_steps(method, device)).collect()
@@ -327,7 +361,13 @@ impl Op for Conv {
         vec![("groups", problem.groups)]
     }
 
-    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, out: &Tensor) -> Result<()> {
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        &method: &Method,
+        out: &Tensor,
+    ) -> Result<()> {
         let (geometry, shape, out) = (self.geometry()?, out.shape(), self.image(out)?);
         if method == Method::Depthwise {
             let (weight, then) = (&geometry.weight, self.epilogue(shape, |tensor| Ok(tensor.clone()))?);
@@ -350,7 +390,10 @@ impl Op for Conv {
         );
         match launch.device().kind {
             DeviceKind::Cpu(cpu) => cpu::launch(launch, cpu, &geometry, then, &out),
-            DeviceKind::Gpu(_) => gpu::launch(launch, &geometry, &then, method == Method::Mma, &out),
+            DeviceKind::Gpu(_) => {
+                let mma = problem.mma_methods(launch.device()).into_iter().find(|&(own, _)| own == method);
+                gpu::launch(launch, &geometry, &then, mma.map(|(_, sizes)| sizes), &out)
+            }
         }
     }
 
@@ -368,6 +411,7 @@ impl Op for Conv {
 
 impl Listed for Conv {
     const ALIASES: &[&str] = &["conv1d", "conv2d"];
+    const UNREACHED: &[(&str, &str)] = &[("mma_large", Tile::TOO_LARGE), ("mma_small", Tile::TOO_LARGE)];
 
     fn from_args(args: &mut Args) -> Result<Self> {
         args.optional_alias(&["conv1d", "conv2d", "conv1d_backward", "conv2d_backward"])?;
@@ -408,7 +452,7 @@ impl Listed for Conv {
         cases::arbitrary(dtype, draw)
     }
 
-    fn benchmarks(_: &Device) -> Vec<Case> {
-        cases::benchmarks()
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() { cases::large_benchmarks() } else { cases::benchmarks() }
     }
 }

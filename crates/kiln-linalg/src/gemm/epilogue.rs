@@ -12,6 +12,8 @@ use super::Operands;
 /// The result of a GEMM, with the steps that are fused into its stores.
 #[derive(CubeType, CubeLaunch)]
 pub struct Epilogue<E: Numeric, B: Numeric> {
+    /// What each row's accumulators are multiplied by first.
+    scales: ComptimeOption<View<f32>>,
     bias: ComptimeOption<View<B>>,
     residual: ComptimeOption<View<E>>,
     then: ComptimeOption<Fused>,
@@ -45,9 +47,9 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
         first: Vector<f32, N>,
         last: Vector<f32, N>,
     ) -> Vector<f32, N> {
-        let mut value = activate::<N>(self.biased::<N>(first, 0usize, col), self.activation);
+        let mut value = activate::<N>(self.biased::<N>(first, 0usize, row, col), self.activation);
         if comptime!(self.parts > 1) {
-            value *= self.biased::<N>(last, 1usize, col);
+            value *= self.biased::<N>(last, 1usize, row, col);
         }
         #[comptime]
         if let ComptimeOption::Some(residual) = &self.residual {
@@ -60,8 +62,12 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
         value
     }
 
-    fn biased<N: Size>(&self, acc: Vector<f32, N>, part: usize, col: usize) -> Vector<f32, N> {
+    fn biased<N: Size>(&self, acc: Vector<f32, N>, part: usize, row: usize, col: usize) -> Vector<f32, N> {
         let mut value = acc;
+        #[comptime]
+        if let ComptimeOption::Some(scales) = &self.scales {
+            value *= Vector::new(scales.get::<f32>(scales.start(0usize), row));
+        }
         #[comptime]
         if let ComptimeOption::Some(bias) = &self.bias {
             value += bias.load::<N>(bias.start(part), col);
@@ -94,6 +100,7 @@ impl Operands {
         let then =
             self.then.as_ref().map(|then| then.epilogue(&shape, |tensor| launch.any_rows_of(&tensor, lanes)));
         Ok(EpilogueLaunch::new(
+            self.scales.as_ref().map(|scales| launch.rows_of(scales, 1)).into(),
             bias.into(),
             residual.into(),
             then.transpose()?.into(),

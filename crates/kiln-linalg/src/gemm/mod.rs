@@ -1,24 +1,22 @@
 //! GEMM, which `matmul` and `linear` both come down to: A, the `lhs`, is [M, K], and B, the `rhs`, is [K, N].
 
 mod cpu;
-mod dots;
 mod epilogue;
 mod exact;
-mod gpu;
+pub(crate) mod gpu;
 mod plan;
 mod prologue;
 mod reference;
-mod row_group;
 
 use cpu::{blocked, int8, stream};
 use cubecl::ir::ElemType;
 pub(crate) use epilogue::check_then;
-use gpu::{columns, hopper, quantized, tiles};
+use gpu::{columns, dp4a, expanded, hopper, quantized, tiles};
 use kiln_launch::{Cost, Cpu, DType, Fill, Launch, MmaInput, Output, Result, Tensor};
 use kiln_tile::{
     expr::{Formula, Program},
     registers::tile_rows,
-    team::Tiling,
+    team::{Team, Tiling},
 };
 pub use plan::Kernel;
 pub(crate) use prologue::Norm;
@@ -38,6 +36,8 @@ pub(crate) struct Operands {
     /// [.., k]. Its rows are shared evenly among the matrices of `rhs`, in order.
     pub lhs: Tensor,
     pub norm: Option<Norm>,
+    /// What is left of a norm whose weights are in `lhs` already: an `f32` for each row.
+    pub scales: Option<Tensor>,
     pub rhs: Rhs,
     pub parts: usize,
     pub bias: Option<Tensor>,
@@ -140,11 +140,21 @@ impl Problem {
         [("activation", self.activation as usize)].into_iter().chain(then).chain(format).collect()
     }
 
-    /// Values that TF32 holds exactly, if it may be used: its rounding must not hide a fault from the tuner.
+    /// The half type that tensor cores would multiply.
+    fn half_input(&self) -> Option<MmaInput> {
+        self.mma_input.filter(|input| matches!(input, MmaInput::F16 | MmaInput::BF16))
+    }
+
+    /// Values that tensor cores take exactly, if they may round any: that must not hide a fault from the tuner.
     /// Their sums are exact too, which an expression needs, since it can magnify any rounding.
     pub(crate) fn sample(&self, input: &str) -> Option<Fill> {
+        let may_round = self.half_input().is_some() && (self.eps.is_some() || self.order.format().is_some());
         if input == "weight" && self.order.format().is_some() {
-            return Some(crate::quantized::cases::sample_words());
+            return Some(crate::quantized::cases::sample_words(may_round));
+        } else if may_round {
+            return Some(Fill::Values(
+                (0..1009u32).map(|at| f64::from(at * at % 1009 % 5) / 2.0 - 1.0).collect(),
+            ));
         }
         (self.mma_input == Some(MmaInput::TF32) || self.then.is_some()).then_some(Fill::Below(3))
     }
@@ -193,7 +203,12 @@ impl Operands {
         let (lhs, rhs) = (self.lhs.dtype(), self.rhs.tensor().dtype());
         let output = Output::new(shape, if lhs == DType::I8 { DType::I32 } else { lhs })?;
         let reduced = (lhs == DType::F32 && self.precision == Precision::Reduced).then_some(MmaInput::TF32);
-        let mma_input = MmaInput::exact(lhs).or(reduced).filter(|_| lhs == rhs && self.norm.is_none());
+        let mma_input = match self.rhs {
+            Rhs::Panels(_, Panels { format: Some(_), fits_f16, .. }) => {
+                MmaInput::exact(lhs).filter(|_| fits_f16 || lhs != DType::F16)
+            }
+            _ => MmaInput::exact(lhs).or(reduced).filter(|_| lhs == rhs),
+        };
         let suits_tma = self.lhs.context().device().has_tma()
             && !order.is_in_panels()
             && self.maps([64; 3], None)?.iter().all(|map| map.suits_hardware());
@@ -246,9 +261,11 @@ impl Operands {
             Kernel::Cores(blocks) => blocked::launch(launch, self, problem, blocks, None, out),
             Kernel::Stream(tile_rows) => stream::launch(launch, self, problem, tile_rows, out),
             Kernel::Bytes(blocks) => int8::launch(launch, self, problem, blocks, out),
-            Kernel::PanelCubes => quantized::launch(launch, self, problem, out),
-            Kernel::Expanded => quantized::launch_expanded(launch, self, problem, out),
-            Kernel::Dots(team) => dots::launch(launch, self, problem, team, out),
+            Kernel::PanelCubes(format) => quantized::launch(launch, self, problem, format, out),
+            Kernel::Dp4a(format) => dp4a::launch(launch, self, problem, format, out),
+            Kernel::Expanded { rounds } => expanded::launch(launch, self, problem, rounds, out),
+            Kernel::Dots(Team::Core) => cpu::dots::launch(launch, self, problem, out),
+            Kernel::Dots(team) => gpu::dots::launch(launch, self, problem, team, out),
             Kernel::Columns(split) => columns::launch(launch, self, problem, split, out),
             Kernel::Tiles(blocks, split) => tiles::launch(launch, self, problem, blocks, split, out),
             Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),

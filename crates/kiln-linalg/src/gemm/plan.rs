@@ -5,12 +5,18 @@ use kiln_tile::team::{Team, Tiling};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FEW_ROWS, Order, Problem, cpu::blocked, cpu::int8, cpu::stream, dots, exact, gpu::columns, gpu::hopper,
-    gpu::quantized, gpu::split_k::SplitK, gpu::tiles,
+    FEW_ROWS, Order, Problem,
+    cpu::{self, blocked, int8, stream},
+    exact,
+    gpu::{columns, dots, expanded, hopper, quantized, sizes::Tile, split_k::SplitK, tiles},
 };
+use crate::Quantization;
 
 /// The most rows for which the kernels for few rows are offered.
 const MAX_FEW_ROWS: usize = 16;
+
+/// The same for `dp4a`, which has no rival.
+const MAX_DP4A_ROWS: usize = 8;
 
 /// The same for `stream`, which has a micro-kernel tile. It is the first guess up to half of them.
 const MAX_STREAMED_ROWS: usize = 64;
@@ -25,10 +31,12 @@ pub enum Kernel {
     /// CPU-shaped, for quantized weights and A rounded to int8.
     Bytes(int8::Blocks),
     /// GPU-shaped, for a few rows against quantized weights.
-    PanelCubes,
-    /// For many rows against quantized weights on a GPU: the best guess for a copy in `f32`.
-    Expanded,
-    /// For a few rows: a team for each dot product.
+    PanelCubes(Quantization),
+    /// The same, with A rounded to int8.
+    Dp4a(Quantization),
+    /// For many rows against quantized weights on a GPU: the best guess for a copy in floats.
+    Expanded { rounds: bool },
+    /// For a few rows: teams take dot products along K.
     Dots(Team),
     /// GPU-shaped, for a few rows against vectors of columns.
     Columns(SplitK),
@@ -44,6 +52,7 @@ impl Variant for Kernel {
     const NAMES: &[&str] = &[
         "bytes",
         "panel_cubes",
+        "dp4a",
         "expanded",
         "cores",
         "stream",
@@ -54,6 +63,10 @@ impl Variant for Kernel {
         "tiles",
         "tiles_split",
         "mma",
+        "mma_deep",
+        "mma_large",
+        "mma_small",
+        "mma_thin",
         "mma_split",
         "mma_tf32",
         "hopper",
@@ -64,7 +77,12 @@ impl Variant for Kernel {
     const UNPROVEN: &[&str] = &["hopper"];
     const BASELINES: &[&str] = &["cores", "tiles", "panel_cubes", "exact_cores", "exact_cubes"];
     const CLAIMS: &[(&str, &[&str])] = &[
+        ("dp4a", &["IDP"]),
         ("mma", &["HMMA"]),
+        ("mma_deep", &["HMMA"]),
+        ("mma_large", &["HMMA"]),
+        ("mma_small", &["HMMA"]),
+        ("mma_thin", &["HMMA"]),
         ("mma_split", &["HMMA"]),
         ("mma_tf32", &["HMMA.TF32"]),
         ("mma_i8", &["IMMA"]),
@@ -76,18 +94,19 @@ impl Variant for Kernel {
             Self::Cores(_) => "cores",
             Self::Stream(_) => "stream",
             Self::Bytes(_) => "bytes",
-            Self::PanelCubes => "panel_cubes",
-            Self::Expanded => "expanded",
+            Self::PanelCubes(_) => "panel_cubes",
+            Self::Dp4a(_) => "dp4a",
+            Self::Expanded { .. } => "expanded",
             Self::Dots(Team::Core) => "dot_cores",
             Self::Dots(Team::Plane) => "dot_planes",
             Self::Dots(Team::Cube) => "dot_cubes",
             Self::Columns(_) => "columns",
-            Self::Tiles(blocks, split) => match (blocks.input, split) {
+            Self::Tiles(blocks, split) => match (blocks.mma, split) {
                 (None, SplitK::WHOLE) => "tiles",
                 (None, _) => "tiles_split",
-                (Some(MmaInput::TF32), _) => "mma_tf32",
-                (Some(MmaInput::I8), _) => "mma_i8",
-                (Some(_), SplitK::WHOLE) => "mma",
+                (Some((MmaInput::TF32, _)), _) => "mma_tf32",
+                (Some((MmaInput::I8, _)), _) => "mma_i8",
+                (Some((_, tile)), SplitK::WHOLE) => tile.name(),
                 (Some(_), _) => "mma_split",
             },
             Self::Hopper(_) => "hopper",
@@ -99,11 +118,25 @@ impl Variant for Kernel {
 
 impl Kernel {
     /// Those that only CUDA runs.
-    pub(crate) const UNREACHED: &[(&str, &str)] = &[("mma_tf32", "lavapipe has no TF32 fragments")];
+    pub(crate) const UNREACHED: &[(&str, &str)] = &[
+        ("mma_tf32", "lavapipe has no TF32 fragments"),
+        ("mma_deep", Tile::TOO_LARGE),
+        ("mma_large", Tile::TOO_LARGE),
+        ("mma_small", Tile::TOO_LARGE),
+    ];
     /// The names of all but the last three, which take integers or `f64`.
     pub(crate) const FOR_FLOATS: &[&str] = Self::NAMES.split_at(Self::NAMES.len() - 3).0;
-    /// The names of all but the first three, which take quantized weights.
-    pub(crate) const FOR_TENSORS: &[&str] = Self::NAMES.split_at(3).1;
+    /// The names of all but the first four, which take quantized weights.
+    pub(crate) const FOR_TENSORS: &[&str] = Self::NAMES.split_at(4).1;
+
+    /// Whether it rounds normalized inputs and dequantized weights to the half type of A.
+    pub(crate) fn rounds(self) -> bool {
+        match self {
+            Self::Tiles(blocks, _) => matches!(blocks.mma, Some((MmaInput::F16 | MmaInput::BF16, _))),
+            Self::Expanded { rounds } => rounds,
+            _ => matches!(self, Self::Hopper(_)),
+        }
+    }
 }
 
 type Plans = Vec<Plan<Kernel>>;
@@ -133,7 +166,7 @@ impl Problem {
             return vec![plan.clone()];
         }
         let has_dots = self.m <= MAX_FEW_ROWS && !self.order.is_in_panels();
-        let dots = has_dots.then(|| dots::plans(self, device)).into_iter().flatten();
+        let dots = has_dots.then(|| cpu::dots::plans(self, device)).into_iter().flatten();
         let (few, most): (Plans, _) = match self.order {
             Order::AlongK => (dots.chain(stream.filter(|_| has_dots)).collect(), FEW_ROWS),
             _ => (stream.into_iter().chain(dots).collect(), MAX_STREAMED_ROWS / 2),
@@ -142,49 +175,39 @@ impl Problem {
     }
 
     fn gpu_plans(&self, device: &Device, gpu: Gpu) -> Plans {
-        if self.order.format().is_some() {
-            let (few, many) = (vec![quantized::plan(self)], quantized::expanded_plan(self, device));
-            return match self.m {
-                ..=FEW_ROWS => few,
-                m if m <= MAX_FEW_ROWS => few.into_iter().chain(many).collect(),
-                _ => many.into_iter().chain(few).collect(),
-            };
-        }
-        let many = self.many_rows(device, gpu);
-        if self.m > MAX_FEW_ROWS {
-            return many;
-        }
-        let few = columns::plan(self, device, gpu).into_iter().chain(dots::plans(self, device)).collect();
+        let mut many = self.many_rows(device, gpu);
+        let few = match self.order.format() {
+            Some(format) if self.may_round && self.m <= MAX_DP4A_ROWS => {
+                return vec![quantized::plan(self, Kernel::Dp4a(format))];
+            }
+            Some(format) => {
+                let few = vec![quantized::plan(self, Kernel::PanelCubes(format))];
+                if self.m <= FEW_ROWS {
+                    return few;
+                }
+                many.extend(expanded::plan(self, device, many.iter().any(|plan| plan.variant.rounds())));
+                few
+            }
+            None if self.m > MAX_FEW_ROWS => return many,
+            None => columns::plan(self, device, gpu).into_iter().chain(dots::plans(self, device)).collect(),
+        };
         if self.m <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
     }
 
     /// The GPU's plans for many rows.
     fn many_rows(&self, device: &Device, gpu: Gpu) -> Plans {
-        let hopper = hopper::plan(self, gpu).filter(|_| SplitK::WHOLE.suits_tensor_cores(self));
-        let mut plans: Plans = hopper.into_iter().collect();
-        // A split is the first guess wherever there is one.
-        let ways = |split: SplitK| {
-            Some(split).filter(|&split| split != SplitK::WHOLE).into_iter().chain([SplitK::WHOLE])
-        };
-        let plan = |blocks: tiles::Blocks, split| blocks.plan(self, device, split);
-        if let Some(blocks) = tiles::Blocks::mma(self, gpu) {
-            match blocks.input {
-                Some(MmaInput::F16 | MmaInput::BF16) => {
-                    let ways = ways(SplitK::of(self, blocks.tiles(self), gpu).for_tensor_cores(self));
-                    plans.extend(
-                        ways.filter(|split| split.suits_tensor_cores(self))
-                            .filter_map(|split| plan(blocks, split)),
-                    );
+        let mut plans = tiles::mma_plans(self, device, gpu);
+        if let Some(hopper) = hopper::plan(self, gpu).filter(|_| SplitK::WHOLE.suits_tensor_cores(self)) {
+            // Its tiles are large, and it has no split-K. A result that is too small for those goes first to others.
+            let is_small = |plan: &&Plan<Kernel>| match plan.variant {
+                Kernel::Tiles(blocks, split) => {
+                    split != SplitK::WHOLE || matches!(blocks.mma, Some((_, Tile::Small | Tile::Thin)))
                 }
-                _ => plans.extend(plan(blocks, SplitK::WHOLE)),
-            }
+                _ => false,
+            };
+            plans.insert(plans.iter().take_while(is_small).count(), hopper);
         }
-        if !self.is_exact() {
-            let blocks = tiles::Blocks::fma(self);
-            plans.extend(
-                ways(SplitK::of(self, blocks.tiles(self), gpu)).filter_map(|split| plan(blocks, split)),
-            );
-        }
+        plans.extend(tiles::fma_plans(self, device, gpu).filter(|_| !self.is_exact()));
         plans
     }
 }

@@ -3,7 +3,7 @@
 //! The norm is a weight for each column and a scale for each row. Kernels apply the two apart, and
 //! without a norm neither leaves any code.
 
-use cubecl::prelude::*;
+use cubecl::{intrinsic, prelude::*};
 use kiln_launch::{Tensor, View, ViewArg};
 use kiln_tile::team::{self, Team};
 
@@ -25,6 +25,11 @@ pub struct Prologue<G: Numeric> {
 
 #[cube]
 impl<G: Numeric> Prologue<G> {
+    /// Whether there is a norm.
+    pub fn is_normed(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| matches!(self.weight, ComptimeOptionExpand::Some(_)))
+    }
+
     /// `values`, the elements of a row from `col` on, times their weights.
     pub fn weigh<N: Size>(&self, values: Vector<f32, N>, col: usize) -> Vector<f32, N> {
         let mut result = values;

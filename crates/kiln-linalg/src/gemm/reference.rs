@@ -2,15 +2,22 @@
 
 use kiln_launch::Result;
 
-use super::{Norm, Operands, Problem, Rhs};
+use super::{
+    Norm, Operands, Problem, Rhs,
+    gpu::normalize::{round, round_row},
+};
 use crate::weight::Panels;
 
 /// The rows that take their turns with one row of B, while it is in the cache.
 const ROWS: usize = 16;
 
 impl Operands {
-    pub fn reference(&self, &Problem { m, k, n, parts, .. }: &Problem) -> Result<Vec<f64>> {
-        let (lhs, rhs) = (self.normed_lhs(k)?, self.rhs.to_f64()?);
+    /// If it `rounds`, normalized inputs and dequantized weights are rounded as for tensor cores.
+    pub fn reference(&self, &Problem { m, k, n, parts, .. }: &Problem, rounds: bool) -> Result<Vec<f64>> {
+        let (lhs, mut rhs) = (self.normed_lhs(k, rounds)?, self.rhs.to_f64()?);
+        if rounds {
+            rhs.iter_mut().for_each(|weight| *weight = round(*weight as f32, self.lhs.dtype()));
+        }
         let shape = self.result_shape();
         let bias = self.bias.as_ref().map_or(Ok(vec![0.0; parts * n]), |bias| bias.to_f64())?;
         let product = |part: usize| {
@@ -36,13 +43,17 @@ impl Operands {
         self.then.as_ref().map_or(Ok(out.clone()), |then| then.reference(&shape, &out))
     }
 
-    fn normed_lhs(&self, k: usize) -> Result<Vec<f64>> {
+    fn normed_lhs(&self, k: usize, rounds: bool) -> Result<Vec<f64>> {
         let mut lhs = self.lhs.to_f64()?;
         if let Some(Norm { weight, eps }) = &self.norm {
             let weight = weight.to_f64()?;
             for row in lhs.chunks_mut(k.max(1)) {
                 let size = (row.iter().map(|x| x * x).sum::<f64>() / k as f64 + f64::from(*eps)).sqrt();
-                row.iter_mut().zip(&weight).for_each(|(x, weight)| *x *= weight / size);
+                row.iter_mut().zip(&weight).for_each(|(x, weight)| *x *= weight);
+                if rounds {
+                    round_row(row, self.lhs.dtype());
+                }
+                row.iter_mut().for_each(|x| *x /= size);
             }
         }
         Ok(lhs)
@@ -52,7 +63,7 @@ impl Operands {
 impl Rhs {
     /// Its matrices, each [k, n].
     pub fn to_f64(&self) -> Result<Vec<f64>> {
-        let Self::Panels(panels, Panels { outputs, inputs, format }) = self else {
+        let Self::Panels(panels, Panels { outputs, inputs, format, .. }) = self else {
             return self.tensor().to_f64();
         };
         let [count, parts, words, lanes] = std::array::from_fn(|dim| panels.shape()[dim]);

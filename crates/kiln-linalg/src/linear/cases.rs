@@ -61,6 +61,7 @@ impl Listed for Linear {
             ];
             cases.extend(all.map(|case| case.attr("packed", packed)));
         }
+        cases.push(gated(normed(layer(dtype, dtype, &[70, 200], 72), dtype)));
         cases.push(
             layer(dtype, dtype, &[136, 520], 40).random("bias", DType::F32, [40]).attr("activation", "relu"),
         );
@@ -133,7 +134,9 @@ impl Listed for Linear {
             };
             let decoding = [Quantization::Q8_0, Quantization::Q4_K]
                 .map(|format| quantized(DType::BF16, format, &[1, 4096], &[11008]));
-            return [4096, 1].into_iter().flat_map(at).chain(decoding).collect();
+            let prompt = quantized(DType::BF16, Quantization::Q4_K, &[512, 4096], &[11008]);
+            let further = [rounded(decoding[1].clone()), prompt];
+            return [4096, 1].into_iter().flat_map(at).chain(decoding).chain(further).collect();
         }
         let mut cases = vec![
             layer(DType::F32, DType::F32, &[1, 576], 49152),
@@ -164,9 +167,15 @@ fn quantized_cases(dtype: DType) -> Vec<Case> {
             cases.extend(both.clone().into_iter().chain(both.map(rounded)));
         }
         let kept = rounded(fused(Quantization::Q8_0, 110));
-        cases.push(
-            kept.values("norm_weight", dtype, [512], &[[-2.0; 256], [0.5; 256]].concat()).attr("eps", 0.01),
-        );
+        cases.extend([kept, rounded(fused(Quantization::Q5_K, 3))].map(|case| {
+            case.values("norm_weight", dtype, [512], &[[-2.0; 256], [0.5; 256]].concat()).attr("eps", 0.01)
+        }));
+    } else {
+        let format = if dtype == DType::F16 { Quantization::Q6_K } else { Quantization::Q5_0 };
+        cases.extend([
+            quantized(dtype, format, &[70, 768], &[140]),
+            quantized(dtype, format, &[3, 256], &[20]).random("norm_weight", dtype, [256]).attr("eps", 0.01),
+        ]);
     }
     cases
 }

@@ -2,7 +2,7 @@
 
 mod cases;
 
-use kiln_launch::{Check, Cost, Device, Fill, Op, OpLaunch, Output, Plan, Result, Tensor};
+use kiln_launch::{Check, Cost, Device, Fill, Op, OpLaunch, Output, Plan, Result, Rounded, Tensor};
 use kiln_tile::expr::{Expr, Formula};
 
 use crate::{
@@ -14,8 +14,10 @@ use crate::{
 ///
 /// `x` is [.., inputs] and the result [.., outputs], of the same type. `weight` and `bias` may have
 /// any float type, and `weight` may be [quantized](Weight::quantized): they are widened as they are read, and
-/// `x` is not rounded to theirs, unless the [`Precision`] allows it. All arithmetic is in `f32`, and the result is rounded once. Tensor cores take it if `x` and `weight`
-/// have one type, and there is no norm.
+/// `x` is not rounded to theirs, unless the [`Precision`] allows it. All arithmetic is in `f32`, and the result is rounded once.
+///
+/// Tensor cores take a half `x` if `weight` has its type or is quantized. They round normalized inputs and dequantized
+/// weights to that type. Each rounding moves a term of a sum by up to 2^-8 of its size in bf16, and 2^-11 in f16.
 #[derive(Clone, Debug)]
 pub struct Linear {
     pub(crate) x: Tensor,
@@ -50,7 +52,7 @@ impl Linear {
     }
 
     /// First applies an RMS norm to the rows of `x`, with one `weight` of any float type for each
-    /// input. The normalized values are not rounded.
+    /// input. Only tensor cores round the normalized values.
     pub fn rms_norm(self, weight: &Tensor, eps: f32) -> Self {
         Self { norm: Some(Norm { weight: weight.clone(), eps }), ..self }
     }
@@ -110,6 +112,7 @@ impl Linear {
         Ok(Operands {
             lhs: self.x.clone(),
             norm: self.norm.clone(),
+            scales: None,
             rhs,
             parts,
             bias: self.bias.clone(),
@@ -200,6 +203,12 @@ impl Op for Linear {
         if let Some(source) = &self.unpacked {
             operands.rhs = Weight::from(source).rhs(Check(Self::NAME))?.0;
         }
-        operands.reference(problem)
+        operands.reference(problem, false)
+    }
+
+    fn rounded_reference(&self, problem: &Problem, kernel: &Kernel) -> Result<Option<Rounded>> {
+        let operands = self.operands()?;
+        let rounds = kernel.rounds() && (self.norm.is_some() || operands.rhs.format().is_some());
+        rounds.then(|| operands.reference(problem, true).map(Rounded::from)).transpose()
     }
 }

@@ -45,9 +45,13 @@ impl Quantization {
     }
 }
 
-/// Words that the tuner can put anywhere in a weight: each half is a small f16.
-pub(crate) fn sample_words() -> Fill {
-    let word = |at: u32| (at.wrapping_mul(0x9e37_79b9) & 0x8fff_8fff) as i32;
+/// Words that the tuner can put anywhere in a weight: each half is a small f16. If a half type must hold the
+/// weights `exactly`, few bits are set.
+pub(crate) fn sample_words(exactly: bool) -> Fill {
+    let word = |at: u32| match at.wrapping_mul(0x9e37_79b9) {
+        bits if exactly => [0x2040, 0x0840][bits as usize >> 31],
+        bits => (bits & 0x8fff_8fff) as i32,
+    };
     Fill::Values((0..1009).map(|at| word(at).into()).collect())
 }
 
@@ -67,5 +71,27 @@ impl Weight {
             *len = *len / format.block_bytes() * format.block_len();
         }
         Self::quantized(blocks.context(), &blocks.to_bytes()?, format, &shape).map(Some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gemm::gpu::normalize::round;
+
+    #[test]
+    fn both_half_types_hold_the_weights_of_the_tuners_exact_words() {
+        let Fill::Values(words) = sample_words(true) else { panic!("they are listed") };
+        let words: Vec<_> = words.into_iter().map(|word| word as u32).collect();
+        for format in Quantization::ALL {
+            let weights: Vec<_> = (0..3072).map(|at| format.value(&words, at)).collect();
+            assert!(weights.iter().filter(|&&weight| weight != 0.0).count() > 100, "{format}");
+            for dtype in [DType::F16, DType::BF16] {
+                assert!(
+                    weights.iter().all(|&weight| round(weight, dtype) == f64::from(weight)),
+                    "{format} in {dtype}"
+                );
+            }
+        }
     }
 }

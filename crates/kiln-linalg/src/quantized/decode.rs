@@ -5,7 +5,7 @@ use half::f16;
 use kiln_launch::View;
 
 use super::{
-    Quantization,
+    QUADS, Quantization,
     words::{NIBBLES, ONES},
 };
 
@@ -32,13 +32,28 @@ impl<N: Size> Group<N> {
         index: usize,
         #[comptime] format: Quantization,
     ) -> Group<N> {
-        let (span, own) = (index / comptime!(format.span_groups()), index % comptime!(format.span_groups()));
-        let header = top + span * comptime!(format.span_words()) * words.pitch;
-        let start =
-            header + (comptime!(format.header_words()) + own * comptime!(format.bits())) * words.pitch;
-        let (first, shift) = (words.load_or::<u32, N>(header, col, 0u32), Vector::new((own % 2 * 16) as u32));
+        let (header, start) = addresses::<W>(words, top, index, format);
+        let first = words.load_or::<u32, N>(header, col, 0u32);
+        let factors = if comptime!(format.has_factors()) {
+            words.load_or::<u32, N>(header + factors_word(index, format) * words.pitch, col, 0u32)
+        } else {
+            first
+        };
+        Group::<N>::with_header(first, factors, index, start, col, format)
+    }
+
+    /// `first` is the first word of its span's header, and `factors` the one that has its own.
+    fn with_header(
+        first: Vector<u32, N>,
+        factors: Vector<u32, N>,
+        index: usize,
+        start: usize,
+        col: usize,
+        #[comptime] format: Quantization,
+    ) -> Group<N> {
+        let shift = Vector::new((index % 2 * 16) as u32);
         if comptime!(format.has_factors()) {
-            let factors = words.load_or::<u32, N>(header + (1 + own / 2) * words.pitch, col, 0u32) >> shift;
+            let factors = factors >> shift;
             let other = if comptime!(format.runs() == 2) {
                 low_half::<N>(first)
             } else {
@@ -64,15 +79,9 @@ impl<N: Size> Group<N> {
         if comptime!(upper == 4) {
             self.word::<W>(words, quad)
         } else {
-            let low = self.word::<W>(words, quad % 4) >> Vector::new((quad / 4 * 4) as u32);
-            let mut numbers = low & Vector::new(NIBBLES);
-            if comptime!(upper > 0) {
-                let above =
-                    self.word::<W>(words, 4 + quad * upper / 8) >> Vector::new((quad * upper % 8) as u32);
-                numbers |=
-                    (above & Vector::new(comptime!(((1u32 << upper) - 1) * ONES))) << Vector::new(4u32);
-            }
-            numbers
+            let low = self.word::<W>(words, quad % 4);
+            let high = if comptime!(upper > 0) { self.word::<W>(words, 4 + quad * upper / 8) } else { low };
+            quad_of::<N>(low, high, quad, upper)
         }
     }
 
@@ -93,18 +102,163 @@ impl<N: Size> Group<N> {
     /// The weight in one byte of `numbers`, which is quad number `quad`.
     pub fn weight(&self, numbers: Vector<u32, N>, quad: usize, #[comptime] byte: usize) -> Vector<f32, N> {
         // A byte that stays in its place needs no shift, if its scale makes up for that.
-        let (number, place) = if comptime!(byte == 3) {
-            (numbers >> Vector::new(24u32), 1.0f32.runtime())
+        let hardware = hardware_properties();
+        let is_cpu = comptime!(hardware.num_cpu_cores.is_some());
+        let shift = comptime!((if is_cpu { byte / 3 * 24 } else { byte / 2 * 16 }) as u32);
+        let place = comptime!(8 * byte as u32 - shift);
+        let shifted = if comptime!(shift > 0) { numbers >> Vector::new(shift) } else { numbers };
+        let number =
+            if comptime!(shift == 24) { shifted } else { shifted & Vector::new(comptime!(0xffu32 << place)) };
+        // Many GPUs convert integers at a quarter of the rate. Here the number becomes the low bits of 2^23.
+        let value = if is_cpu {
+            to_float::<N>(number)
         } else {
-            let place = comptime!(1.0f32 / (1u32 << (8 * byte)) as f32);
-            (numbers & Vector::new(comptime!(0xffu32 << (8 * byte))), place.runtime())
+            Vector::<f32, N>::reinterpret(number | Vector::new(0x4b00_0000u32)) - Vector::new(8_388_608.0f32)
         };
-        fma(to_float::<N>(number), self.scale(quad) * Vector::new(place), self.offset(quad))
+        fma(value, self.scale(quad) * Vector::new(comptime!(0.5f32.powi(place as i32))), self.offset(quad))
     }
 
     fn word<W: Numeric>(&self, words: &View<W>, index: usize) -> Vector<u32, N> {
         words.load_or::<u32, N>(self.start + index * words.pitch, self.col, 0u32)
     }
+}
+
+/// A group with all of its words in registers.
+#[derive(CubeType)]
+pub(crate) struct HeldGroup<N: Size> {
+    /// Those of its numbers, and then one or two of its header.
+    words: Sequence<Vector<u32, N>>,
+    pub group: Group<N>,
+}
+
+#[cube]
+impl<N: Size> HeldGroup<N> {
+    /// As [`Group::read`].
+    pub fn read(
+        words: &View<i32>,
+        top: usize,
+        col: usize,
+        index: usize,
+        #[comptime] format: Quantization,
+    ) -> HeldGroup<N> {
+        HeldGroup::<N>::of(HeldGroup::<N>::fetch(words, top, col, index, format), index, format)
+    }
+
+    fn fetch(
+        words: &View<i32>,
+        top: usize,
+        col: usize,
+        index: usize,
+        #[comptime] format: Quantization,
+    ) -> Sequence<Vector<u32, N>> {
+        let (header, start) = addresses::<i32>(words, top, index, format);
+        let mut held = Sequence::<Vector<u32, N>>::new();
+        #[unroll]
+        for at in 0..comptime!(format.bits()) {
+            held.push(words.load_or::<u32, N>(start + at * words.pitch, col, 0u32));
+        }
+        held.push(words.load_or::<u32, N>(header, col, 0u32));
+        if comptime!(format.has_factors()) {
+            held.push(words.load_or::<u32, N>(header + factors_word(index, format) * words.pitch, col, 0u32));
+        }
+        held
+    }
+
+    fn of(words: Sequence<Vector<u32, N>>, index: usize, #[comptime] format: Quantization) -> HeldGroup<N> {
+        let (first, last) = comptime!((format.bits(), format.bits() + usize::from(format.has_factors())));
+        let group = Group::<N>::with_header(words[first], words[last], index, 0usize, 0usize, format);
+        HeldGroup::<N> { words, group }
+    }
+
+    /// Its quad number `quad`.
+    pub fn quad(&self, #[comptime] quad: usize) -> Vector<u32, N> {
+        let upper = comptime!(self.group.format.bits() - 4);
+        if comptime!(upper == 4) {
+            self.words[quad]
+        } else {
+            quad_of::<N>(
+                self.words[comptime!(quad % 4)],
+                self.words[comptime!(4 + quad * upper / 8)],
+                quad,
+                upper,
+            )
+        }
+    }
+
+    /// The words of one row's group, for [`Block::decode`](kiln_tile::lang::Block::decode).
+    pub fn fetch_words(
+        words: &View<i32>,
+        top: usize,
+        col: usize,
+        index: usize,
+        #[comptime] format: Quantization,
+    ) -> Sequence<u32> {
+        let (held, mut plain) =
+            (HeldGroup::<N>::fetch(words, top, col, index, format), Sequence::<u32>::new());
+        #[unroll]
+        for at in 0..held.len() {
+            plain.push(held[at].extract(0usize));
+        }
+        plain
+    }
+
+    /// The weights in those.
+    pub fn weights_of(
+        plain: &Sequence<u32>,
+        index: usize,
+        #[comptime] format: Quantization,
+    ) -> Sequence<f32> {
+        let (mut words, mut weights) = (Sequence::<Vector<u32, N>>::new(), Sequence::<f32>::new());
+        #[unroll]
+        for at in 0..plain.len() {
+            words.push(Vector::new(plain[at]));
+        }
+        let held = HeldGroup::<N>::of(words, index, format);
+        #[unroll]
+        for quad in 0..QUADS {
+            let numbers = held.quad(quad);
+            #[unroll]
+            for byte in 0..4usize {
+                weights.push(held.group.weight(numbers, quad, byte).extract(0usize));
+            }
+        }
+        weights
+    }
+}
+
+/// The addresses of the header of group number `index`, and of its first word of numbers.
+#[cube]
+fn addresses<W: Numeric>(
+    words: &View<W>,
+    top: usize,
+    index: usize,
+    #[comptime] format: Quantization,
+) -> (usize, usize) {
+    let (span, own) = (index / comptime!(format.span_groups()), index % comptime!(format.span_groups()));
+    let header = top + span * comptime!(format.span_words()) * words.pitch;
+    (header, header + (comptime!(format.header_words()) + own * comptime!(format.bits())) * words.pitch)
+}
+
+/// The word of that header which has the group's factors.
+#[cube]
+fn factors_word(index: usize, #[comptime] format: Quantization) -> usize {
+    1 + index % comptime!(format.span_groups()) / 2
+}
+
+/// Quad number `quad`, from the word with its low nibbles and the one with the `upper` bits above those.
+#[cube]
+fn quad_of<N: Size>(
+    low: Vector<u32, N>,
+    high: Vector<u32, N>,
+    quad: usize,
+    #[comptime] upper: usize,
+) -> Vector<u32, N> {
+    let mut numbers = (low >> Vector::new((quad / 4 * 4) as u32)) & Vector::new(NIBBLES);
+    if comptime!(upper > 0) {
+        let above = high >> Vector::new((quad * upper % 8) as u32);
+        numbers |= (above & Vector::new(comptime!(((1u32 << upper) - 1) * ONES))) << Vector::new(4u32);
+    }
+    numbers
 }
 
 /// Words as signed numbers.

@@ -15,6 +15,7 @@
 
 pub(crate) mod cases;
 pub(crate) mod decode;
+pub(crate) mod int8;
 pub(crate) mod words;
 
 use std::fmt;

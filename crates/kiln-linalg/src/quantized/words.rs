@@ -87,6 +87,15 @@ impl Quantization {
         }
     }
 
+    /// Whether the scales in a row of words keep every weight within the range of f16, whatever its number and its factors.
+    pub(crate) fn fits_f16(self, words: &[u32]) -> bool {
+        let largest = f16::from_f32(if self.has_factors() { 8.0 } else { 256.0 }).to_bits();
+        words
+            .iter()
+            .step_by(self.span_words())
+            .all(|&scales| [scales, scales >> 16].iter().all(|&bits| bits as u16 & 0x7fff <= largest))
+    }
+
     /// Weight number `at` of a row of words.
     pub(crate) fn value(self, words: &[u32], at: usize) -> f32 {
         let (group, quad) = (at / GROUP % self.span_groups(), at % GROUP / 4);

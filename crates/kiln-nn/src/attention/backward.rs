@@ -1,4 +1,5 @@
-//! The gradients of attention, for a band of queries at a time, so that memory stays linear in the length.
+//! The gradients of attention: [on tensor cores](gpu::backward), or else for a band of queries at a time, so that memory stays linear
+//! in the length.
 //!
 //! Two matmuls give a band's scores and the gradient of its weights. A kernel over their rows makes of these the
 //! weights and the gradient of the scores, in place. Three more matmuls give the results.
@@ -8,19 +9,21 @@ use std::{cmp::Reverse, ops::Range};
 use cubecl::prelude::*;
 use kiln_array::{Cast, Expr, Map};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, DeviceKind, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps,
-    Summary, Tensor, ViewMut, launch,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Launch, Listed, Op, OpLaunch, Output, Plan,
+    Result, Rounded, Summary, Tensor, Variant, ViewMut, launch,
 };
 use kiln_linalg::Matmul;
 use kiln_tile::{
     expr::Formula,
+    lang::TileSizes,
     math::{Fold, counting, decay, minus_infinity},
     sum::{PLAIN_TERMS, Sum},
     team::{self, Team},
 };
+use serde::{Deserialize, Serialize};
 
 use super::{
-    Attention, Host, Problem, cases,
+    Attention, Host, Problem, cases, gpu,
     learned::{self, Learned, Terms},
     mask::{Sizes, VisibleKeys},
 };
@@ -37,6 +40,10 @@ const ALIGNMENT: usize = 32;
 /// it takes 8 bytes for each score of one band of queries, in every head. A band has up to 256 queries; it is taller
 /// only for many more queries than keys, so memory stays linear. A query that sees no key adds nothing. All four
 /// tensors must be finite.
+///
+/// Tensor cores take a half type with heads of up to 128 and no expression, and need only 12 bytes for each query. As in
+/// PyTorch's fused kernels, they round the weights and the gradient of the scores to that type. Each term of a result is then
+/// off by up to 2^-8 of its size in bf16, and 2^-11 in f16. For f16 they are scaled first, so that they stay in its range.
 #[derive(Clone, Debug)]
 pub struct AttentionBackward {
     forward: Attention,
@@ -142,18 +149,43 @@ impl AttentionBackward {
     }
 }
 
+/// A checked [`AttentionBackward`].
+#[derive(Debug, PartialEq)]
+pub struct Gradients {
+    forward: Problem,
+    summary: Summary,
+}
+
+/// The ways to the gradients. A problem has only one, so that their rounding does not depend on the tuner.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Method {
+    /// A band at a time, by other operators.
+    Bands,
+    /// Fused, on tensor cores.
+    Mma(TileSizes),
+}
+
+impl Variant for Method {
+    const NAMES: &[&str] = &["steps", "mma"];
+    const CLAIMS: &[(&str, &[&str])] = &[("mma", &["HMMA"])];
+
+    fn name(&self) -> &'static str {
+        Self::NAMES[usize::from(*self != Self::Bands)]
+    }
+}
+
 impl Op for AttentionBackward {
     const NAME: &str = "attention_backward";
     const OUTPUT: &str = "grad_q";
     const ERROR_FLOOR: f64 = 0.1;
-    type Problem = Summary;
-    type Variant = Steps;
+    type Problem = Gradients;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         Op::inputs(&self.forward).into_iter().chain([("grad", &self.grad)]).collect()
     }
 
-    fn problem(&self) -> Result<Summary> {
+    fn problem(&self) -> Result<Gradients> {
         let (check, problem, Attention { q, k, v, .. }) =
             (Check(Self::NAME), self.forward.problem()?, &self.forward);
         check.argument(!problem.ragged && !problem.options.lse, || {
@@ -165,12 +197,43 @@ impl Op for AttentionBackward {
         learned::check(check, &self.forward, &self.learned)?;
         let named = learned::NAMES.into_iter().zip(&self.learned);
         let summary = named.fold(summary, |summary, (name, tensor)| summary.and(name, Output::like(tensor)));
-        Ok(if problem.options.window.is_some() { summary.at_most() } else { summary })
+        Ok(Gradients { forward: problem, summary: summary.reading(&self.inputs()) })
     }
 
-    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
-        let outs = &launch.outputs();
-        let (problem, Attention { q, k, v, .. }) = (self.forward.problem()?, &self.forward);
+    fn output(problem: &Gradients) -> Output {
+        problem.summary.output().clone()
+    }
+
+    fn further_outputs(problem: &Gradients) -> Vec<(&'static str, Output)> {
+        problem.summary.further_outputs()
+    }
+
+    fn cost(problem: &Gradients) -> Cost {
+        problem.summary.cost()
+    }
+
+    fn cost_is_exact(problem: &Gradients) -> bool {
+        problem.forward.options.window.is_none()
+    }
+
+    fn plans(problem: &Gradients, device: &Device) -> Vec<Plan<Method>> {
+        vec![Plan::of_steps(
+            gpu::backward::sizes(&problem.forward, device).map_or(Method::Bands, Method::Mma),
+            device,
+        )]
+    }
+
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Gradients,
+        &method: &Method,
+        _: &Tensor,
+    ) -> Result<()> {
+        let (outs, problem, Attention { q, k, v, .. }) = (&launch.outputs(), &problem.forward, &self.forward);
+        if let Method::Mma(sizes) = method {
+            return gpu::backward::launch(launch, &self.forward, problem, &self.grad, sizes);
+        }
         let wide = [Cast::dense(launch, k, DType::F32)?, Cast::dense(launch, v, DType::F32)?];
         let [grad_k, grad_v] = [k, v].map(|like| launch.run(&Map::new(0).shape(like.shape()), &[]));
         let (acc, height) =
@@ -186,15 +249,22 @@ impl Op for AttentionBackward {
         let (formula, learned) = learned::start(launch, &self.forward, &self.learned)?;
         let shared = Shared { wide, acc, formula, learned };
         for band in bands {
-            launch.scope(|launch| self.band(launch, &problem, band, &shared, &outs[0]))?;
+            launch.scope(|launch| self.band(launch, problem, band, &shared, &outs[0]))?;
         }
         let sums = shared.acc.iter().chain(shared.learned.iter().map(|learned| &learned.acc));
         sums.zip(&outs[1..]).try_for_each(|(acc, out)| Cast::store(launch, acc, out))
     }
 
-    fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let problem = self.forward.problem()?;
-        Ok(Host::learning(&self.forward, &problem, &self.learned)?.backward(&self.grad.to_f64()?))
+    fn reference(&self, problem: &Gradients) -> Result<Vec<f64>> {
+        Ok(Host::learning(&self.forward, &problem.forward, &self.learned)?.backward(&self.grad.to_f64()?))
+    }
+
+    fn rounded_reference(&self, problem: &Gradients, &method: &Method) -> Result<Option<Rounded>> {
+        let rounded = || {
+            let bounds = Host::new(&self.forward, &problem.forward)?.rounding_bounds(&self.grad.to_f64()?);
+            Ok(Rounded { values: self.reference(problem)?, bounds })
+        };
+        (method != Method::Bands).then(rounded).transpose()
     }
 }
 
@@ -291,7 +361,7 @@ impl Listed for AttentionBackward {
 
     fn cases(dtype: DType) -> Vec<Case> {
         let edges = [cases::causal(dtype, [1, 1], [300, 32], 32), cases::causal(dtype, [2, 1], [0, 32], 32)];
-        let options = cases::with_options(dtype).into_iter().take(if dtype == DType::F32 { 3 } else { 1 });
+        let options = cases::with_options(dtype).into_iter().chain(cases::wide(dtype));
         let mods = cases::with_mods(dtype).map(|case| case.attr("learning", true));
         let mods = mods.into_iter().take(if dtype == DType::F32 { usize::MAX } else { 1 });
         options.chain(edges).chain(mods).map(with_grad).collect()
@@ -311,7 +381,12 @@ impl Listed for AttentionBackward {
         )
     }
 
-    fn benchmarks(_: &Device) -> Vec<Case> {
+    fn benchmarks(device: &Device) -> Vec<Case> {
+        if device.is_large() {
+            return [128, 64]
+                .map(|dim| with_grad(cases::causal(DType::BF16, [4096 / dim; 2], [4096; 2], dim)))
+                .into();
+        }
         [256, 1024].map(|length| with_grad(cases::causal(DType::F32, [8, 8], [length; 2], 64))).into()
     }
 }

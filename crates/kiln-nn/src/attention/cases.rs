@@ -30,6 +30,11 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
         causal(dtype, [9, 3], [1, 333], 64),
         causal(dtype, [2, 1], [19, 150], 128),
         causal(dtype, [2, 1], [3, 700], 256),
+        causal(dtype, [4, 1], [2, 600], 32)
+            .attr("window", 300)
+            .attr("dropout", 0.2)
+            .attr("seed", 1)
+            .attr("lse", true),
         // The first queries see no key, and then none does.
         causal(dtype, [2, 2], [80, 5], 7),
         causal(dtype, [2, 1], [3, 0], 7),
@@ -55,9 +60,20 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
         last_key_is_nan.values("mask", DType::Bool, [3], &[1.0, 1.0, 0.0]),
     ]
     .into_iter()
-    .chain(with_options(dtype).map(|case| case.attr("lse", true)))
+    .chain(with_options(dtype).into_iter().chain([cached(dtype)]).map(|case| case.attr("lse", true)))
     .chain(with_mods(dtype))
     .collect()
+}
+
+/// A window and a softcap over caches of unlike lengths, which hold NaN past those.
+fn cached(dtype: DType) -> Case {
+    let (lengths, mut case) = ([470, 90], case(dtype, 2, [2, 1], [140, 500], [64; 2]));
+    let value = |at: usize| {
+        if at / 64 % 500 < lengths[at / 64 / 500] { (at * at % 251) as f64 / 128.0 - 1.0 } else { f64::NAN }
+    };
+    case.inputs[2].fill = Fill::Values((0..2 * 500 * 64).map(value).collect());
+    let case = case.values("lengths", DType::I32, [2], &lengths.map(|length| length as f64));
+    case.attr("causal", true).attr("window", 260).attr("softcap", 3.0)
 }
 
 /// Every option, with queries that the mask blinds, and a window that skips blocks of keys.
@@ -143,4 +159,16 @@ pub(super) fn benchmarks(device: &Device) -> Vec<Case> {
             )
             .attr("mask_mod", "query documents@ key documents@ eq"),
     ]
+}
+
+/// The widest heads that tensor cores take, plain and with the options that need the most registers.
+pub(super) fn wide(dtype: DType) -> impl Iterator<Item = Case> {
+    let plain = causal(dtype, [4, 2], [70, 90], 128);
+    let busy = plain
+        .clone()
+        .random("mask", DType::F32, [70, 90])
+        .attr("softcap", 2.0)
+        .attr("dropout", 0.3)
+        .attr("seed", 1);
+    [plain, busy].into_iter().filter(move |_| dtype != DType::F32)
 }

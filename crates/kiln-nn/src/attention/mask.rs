@@ -46,9 +46,14 @@ pub struct Sizes {
     pub hides: bool,
     #[cube(comptime)]
     pub masked: bool,
-    /// Whether any option changes scores, and whether one changes weights.
+    /// Whether a mask or an expression changes each score in a way of its own.
     #[cube(comptime)]
-    pub adjusts: bool,
+    pub reads_scores: bool,
+    #[cube(comptime)]
+    pub is_capped: bool,
+    #[cube(comptime)]
+    pub is_ragged: bool,
+    /// Whether dropout changes weights.
     #[cube(comptime)]
     pub drops: bool,
     /// Whether the log-sum-exp is wanted.
@@ -152,7 +157,9 @@ impl Attention {
             options.lse.then(|| lse(&launch.outputs()[1])).transpose()?.into(),
             hides,
             masked,
-            hides || options.softcap.is_some(),
+            masked || formula.is_some(),
+            options.softcap.is_some(),
+            self.lengths.is_some(),
             options.dropout.is_some(),
             options.lse,
             skips,
@@ -226,6 +233,26 @@ impl Sizes {
         first
     }
 
+    /// The least and the greatest number of a key less the position of a query that sees it.
+    pub fn diagonals(&self, key_head: usize) -> (i32, i32) {
+        let (shift, mut lowest) = (self.shift(key_head), i32::MIN.runtime());
+        #[comptime]
+        if let ComptimeOption::Some(window) = &self.window {
+            lowest = shift - min(*window, self.length(key_head)) as i32 + 1;
+        }
+        (lowest, shift + (self.reach as i32 - 1))
+    }
+
+    /// The range of the positions that see any key from `first` up to `end`.
+    pub fn watchers(&self, key_head: usize, first: usize, end: usize) -> (usize, usize) {
+        let (keys, mut last) = (self.length(key_head), self.queries);
+        #[comptime]
+        if let ComptimeOption::Some(window) = &self.window {
+            last -= min(max(keys + 1, end + *window) - end - *window, self.queries);
+        }
+        (max(first + self.queries + 1, keys + self.reach) - keys - self.reach, last)
+    }
+
     /// What query number `query`, which is at `position` and of `key_head`, sees.
     pub fn visible(&self, key_head: usize, position: usize, query: usize) -> VisibleKeys {
         let mut mask_row = 0usize;
@@ -273,6 +300,15 @@ impl Sizes {
             starts = key.is_multiple_of(comptime!(pages.slots));
         }
         starts
+    }
+
+    /// The softcap, if it [has one](Self::is_capped).
+    pub fn cap(&self) -> f32 {
+        #[comptime]
+        match &self.softcap {
+            ComptimeOption::Some(cap) => *cap,
+            ComptimeOption::None => 1.0f32.runtime(),
+        }
     }
 
     /// Scaled scores, under any cap.

@@ -153,9 +153,20 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// Whether it has none of the options that some kernels lack.
-    fn is_plain(&self) -> bool {
-        !self.masked && self.mods.is_none() && self.options == Options::default()
+    /// Whether a score or a weight has a value of its own to look up or to draw.
+    fn is_elementwise(&self) -> bool {
+        self.masked || self.mods.is_some() || self.options.dropout.is_some()
+    }
+
+    /// Whether its scores take few registers on their way to weights.
+    fn has_plain_scores(&self) -> bool {
+        !self.is_elementwise() && self.options.softcap.is_none()
+    }
+
+    /// Whether sums of so many `terms` suit tensor cores. Their accumulators drift, and past this that would near the rounding
+    /// of the weights.
+    fn suits_tensor_cores(&self, terms: usize) -> bool {
+        terms <= if self.output.dtype == DType::F16 { 1 << 17 } else { 1 << 20 }
     }
 
     /// The shape of all the scores.
@@ -289,10 +300,10 @@ impl Op for Attention {
     fn extra_tolerance(problem: &Problem, kernel: &Kernel, largest: &dyn Fn(&str) -> f64) -> f64 {
         let rounding = match (kernel, problem.output.dtype) {
             // A weight below f16's normal range is off by up to 2^-25 of the greatest.
-            (Kernel::Mma(..) | Kernel::Hopper(_), DType::F16) => {
+            (Kernel::Mma(_) | Kernel::MmaLarge(_) | Kernel::Hopper(_), DType::F16) => {
                 2f64.powi(-11) + problem.keys as f64 * 2f64.powi(-25)
             }
-            (Kernel::Mma(..) | Kernel::Hopper(_), _) => 2f64.powi(-8),
+            (Kernel::Mma(_) | Kernel::MmaLarge(_) | Kernel::Hopper(_), _) => 2f64.powi(-8),
             _ => return 0.0,
         };
         rounding * largest("v") * problem.options.boost()
@@ -339,7 +350,9 @@ impl Attention {
             Kernel::Cores { tile_rows } => cpu::prefill::launch(launch, self, problem, tile_rows, out),
             Kernel::StepCores => cpu::decode::launch(launch, self, problem, out),
             Kernel::Tiles(sizes) => tiles::launch(launch, self, problem, sizes, false, out),
-            Kernel::Mma(sizes) => tiles::launch(launch, self, problem, sizes, true, out),
+            Kernel::Mma(sizes) | Kernel::MmaLarge(sizes) => {
+                tiles::launch(launch, self, problem, sizes, true, out)
+            }
             Kernel::Hopper(blocks) => hopper::launch(launch, self, problem, blocks, out),
             Kernel::StepCubes { splits } => gpu::decode::launch(launch, self, problem, splits, out),
         }
@@ -348,6 +361,7 @@ impl Attention {
 
 impl Listed for Attention {
     const MODERATE: &[&str] = &["q", "k"];
+    const UNREACHED: &[(&str, &str)] = &[("mma_large", "only CUDA has it")];
 
     fn from_args(args: &mut Args) -> Result<Self> {
         Ok(Self {
@@ -365,7 +379,7 @@ impl Listed for Attention {
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
-        cases::fixed(dtype)
+        cases::fixed(dtype).into_iter().chain(cases::wide(dtype).skip(1)).collect()
     }
 
     fn long_cases() -> Vec<Case> {

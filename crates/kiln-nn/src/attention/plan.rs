@@ -1,12 +1,12 @@
 //! The kernels of attention, and the first guess among them.
 
-use kiln_launch::{DType, Device, DeviceKind, Gpu, Plan, Variant};
+use kiln_launch::{Device, DeviceKind, Gpu, Plan, Variant};
 use kiln_tile::lang::TileSizes;
 use serde::{Deserialize, Serialize};
 
 use super::{Problem, cpu, gpu, gpu::hopper, gpu::tiles};
 
-/// The most rows for one key head at which the kernels that take a query at a time are the first
+/// The most rows for one key head at which the kernels that take a few queries at a time are the first
 /// guess.
 const FEW_ROWS: usize = 8;
 
@@ -21,17 +21,21 @@ pub enum Kernel {
     Tiles(TileSizes),
     /// On any tensor cores.
     Mma(TileSizes),
+    /// The same in larger tiles, on CUDA.
+    MmaLarge(TileSizes),
     /// On Hopper's.
     Hopper(hopper::Blocks),
-    /// GPU-shaped, a query at a time, with its keys in this many shares.
+    /// GPU-shaped, a few queries at a time, with split-KV into so many splits.
     StepCubes { splits: usize },
 }
 
 impl Variant for Kernel {
-    const NAMES: &[&str] = &["cores", "step_cores", "tiles", "mma", "hopper", "step_cubes", "step_split"];
+    const NAMES: &[&str] =
+        &["cores", "step_cores", "tiles", "mma", "mma_large", "hopper", "step_cubes", "step_split"];
     const UNPROVEN: &[&str] = &["hopper"];
     const BASELINES: &[&str] = &["cores", "tiles"];
-    const CLAIMS: &[(&str, &[&str])] = &[("mma", &["HMMA"]), ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"])];
+    const CLAIMS: &[(&str, &[&str])] =
+        &[("mma", &["HMMA"]), ("mma_large", &["HMMA"]), ("hopper", &["HGMMA", "UTMALDG", "USETMAXREG"])];
 
     fn name(&self) -> &'static str {
         match self {
@@ -39,6 +43,7 @@ impl Variant for Kernel {
             Self::StepCores => "step_cores",
             Self::Tiles(_) => "tiles",
             Self::Mma(_) => "mma",
+            Self::MmaLarge(_) => "mma_large",
             Self::Hopper(_) => "hopper",
             Self::StepCubes { splits: 1 } => "step_cubes",
             Self::StepCubes { .. } => "step_split",
@@ -58,7 +63,7 @@ impl Problem {
         if self.rows() <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
     }
 
-    /// The plans that take a query at a time.
+    /// The plans for decoding.
     pub(super) fn step_plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
         match device.kind {
             DeviceKind::Cpu(cpu) => vec![cpu::decode::plan(self, cpu, device.lanes())],
@@ -67,10 +72,10 @@ impl Problem {
     }
 
     fn many_queries(&self, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {
-        // Accumulators on tensor cores drift. Past this, that would near the rounding of the weights.
-        let fits = self.keys <= if self.output.dtype == DType::F16 { 1 << 17 } else { 1 << 20 };
-        let on_tensor_cores =
-            [hopper::plan(self, gpu), tiles::mma_plan(self, device, gpu)].into_iter().filter(|_| fits);
-        on_tensor_cores.chain([tiles::fma_plan(self, device)]).flatten().collect()
+        let on_tensor_cores = hopper::plan(self, gpu).into_iter().chain(tiles::mma_plans(self, device, gpu));
+        on_tensor_cores
+            .filter(|_| self.suits_tensor_cores(self.keys))
+            .chain(tiles::fma_plan(self, device))
+            .collect()
     }
 }

@@ -124,22 +124,49 @@ impl<'a> Host<'a> {
         [out, logs].concat()
     }
 
+    /// The terms of a query, each with the gradient of its score, given `grad` for its result.
+    fn score_grads(&self, query: usize, grad: &[f64]) -> Vec<(Term, f64)> {
+        let terms = self.terms(query).0;
+        let grads: Vec<_> =
+            terms.iter().map(|term| term.kept * dot(grad, &self.v[term.key * grad.len()..])).collect();
+        let mean: f64 = terms.iter().zip(&grads).map(|(term, grad)| term.weight * grad).sum();
+        let grads: Vec<_> = terms.iter().zip(grads).map(|(term, own)| term.weight * (own - mean)).collect();
+        terms.into_iter().zip(grads).collect()
+    }
+
+    /// For each element of the gradients, the most that rounding the weights and the gradient of the scores can add.
+    pub fn rounding_bounds(&self, grad: &[f64]) -> Vec<f64> {
+        let Problem { dim, value_dim, .. } = *self.problem;
+        let relative = 2f64.powi(if self.problem.output.dtype == DType::F16 { -11 } else { -8 });
+        let error = |value: f64| relative * value.abs();
+        let [q, k, sizes] =
+            [&self.q, &self.k, grad].map(|values| values.iter().map(|value| value.abs()).collect::<Vec<_>>());
+        let [mut grad_q, mut grad_k, mut grad_v] =
+            [&self.q, &self.k, &self.v].map(|values| vec![0.0; values.len()]);
+        for (query, (q, sizes)) in q.chunks(dim).zip(sizes.chunks(value_dim)).enumerate() {
+            for (term, own) in self.score_grads(query, &grad[query * value_dim..][..value_dim]) {
+                let slope = error(own * term.slope);
+                add_scaled(&mut grad_q[query * dim..][..dim], slope, &k[term.key * dim..]);
+                add_scaled(&mut grad_k[term.key * dim..], slope, q);
+                add_scaled(&mut grad_v[term.key * value_dim..], error(term.weight * term.kept), sizes);
+            }
+        }
+        [grad_q, grad_k, grad_v].concat()
+    }
+
     pub fn backward(&self, grad: &[f64]) -> Vec<f64> {
         let Problem { dim, value_dim, .. } = *self.problem;
         let [mut grad_q, mut grad_k, mut grad_v] =
             [&self.q, &self.k, &self.v].map(|values| vec![0.0; values.len()]);
         let mut learned: Vec<_> = self.learned.iter().map(|&(len, _)| vec![0.0; len]).collect();
         for (query, q) in self.q.chunks(dim).enumerate() {
-            let ((terms, _), grad) = (self.terms(query), &grad[query * value_dim..][..value_dim]);
-            let grads: Vec<_> =
-                terms.iter().map(|term| term.kept * dot(grad, &self.v[term.key * value_dim..])).collect();
-            let mean: f64 = terms.iter().zip(&grads).map(|(term, grad)| term.weight * grad).sum();
-            for (term, own) in terms.iter().zip(grads) {
-                let slope = term.weight * (own - mean) * term.slope;
+            let grad = &grad[query * value_dim..][..value_dim];
+            for (term, own) in self.score_grads(query, grad) {
+                let slope = own * term.slope;
                 let tensors =
                     self.learned.iter().enumerate().flat_map(|(at, &(_, lookups))| vec![at; lookups]);
                 for (tensor, lookup) in tensors.zip(term.lookups.chunks(2)) {
-                    learned[tensor][lookup[1] as usize] += term.weight * (own - mean) * lookup[0];
+                    learned[tensor][lookup[1] as usize] += own * lookup[0];
                 }
                 add_scaled(&mut grad_q[query * dim..][..dim], slope, &self.k[term.key * dim..]);
                 add_scaled(&mut grad_k[term.key * dim..], slope, q);

@@ -1,13 +1,15 @@
 //! Drawing a token from logits.
 
 mod kernel;
+mod split;
 
 use kernel::sample_kernel;
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,
-    launch,
+    Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Fill, Listed, Op, OpLaunch, Output, Plan,
+    Result, Tensor, Variant, launch,
 };
 use kiln_tile::team::Team;
+use serde::{Deserialize, Serialize};
 
 use crate::named;
 
@@ -34,6 +36,35 @@ struct Settings {
     temperature: f32,
     top_k: usize,
     top_p: f32,
+}
+
+impl Settings {
+    /// One over the temperature.
+    fn coldness(self) -> f32 {
+        1.0 / self.temperature.clamp(TINY, 1.0 / TINY)
+    }
+
+    fn share(self) -> f32 {
+        self.top_p.max(TINY)
+    }
+}
+
+/// The kernels of [`Sample`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Method {
+    /// A team takes a row.
+    Rows(Team),
+    /// Many cubes share one.
+    Split,
+}
+
+impl Variant for Method {
+    const NAMES: &[&str] = &["cores", "planes", "cubes", "split"];
+    const BASELINES: &[&str] = Team::BASELINES;
+
+    fn name(&self) -> &'static str {
+        if let Self::Rows(team) = self { team.name() } else { "split" }
+    }
 }
 
 impl Sample {
@@ -78,7 +109,7 @@ impl Op for Sample {
     const NAME: &str = "sample";
     const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
-    type Variant = Team;
+    type Variant = Method;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         named([("logits", &self.logits)], [("uniform", &self.uniform)])
@@ -105,19 +136,29 @@ impl Op for Sample {
         Output { shape: vec![problem.rows], dtype: DType::I32 }
     }
 
-    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Team>> {
-        Team::plans(problem.rows, problem.len, device)
+    fn plans(problem: &Problem, device: &Device) -> Vec<Plan<Method>> {
+        let mut plans: Vec<_> = Team::plans(problem.rows, problem.len, device)
+            .into_iter()
+            .map(|plan| plan.map(Method::Rows))
+            .collect();
+        if let (DeviceKind::Gpu(gpu), Some(split)) = (device.kind, split::plan(problem, device.lanes())) {
+            plans.insert(if problem.rows < 2 * gpu.multiprocessors { 0 } else { plans.len() }, split);
+        }
+        plans
     }
 
     fn launch(
         &self,
         launch: &mut OpLaunch<Self>,
         problem: &Problem,
-        team: &Team,
+        method: &Method,
         out: &Tensor,
     ) -> Result<()> {
-        let Settings { temperature, top_k, top_p } = problem.settings;
-        let uniform = self.uniform.as_ref().filter(|_| temperature > 0.0);
+        let settings = problem.settings;
+        let uniform = self.uniform.as_ref().filter(|_| settings.temperature > 0.0);
+        let &Method::Rows(team) = method else {
+            return split::launch(launch, &self.logits, uniform, problem, out);
+        };
         // SAFETY: `uniform` and `out` have an element for each row of `logits`.
         unsafe {
             launch!(
@@ -127,10 +168,10 @@ impl Op for Sample {
                 launch.rows(&self.logits),
                 uniform.map(|uniform| launch.rows(uniform).scalar()).into(),
                 launch.rows_mut(out)?.scalar(),
-                1.0 / temperature.clamp(TINY, 1.0 / TINY),
-                top_k.min(problem.len),
-                top_p.max(TINY),
-                *team,
+                settings.coldness(),
+                settings.top_k.min(problem.len),
+                settings.share(),
+                team,
                 launch.elem(&self.logits)?,
             );
         }
@@ -192,6 +233,7 @@ impl Listed for Sample {
         let rows =
             [[1.0, nan, 2.0], [1.0, inf, 2.0], [-inf; 3], [-inf, 3.0, -inf], [-2.0, -1.0, -1.0], [0.0; 3]];
         let odd = Case::new().values("logits", dtype, [6, 3], rows.as_flattened());
+        let spread = |[a, b, c]: [f64; 3]| [&[a], &[-inf; 1049][..], &[b], &[-inf; 1049], &[c]].concat();
         vec![
             Case::new().random("logits", dtype, [3, 4100]),
             case(dtype, 9, 3000, 0.7),
@@ -200,6 +242,8 @@ impl Listed for Sample {
             // The first token's weight is subnormal.
             drawn(Case::new().values("logits", dtype, [1, 2], &[-96.0, 0.0]), 1.0),
             drawn(odd.clone(), 1.0).attr("top_k", 1),
+            drawn(Case::new().values("logits", dtype, [6, 2101], &rows.map(spread).concat()), 1.0)
+                .attr("top_k", 2),
             odd,
         ]
     }

@@ -74,12 +74,12 @@ pub(super) fn plans(
             if lengths.longest <= MOST_TERMS {
                 offer(plan(Split::Units, units(rows), lanes), !is_vector || lengths.mean <= 8);
             }
-            if let Some(plane) = plane
-                .filter(|&plane| is_vector && plane <= CUBE_UNITS && lengths.longest <= MOST_TERMS * plane)
-            {
+            if let Some(plane) = plane.filter(|plane| {
+                is_vector && plane.max <= CUBE_UNITS && lengths.longest <= MOST_TERMS * plane.min
+            }) {
                 offer(
-                    plan(Split::Planes, cube_grid(rows.div_ceil(CUBE_UNITS / plane)), 1),
-                    lengths.mean >= plane.max(9),
+                    plan(Split::Planes, cube_grid(rows.div_ceil(CUBE_UNITS / plane.max)), 1),
+                    lengths.mean >= plane.max.max(9),
                 );
             }
             plans

@@ -9,8 +9,11 @@ mod wgmma;
 
 pub use layout::{Major, sum_col, sum_row};
 pub use ring::{Ring, Staging};
-pub use wgmma::{Operand, finish, multiply, multiply_registers, pair, two_to_the};
-pub(crate) use {layout::UPPER, wgmma::END_OF_BLOCK};
+pub use wgmma::{Operand, finish, finish_earlier, multiply, multiply_registers, pair, pin, two_to_the};
+pub(crate) use {
+    layout::UPPER,
+    wgmma::{END_OF_BLOCK, half_name},
+};
 
 use kiln_launch::{Tensor, TensorMapBuilder, tensor_map::Swizzle};
 

@@ -170,6 +170,23 @@ impl<E: Numeric> Ring<E> {
         }
     }
 
+    /// Zeros the rows from `first` on of box number `to`, which has `form` and has arrived. All consumers must call it, and then
+    /// [`publish`](Self::publish).
+    pub fn clear_rows(&mut self, to: usize, first: usize, #[comptime] form: Form) {
+        for at in
+            range_stepped(first * SIDE + UNIT_POS as usize, BOX, comptime!(self.staging.consumers * GROUP))
+        {
+            self.boxes[to * BOX + position(at / SIDE, at % SIDE, form)] = E::from_int(0);
+        }
+    }
+
+    /// Shows each consumer's writes to the `wgmma` of all.
+    pub fn publish(&self) {
+        show_to_tma();
+        let consumers = comptime!(self.staging.consumers);
+        ptx(comptime!(format!("bar.sync {}, {};", consumers + 1, consumers * GROUP)), Sequence::<u32>::new());
+    }
+
     /// A consumer waits until it may write to a box that is not the one it last stored.
     pub fn reserve(&self) {
         instruction("cp.async.bulk.wait_group.read 1;");

@@ -13,7 +13,7 @@ use super::{
     layout::{BOX_BYTES, Major, STEP, UPPER, descriptor},
     ring::Ring,
 };
-use crate::cuda::{asm, expression, instruction, pointer, statement, words};
+use crate::cuda::{asm, float_instruction, instruction, pointer, statement, words};
 
 /// A loop that ends at once, but that the compiler must keep. Within one basic block ptxas 13.0 may move a
 /// conversion of the accumulators above the wait for them, and so read them unfinished.
@@ -86,6 +86,20 @@ pub fn finish(acc: &mut Array<f32>, #[comptime] pending: usize) {
     holding(acc, len, comptime!(format!("wgmma.wait_group.sync.aligned {pending}; {after}")));
 }
 
+/// Waits for the batches that write `acc`, which are all but the `later` newest. It may then be touched, while those run on.
+#[cube]
+pub fn finish_earlier(acc: &mut Array<f32>, #[comptime] later: usize) {
+    let len = acc.len();
+    holding(acc, len, comptime!(format!("wgmma.wait_group.sync.aligned {later}; {END_OF_BLOCK}")));
+}
+
+/// Keeps the compiler from moving the work on `values` across this place.
+#[cube]
+pub fn pin(values: &mut Array<f32>) {
+    let len = values.len();
+    holding(values, len, comptime!(String::new()));
+}
+
 /// The accumulators `at` and `at + 1`, which are neighbours in a row.
 #[cube]
 pub fn pair(acc: &Array<f32>, at: usize) -> Vector<f32, Const<2>> {
@@ -98,10 +112,7 @@ pub fn pair(acc: &Array<f32>, at: usize) -> Vector<f32, Const<2>> {
 #[cube]
 #[allow(unused_variables, reason = "only the expansion uses it")]
 pub fn two_to_the(x: f32) -> f32 {
-    intrinsic!(|scope| {
-        let text = r#"[&] { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"($0)); return y; }()"#;
-        expression(scope, text, vec![x.read_value(scope)])
-    })
+    intrinsic!(|scope| float_instruction(scope, "ex2.approx.ftz", vec![x.read_value(scope)]))
 }
 
 /// The accumulators in operand 0, as registers that are read and written.
@@ -110,7 +121,7 @@ fn registers(len: usize) -> Vec<String> {
 }
 
 /// A half type's name in PTX.
-pub(super) fn half_name(elem: ElemType) -> &'static str {
+pub(crate) fn half_name(elem: ElemType) -> &'static str {
     if elem == ElemType::Float(FloatKind::F16) { "f16" } else { "bf16" }
 }
 

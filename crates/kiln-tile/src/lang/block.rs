@@ -296,6 +296,9 @@ methods!(impl[] f32 {
     fn row_mean __expand_row_mean_method(x) -> f32 = mean(x, x.reduce(Fold::Sum));
     /// `e^x`. On a CPU, results below 2^-125 are zero.
     fn exp __expand_exp_method(x) -> f32 = unary(Unary::Exp, x);
+    /// `e^x` for the weights of a softmax. On a GPU it is off by up to `3 + 2 |x|` units in the last place, and results below
+    /// 2^-126 may be zero.
+    fn fast_exp __expand_fast_exp_method(x) -> f32 = Node::new(Op::FastExp(x), x.shape, F32, None);
     /// The natural logarithm.
     fn log __expand_log_method(x) -> f32 = unary(Unary::Log, x);
     /// The square root.

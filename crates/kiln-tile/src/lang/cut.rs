@@ -2,7 +2,7 @@
 
 use cubecl::{ir::Scope, prelude::*};
 use kiln_launch::{
-    Device, DeviceKind, Gpu, Grid, Launch, MmaInput, Output, Plan, Result, Scratch, ScratchArg,
+    Device, DeviceKind, Gpu, Grid, Launch, MmaInput, Output, Plan, PlaneSize, Result, Scratch, ScratchArg,
     runtime::refuse,
 };
 use serde::{Deserialize, Serialize};
@@ -45,21 +45,26 @@ pub struct TileSizes {
     pub stages: usize,
     /// On a GPU, the units in a cube, in 32s.
     pub warps: usize,
+    /// How many of those lie side by side, where there is a `depth`. The squarer a warp's part of a product, the less it reads.
+    /// With 1, a warp has whole rows, so a row's reduction and a product of a product stay in its registers.
+    pub warps_across: usize,
 }
 
 impl TileSizes {
     /// What a list leaves out.
-    pub const DEFAULT: Self =
-        Self { hardware: Hardware::Gpu, rows: 1, cols: 0, depth: 0, stages: 2, warps: CUBE_UNITS / WARP };
+    pub const DEFAULT: Self = Self {
+        hardware: Hardware::Gpu,
+        rows: 1,
+        cols: 0,
+        depth: 0,
+        stages: 2,
+        warps: CUBE_UNITS / WARP,
+        warps_across: 1,
+    };
 
-    /// A good guess for a GEMM of `input` on the tensor cores of `gpu`, with `sums` accumulators of a tile's size.
-    pub fn for_tensor_cores(input: MmaInput, gpu: Gpu, sums: usize) -> Self {
-        let (side, depth, warps) = match input {
-            MmaInput::F16 | MmaInput::BF16 if gpu.capability >= Some(75) => (128, 32, 8),
-            MmaInput::TF32 => (64, 16, 4),
-            _ => (64, 32, 4),
-        };
-        Self { rows: side, cols: side / sums, depth, stages: 3, warps, ..Self::DEFAULT }
+    /// The sizes for the transpose of the result.
+    pub fn transposed(self) -> Self {
+        Self { rows: self.cols, cols: self.rows, warps_across: self.warps / self.warps_across, ..self }
     }
 
     /// The plan that shares out `tasks` tiles, if `device` can run these sizes.
@@ -206,7 +211,7 @@ pub(super) enum Target {
 /// What the lowering needs to know of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Multiprocessor {
-    pub plane: Option<usize>,
+    pub plane: Option<PlaneSize>,
     pub capability: Option<u32>,
     pub fragments: [Option<kiln_launch::Fragment>; 4],
     /// The widest vector that a unit stores.
@@ -269,6 +274,8 @@ impl LaunchArg for Cut {
             refuse("must run with the grid and the scratch memory of its sizes' plan, and `warps` be a power of two".into());
         } else if sizes.rows == 0 || sizes.stages == 0 {
             refuse("has tile sizes with no `rows` or no `stages`".into());
+        } else if sizes.warps_across == 0 || !sizes.warps.is_multiple_of(sizes.warps_across) {
+            refuse("has tile sizes whose `warps` are no multiple of their `warps_across`".into());
         }
         (class, scratch.map(|scratch| Scratch::register(scratch, launcher)))
     }

@@ -15,6 +15,8 @@ use cubecl::{
 use kiln_launch::settled;
 use pliron::basic_block::BasicBlock;
 
+use crate::cuda::{instruction, is_target};
+
 thread_local! {
     static SCOPE: Cell<*const Scope> = const { Cell::new(ptr::null()) };
     /// Counts [`Place`]s and assignments, which orders them.
@@ -166,6 +168,10 @@ impl Ix {
         !rhs.into().lt(self)
     }
 
+    pub fn is(self, rhs: impl Into<Self>) -> Cond {
+        (self - rhs).is_zero()
+    }
+
     pub fn is_zero(self) -> Cond {
         self.lt(1)
     }
@@ -196,7 +202,11 @@ impl Ix {
     }
 
     pub fn xor(self, rhs: Self) -> Self {
-        self.expand().__expand_bitxor_method(scope(), rhs.expand()).into()
+        match (self, rhs) {
+            (Self::Known(a), Self::Known(b)) => (a ^ b).into(),
+            (a, Self::Known(0)) => a,
+            (a, b) => a.expand().__expand_bitxor_method(scope(), b.expand()).into(),
+        }
     }
 }
 
@@ -250,6 +260,14 @@ impl Cond {
     /// Emits a branch.
     pub fn then(self, emit: impl FnOnce()) {
         if_expand(scope(), self.expand(), |scope| within(scope, emit));
+    }
+
+    /// The same for one that is seldom taken. CUDA's compiler would otherwise run its body always, and select the results.
+    pub fn seldom(self, emit: impl FnOnce()) {
+        self.then(|| {
+            is_target(scope()).then(|| instruction::expand(scope(), ""));
+            emit();
+        });
     }
 
     pub fn then_else(self, then: impl FnOnce(), otherwise: impl FnOnce()) {

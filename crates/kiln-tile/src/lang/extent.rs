@@ -19,6 +19,8 @@ pub struct ExtentExpand {
     pub(super) size: Option<usize>,
     /// What `start` is a multiple of.
     pub(super) grain: usize,
+    /// What it adds to the number of a load's matrix.
+    pub(super) matrix: Ix,
     pub(super) time: u64,
 }
 
@@ -36,12 +38,13 @@ pub(super) const ALIGNED: usize = 1 << 12;
 impl ExtentExpand {
     /// What lies below `end` of the `size` indices from `start` on.
     pub(super) fn within(start: Ix, size: usize, end: Ix, grain: usize) -> Self {
-        Self { start, len: end.saturating_sub(start).min(size), size: Some(size), grain, time: tick() }
+        let len = end.saturating_sub(start).min(size);
+        Self { start, len, size: Some(size), grain, matrix: Ix::ZERO, time: tick() }
     }
 
     /// All of a dimension.
     pub(super) fn whole(len: Ix) -> Self {
-        Self { start: Ix::ZERO, len, size: None, grain: ALIGNED, time: tick() }
+        Self { start: Ix::ZERO, len, size: None, grain: ALIGNED, matrix: Ix::ZERO, time: tick() }
     }
 
     pub(super) fn end(self) -> Ix {
@@ -110,6 +113,11 @@ impl Shape {
 
     pub fn transposed(self) -> Self {
         Self { rows: self.cols, cols: self.rows }
+    }
+
+    /// The matrix that a block of it is loaded from, given the `first`.
+    pub fn matrix(self, first: Ix) -> Ix {
+        [self.rows, self.cols].iter().flatten().fold(first, |matrix, extent| matrix + extent.matrix)
     }
 
     /// The numbers of rows and columns that are inside the edges.

@@ -1,8 +1,10 @@
 //! Vectors whose type and width are chosen while a kernel expands, and the memory that holds them.
 
+use std::f32::consts::LOG2_E;
+
 use cubecl::{
     ir::{
-        ElemType, FloatKind, IntKind,
+        ElemType, FloatKind, IntKind, UIntKind,
         dialect::{
             general::ReinterpretCastOp,
             memory::{IndexOp, LoadOp, StoreOp},
@@ -18,7 +20,9 @@ use kiln_launch::convert;
 
 use super::emit::{Cond, Ix, each, scope};
 use crate::{
+    cuda::{AMPERE, capability, expression},
     expr::{Binary, Unary, math},
+    hopper::{half_name, two_to_the},
     math::{Fold, counting, first_lanes, fold_lanes},
     order::{extreme, is_nan, winner},
     plane::shuffle_xor,
@@ -27,6 +31,7 @@ use crate::{
 
 pub(super) const F32: ElemType = ElemType::Float(FloatKind::F32);
 pub(super) const I32: ElemType = ElemType::Int(IntKind::I32);
+pub(super) const U32: ElemType = ElemType::UInt(UIntKind::U32);
 
 // Each of these is given its meaning anew before each use.
 define_scalar!(T);
@@ -146,6 +151,26 @@ impl Lanes {
         Self { elem, ..self.with(convert::expand::<T, U, N>(scope(), self.typed())) }
     }
 
+    /// Its two `f32` as the half type `elem`, in the halves of a word.
+    pub fn packed(self, elem: ElemType) -> Self {
+        let value = if capability(scope()) >= Some(AMPERE) {
+            let text = format!(
+                r#"[&] {{ unsigned y; asm("cvt.rn.{}x2.f32 %0, %2, %1;" : "=r"(y) : "f"($0), "f"($1)); return y; }}()"#,
+                half_name(elem)
+            );
+            expression::<u32>(scope(), &text, vec![self.lane(0).value, self.lane(1).value])
+                .read_value(scope())
+        } else {
+            let pair = self.convert(elem).value;
+            scope().register_with_result(&ReinterpretCastOp::new(
+                scope().ctx_mut(),
+                vector_type(U32, 1),
+                pair,
+            ))
+        };
+        Self { value, elem: U32, width: 1 }
+    }
+
     /// The same bits, as another type of the same size.
     pub fn reinterpret(self, elem: ElemType) -> Self {
         if elem == self.elem {
@@ -162,6 +187,15 @@ impl Lanes {
     /// `exp` by the device's own instruction.
     pub fn native_exp(self) -> Self {
         self.with(native_exp::expand::<N>(scope(), self.typed().expand.into()))
+    }
+
+    /// `exp` by CUDA's approximate `2^x`.
+    pub fn approximate_exp(self) -> Self {
+        let power = |lane: Self| {
+            let exponent = lane.binary(Binary::Mul, Self::scalar::<f32>(LOG2_E.into()));
+            Self::scalar(two_to_the::expand(scope(), exponent.value.into()))
+        };
+        Self::join(&(0..self.width).map(|at| power(self.lane(at))).collect::<Vec<_>>())
     }
 
     /// `exp` for a CPU's core.
@@ -296,8 +330,25 @@ impl Memory {
         Self { list: scope().create_local_mut(Self::array(elem, bound, vectors), None), elem, bound }
     }
 
-    pub fn shared(elem: ElemType, len: usize, alignment: usize) -> Self {
-        Self { list: scope().create_shared(Self::array(elem, 1, len), Some(alignment)), elem, bound: 1 }
+    pub fn shared(elem: ElemType, bound: usize, len: usize, alignment: usize) -> Self {
+        Self {
+            list: scope().create_shared(Self::array(elem, bound, len / bound), Some(alignment)),
+            elem,
+            bound,
+        }
+    }
+
+    /// Its bytes as `len` of `elem`, in vectors of `bound`. Vulkan has no such cast.
+    pub fn reinterpret(self, elem: ElemType, bound: usize, len: usize) -> Self {
+        Self { list: Self::pointer_to(self.list, Self::array(elem, bound, len / bound)), elem, bound }
+    }
+
+    /// `pointer` as one to a `target`.
+    fn pointer_to(pointer: Value, target: TypeHandle) -> Value {
+        let ctx = scope().ctx_mut();
+        let space = pointer.get_type(ctx).deref(ctx).downcast_ref::<PointerType>().map(|ty| ty.address_space);
+        let ty = PointerType::get(ctx, target, space.expect("it is a pointer"));
+        scope().register_with_result(&ReinterpretCastOp::new(ctx, ty.into(), pointer))
     }
 
     /// The list from element `at` on. It is for a CPU, whose compiler then adds known indices to one pointer.
@@ -309,7 +360,12 @@ impl Memory {
 
     /// A pointer to the list's item that holds element `at`.
     pub fn pointer(self, at: Ix) -> Value {
-        let index = (at / self.bound).value();
+        self.item_pointer(at / self.bound)
+    }
+
+    /// A pointer to its item number `index`.
+    pub fn item_pointer(self, index: Ix) -> Value {
+        let index = index.value();
         scope().register_with_result(&IndexOp::maybe_checked(scope().ctx_mut(), self.list, index, false))
     }
 
@@ -319,13 +375,13 @@ impl Memory {
             return Some(self.pointer(at));
         }
         let is_cpu = scope().state().device_properties.as_ref()?.hardware.num_cpu_cores.is_some();
-        (is_cpu && self.bound == 1).then(|| {
-            let (pointer, ctx) = (self.pointer(at), scope().ctx_mut());
-            let space =
-                pointer.get_type(ctx).deref(ctx).downcast_ref::<PointerType>().map(|ty| ty.address_space);
-            let ty = PointerType::get(ctx, vector_type(self.elem, width), space.expect("it is a pointer"));
-            scope().register_with_result(&ReinterpretCastOp::new(ctx, ty.into(), pointer))
-        })
+        (is_cpu && self.bound == 1).then(|| Self::pointer_to(self.pointer(at), vector_type(self.elem, width)))
+    }
+
+    pub fn item(self, index: Ix) -> Lanes {
+        let pointer = self.item_pointer(index);
+        let value = scope().register_with_result(&LoadOp::new(scope().ctx_mut(), pointer));
+        Lanes { value, elem: self.elem, width: self.bound }
     }
 
     pub fn load(self, at: impl Into<Ix>, width: usize) -> Lanes {

@@ -3,6 +3,7 @@
 use cubecl::ir::ElemType;
 
 use super::{
+    decode::Decoder,
     emit::{Cond, Ix},
     extent::Shape,
     lanes::{Lanes, Memory},
@@ -81,6 +82,18 @@ pub(super) trait Lowering {
     fn write(&self, storage: Storage, point: Point, values: Lanes);
 
     fn exp(&self, x: Lanes) -> Lanes;
+
+    fn fast_exp(&self, x: Lanes) -> Lanes {
+        self.exp(x)
+    }
+
+    /// The block that `decoder` gives.
+    fn decode(&self, decoder: &mut Decoder) -> &'static Node;
+
+    /// The elements at `point` of what [`decode`](Self::decode) has left where the team shares it.
+    fn read_staged(&self, _node: &Node, _point: Point) -> Lanes {
+        unreachable!("this lowering stages nothing")
+    }
 
     /// Gets ready for a sweep to read `node`, which is `load`.
     fn prepare_load(&self, node: &'static Node, load: &Load);

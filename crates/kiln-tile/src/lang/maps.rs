@@ -115,10 +115,10 @@ fn load<E: Numeric, T: Number>(
         stored.size() <= 4 && (is_float == (elem == F32) || stored.size() == 1),
         "a block of {elem} cannot hold every {stored}; blocks are f32, or i32 from `load_as::<i32>`, so cast the tensor first"
     );
-    let source = Source::new(map, matrix);
+    let load = Load::new(Source::new(map, matrix), shape);
     // Tensor cores add bytes up as integers.
     let input = tensor_core_input(stored).filter(|_| is_float == (elem == F32));
-    Node::new(Op::Load(Load::new(source)), shape, elem, input).into()
+    Node::new(Op::Load(load), shape, elem, input).into()
 }
 
 impl<E: Numeric> MapBlocksExpand for TileMapExpand<E> {
@@ -215,8 +215,7 @@ fn store<E: Numeric>(map: &TileMapExpand<E>, shape: Shape, node: &'static Node) 
         both.is_as_full_as(shape),
         "`store_row` takes a block of one row; `transpose` a column, or use `store`"
     );
-    let source = Source::new(map, kernel.matrix.get());
-    let target = Load::new(source);
+    let target = Load::new(Source::new(map, kernel.matrix.get()), shape);
     let ([lines, along], bound) = (target.extents(both), target.source.memory.bound);
     assert!(
         along.grain.is_multiple_of(bound) && !(target.transposed && bound > 1),

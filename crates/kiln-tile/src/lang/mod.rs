@@ -69,6 +69,7 @@ mod block;
 mod cells;
 mod cpu;
 mod cut;
+mod decode;
 mod deferred;
 mod emit;
 mod extent;

@@ -40,8 +40,8 @@ pub(super) struct Node {
     pub input: Option<MmaInput>,
     pub place: Place,
     pub storage: OnceCell<Storage>,
-    /// What the lowering keeps of it.
-    pub staged: RefCell<Option<Rc<dyn Any>>>,
+    /// What the lowering keeps of it. A load shares that with its transpose.
+    pub staged: Rc<RefCell<Option<Rc<dyn Any>>>>,
     /// The maps that it is stored to, and at which extents.
     pub targets: RefCell<Vec<(Load, Shape)>>,
 }
@@ -53,6 +53,7 @@ pub(super) enum Op {
     /// The indices of the one extent that it has.
     Indices,
     Unary(Unary, &'static Node),
+    FastExp(&'static Node),
     Binary(Binary, [&'static Node; 2]),
     Select([&'static Node; 3]),
     /// The values by way of this type.
@@ -66,6 +67,8 @@ pub(super) enum Op {
     Snapshot(&'static Variable),
     /// What is in its storage.
     Stored,
+    /// What the lowering has [staged](Node::staged).
+    Staged,
 }
 
 /// A block of a map.
@@ -74,13 +77,22 @@ pub(super) struct Load {
     pub source: Source,
     /// Whether the block's columns are the source's lines.
     pub transposed: bool,
+    /// The number of its matrix, but for what its extents add.
+    pub first_matrix: Ix,
     /// The passes over a row that have read it so far.
     passes: Cell<usize>,
 }
 
 impl Load {
-    pub fn new(source: Source) -> Self {
-        Self { transposed: source.transposed, source, passes: Cell::new(0) }
+    pub fn new(source: Source, shape: Shape) -> Self {
+        Self { transposed: source.transposed, first_matrix: source.index, source, passes: Cell::new(0) }
+            .at(shape)
+    }
+
+    /// The same load, for a block of `shape`.
+    pub fn at(mut self, shape: Shape) -> Self {
+        self.source.index = shape.matrix(self.first_matrix);
+        self
     }
 
     /// The columns that `row` of a block of `shape` has in the map.
@@ -171,7 +183,7 @@ impl Node {
 
     /// Another load in its place, which so can be pipelined or lifted out of a loop alike.
     fn reload(&self, load: Load, shape: Shape, input: Option<MmaInput>) -> &'static Self {
-        let (op, (storage, staged, targets)) = (Op::Load(load), Default::default());
+        let (op, staged, (storage, targets)) = (Op::Load(load), self.staged.clone(), Default::default());
         scope().create_kernel_ref(Self {
             op,
             shape,
@@ -245,7 +257,9 @@ impl Node {
 
     fn operands(&self) -> &[&'static Self] {
         match &self.op {
-            Op::Unary(_, operand) | Op::Cast(_, operand) | Op::Same(operand) => std::slice::from_ref(operand),
+            Op::Unary(_, operand) | Op::FastExp(operand) | Op::Cast(_, operand) | Op::Same(operand) => {
+                std::slice::from_ref(operand)
+            }
             Op::Binary(_, operands) => operands,
             Op::Select(operands) => operands,
             _ => &[],
@@ -369,6 +383,8 @@ impl Node {
                 Lanes::counting(extent.start + point.row + point.col, point.width)
             }
             (_, Op::Unary(Unary::Exp, x)) => lowering.exp(of(x)),
+            (_, Op::FastExp(x)) => lowering.fast_exp(of(x)),
+            (_, Op::Staged) => lowering.read_staged(self, point).convert(self.elem),
             (_, Op::Unary(function, x)) => of(x).unary(*function),
             (_, Op::Binary(function, [a, b])) => of(a).binary(*function, of(b)).convert(self.elem),
             (_, Op::Select([mask, then, otherwise])) => of(mask).select(of(then), of(otherwise)),

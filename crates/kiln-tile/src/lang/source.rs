@@ -28,7 +28,8 @@ pub(super) struct Source {
     pub width: Ix,
     /// The distance between two of them.
     step: Ix,
-    index: Ix,
+    /// The number of the matrix.
+    pub index: Ix,
     origin: Ix,
     shape: Vec<Ix>,
     strides: Vec<Ix>,
@@ -40,6 +41,14 @@ pub(super) struct Source {
 pub(super) struct Line {
     pub start: Ix,
     pub len: Ix,
+}
+
+/// `count` lines, `pitch` apart from `top` on.
+#[derive(Clone, Copy)]
+pub(super) struct EvenLines {
+    pub top: Ix,
+    pub pitch: Ix,
+    pub count: Ix,
 }
 
 impl Source {
@@ -73,45 +82,77 @@ impl Source {
         }
     }
 
-    /// The number of the matrix.
-    pub fn index(&self) -> Ix {
-        self.index
-    }
-
     /// Whether the elements of a line are neighbours.
     pub fn is_dense(&self) -> bool {
         self.step == Ix::Known(1)
     }
 
-    /// What finds the lines. It has done all that they have in common.
-    pub fn lines(&self) -> impl Fn(Ix) -> Line + use<> {
-        let batch = if self.form.window.is_some() { 0 } else { self.form.rank - 2 };
+    /// The dimensions that count matrices.
+    fn batch(&self) -> usize {
+        if self.is_im2col() { 0 } else { self.form.rank - 2 }
+    }
+
+    /// Where the matrix starts, and whether the map has it.
+    fn top(&self) -> (Ix, Cond) {
         let (mut top, mut rest, mut exists) = (self.origin, self.index, Cond::Known(true));
-        for dim in (0..batch).rev() {
+        for dim in (0..self.batch()).rev() {
             let len = self.shape[dim];
             let along = if dim > 0 { rest % len.max(1) } else { rest };
             (top, exists) = (top + along * self.strides[dim], exists & along.lt(len));
             rest = if dim > 0 { rest / len.max(1) } else { rest };
         }
-        let source = self.clone();
+        (top, exists)
+    }
+
+    /// Its lines, unless they are pixels.
+    pub fn even_lines(&self) -> Option<EvenLines> {
+        self.form.window.is_none().then(|| {
+            let ((top, exists), dim) = (self.top(), self.batch());
+            EvenLines { top, pitch: self.strides[dim], count: exists.select(self.shape[dim], 0) }
+        })
+    }
+
+    /// What finds the lines. It has done all that they have in common.
+    pub fn lines(&self) -> impl Fn(Ix) -> Line + use<> {
+        let (top, source) = (self.top(), self.clone());
         move |line| {
-            let coordinate = match source.form.window {
-                Some(_) => source.pixel(line),
-                None => vec![line],
-            };
-            let (start, exists) =
-                (batch..).zip(coordinate).fold((top, exists), |(start, exists), (dim, at)| {
-                    (start + at * source.strides[dim], exists & at.lt(source.shape[dim]))
-                });
-            Line { start: exists.select(start, source.origin), len: exists.select(source.width, 0) }
+            source
+                .line_at(top, if source.is_im2col() { source.pixel(line, source.index) } else { vec![line] })
         }
     }
 
-    /// The image and the place that this tap of window number `pixel` meets.
-    fn pixel(&self, pixel: Ix) -> Vec<Ix> {
+    /// The same for an im2col map, given where a line's window starts, which takes divisions to find.
+    pub fn lines_by_corner(&self) -> impl Fn(&[Ix]) -> Line + use<> {
+        let (top, source) = (self.top(), self.clone());
+        let [own, first] = [self.index, Ix::ZERO].map(|tap| self.pixel(Ix::ZERO, tap));
+        // Coordinates in the padding wrap around as words.
+        let offsets: Vec<_> = own
+            .iter()
+            .zip(first)
+            .map(|(own, first)| own.word().__expand_sub_method(scope(), first.word()))
+            .collect();
+        move |corner| {
+            let moved = |(at, &offset): (&Ix, _)| Ix::of_word(at.word().__expand_add_method(scope(), offset));
+            source.line_at(top, corner.iter().zip(&offsets).map(moved).collect())
+        }
+    }
+
+    fn line_at(&self, top: (Ix, Cond), coordinate: Vec<Ix>) -> Line {
+        let (start, exists) = (self.batch()..).zip(coordinate).fold(top, |(start, exists), (dim, at)| {
+            (start + at * self.strides[dim], exists & at.lt(self.shape[dim]))
+        });
+        Line { start: exists.select(start, self.origin), len: exists.select(self.width, 0) }
+    }
+
+    pub fn is_im2col(&self) -> bool {
+        self.form.window.is_some()
+    }
+
+    /// The image and the place that `tap` of window number `pixel` meets.
+    pub fn pixel(&self, pixel: Ix, tap: Ix) -> Vec<Ix> {
         let mut shape = Sequence::<usize>::__expand_new(scope());
         self.shape.iter().for_each(|len| shape.__expand_push_method(scope(), len.expand()));
-        let met = pixel_of::expand(scope(), &shape, pixel.word(), self.index.word(), self.form);
+        let met = pixel_of::expand(scope(), &shape, pixel.word(), tap.word(), self.form);
         met.iter_cloned().map(Ix::of_word).collect()
     }
 

@@ -30,6 +30,7 @@ pub struct StepsExpand {
     pub(super) first: Ix,
     pub(super) end: Ix,
     pub(super) depth: usize,
+    pub(super) matrices: Option<Ix>,
 }
 
 opaque_type!([] Steps => StepsExpand);
@@ -48,16 +49,47 @@ impl Iterator for Steps {
     }
 }
 
+#[allow(unused_variables, reason = "only the expansions run")]
 impl Steps {
     /// Leaves out the steps that end at or before `index`.
-    #[allow(unused_variables, reason = "only the expansion runs")]
     pub fn from_index(self, index: usize) -> Self {
+        unexpanded!()
+    }
+
+    /// Takes the steps once for each of `matrices`, such as the taps of a convolution. A load with a step's extent adds the number
+    /// of that turn to its matrix. Unlike an outer loop, this lets loads run ahead from one matrix into the next.
+    pub fn through(self, matrices: usize) -> Self {
         unexpanded!()
     }
 }
 
 impl StepsExpand {
-    #[doc(hidden)]
+    /// The steps in one matrix.
+    fn in_matrix(self) -> Ix {
+        self.end.div_ceil(self.depth).saturating_sub(self.first)
+    }
+
+    /// The extent of step `number`, counted from the first. Past the last it is empty.
+    fn step(self, number: Ix) -> ExtentExpand {
+        let Self { first, end, depth, matrices } = self;
+        let (matrix, own, end) = matrices.map_or((Ix::ZERO, number, end), |matrices| {
+            let each = self.in_matrix().max(1);
+            let matrix = number / each;
+            (matrix, number - matrix * each, matrix.lt(matrices).select(end, 0))
+        });
+        ExtentExpand {
+            matrix,
+            ..ExtentExpand::within((own + first) * depth, depth, end, 1 << depth.trailing_zeros())
+        }
+    }
+}
+
+#[doc(hidden)]
+impl StepsExpand {
+    pub fn __expand_through_method(self, scope: &Scope, matrices: NativeExpand<usize>) -> Self {
+        within(scope, || Self { matrices: Some(matrices.into()), ..self })
+    }
+
     pub fn __expand_from_index_method(self, scope: &Scope, index: NativeExpand<usize>) -> Self {
         within(scope, || Self { first: self.first.max(Ix::from(index) / self.depth), ..self })
     }
@@ -77,12 +109,10 @@ pub(super) enum Use {
 
 /// A loop that is being expanded.
 pub(super) struct Loop {
-    pub range: StepsExpand,
-    /// The number after that of its last step.
-    pub count: Ix,
+    range: StepsExpand,
     pub before: Place,
     pub top: Place,
-    /// The number of the step at hand, and its extent.
+    /// The number of the step at hand, from 0, and its extent.
     pub number: Ix,
     pub extent: ExtentExpand,
     uses: RefCell<Vec<(&'static Variable, Use)>>,
@@ -97,7 +127,7 @@ pub(super) type Epilogue = Box<dyn FnOnce(&Loop)>;
 impl Loop {
     /// The extent of step `number`.
     pub fn step(&self, number: Ix) -> ExtentExpand {
-        step(self.range, number)
+        self.range.step(number)
     }
 
     pub fn note(&self, variable: &'static Variable, used: Use) {
@@ -160,22 +190,18 @@ impl Loop {
     }
 }
 
-fn step(StepsExpand { end, depth, .. }: StepsExpand, number: Ix) -> ExtentExpand {
-    ExtentExpand::within(number * depth, depth, end, 1 << depth.trailing_zeros())
-}
-
 impl Iterable for StepsExpand {
     type Item = ExtentExpand;
 
     fn expand(self, scope: &Scope, body: &mut dyn FnMut(&Scope, ExtentExpand)) {
         within(scope, || {
-            let (kernel, count) = (Kernel::get(), self.end.div_ceil(self.depth));
+            let (kernel, count) = (Kernel::get(), self.in_matrix() * self.matrices.unwrap_or(Ix::Known(1)));
             let (before, mut expanded) = (Place::here(), None);
             // The bound is hidden, so that even one step has a body of its own.
-            stepped(self.first, Ix::Value(count.value()), 1, |number| {
-                let (extent, top) = (step(self, number), Place::here());
+            stepped(0, Ix::Value(count.value()), 1, |number| {
+                let (extent, top) = (self.step(number), Place::here());
                 let (uses, pipeline, epilogues) = Default::default();
-                let own = Loop { range: self, count, before, top, number, extent, uses, pipeline, epilogues };
+                let own = Loop { range: self, before, top, number, extent, uses, pipeline, epilogues };
                 kernel.loops.borrow_mut().push(Rc::new(own));
                 body(super::emit::scope(), extent);
                 expanded = kernel.loops.borrow_mut().pop();

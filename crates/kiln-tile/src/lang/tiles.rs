@@ -63,6 +63,7 @@ impl Iterable for TilesExpand {
                 len: (end - number * side).min(side),
                 size: Some(size),
                 grain: 1 << grain.trailing_zeros(),
+                matrix: Ix::ZERO,
                 time: tick(),
             };
             let first_loop = kernel.first_loop.replace(Some(kernel.entry()));
@@ -136,7 +137,7 @@ impl CutExpand {
     }
 
     pub fn __expand_single_steps_method(&self, scope: &Scope, end: NativeExpand<usize>) -> StepsExpand {
-        within(scope, || StepsExpand { first: Ix::ZERO, end: end.into(), depth: 1 })
+        within(scope, || StepsExpand { first: Ix::ZERO, end: end.into(), depth: 1, matrices: None })
     }
 
     pub fn __expand_first_method(

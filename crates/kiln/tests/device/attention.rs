@@ -190,3 +190,26 @@ fn a_bad_expression_is_an_error_that_names_its_cause() {
         assert!(refusal.contains("only attention's expressions"), "{refusal}");
     }
 }
+
+/// The gradient of each score is 8e-9 in the first case, and 1.2e7 in the second.
+#[test]
+fn the_gradient_in_f16_holds_when_that_of_the_scores_is_out_of_range() {
+    for s in SESSIONS.iter().filter(|s| s.device().storage_type(DType::F16).is_ok()) {
+        for (keys, grad, value, key) in [(10_000, 1e-3, 1e-2, 3e3), (2, 3e4, 1e2, 1e-3)] {
+            let signs = |size: f64| {
+                (0..keys * 8).map(|at| if at / 8 % 2 == 0 { size } else { -size }).collect::<Vec<_>>()
+            };
+            let of = |values: &[f64]| {
+                s.context().tensor_from_f64(values, &[1, 1, values.len() / 8, 8], DType::F16).unwrap()
+            };
+            let (k, v, grad) = (of(&signs(key)), of(&signs(value)), of(&[grad; 8]));
+            let got =
+                s.run(&Attention::new(&of(&[0.0; 8]), &k, &v).backward(&grad)).unwrap().to_f64().unwrap();
+            let want = 8f64.sqrt() * [k, v, grad].map(|all| all.to_f64().unwrap()[0]).iter().product::<f64>();
+            assert!(
+                got.iter().all(|got| (got / want - 1.0).abs() <= 2f64.powi(-10)),
+                "{s:?}: {got:?} for {want}"
+            );
+        }
+    }
+}

@@ -13,9 +13,11 @@ enum Formula {
     Variables,
     Products,
     Cells,
+    Decoded,
+    Through,
 }
 
-const FORMULAS: [Formula; 7] = [
+const FORMULAS: [Formula; 9] = [
     Formula::Functions,
     Formula::Masks,
     Formula::Reductions,
@@ -23,6 +25,8 @@ const FORMULAS: [Formula; 7] = [
     Formula::Variables,
     Formula::Products,
     Formula::Cells,
+    Formula::Decoded,
+    Formula::Through,
 ];
 
 /// A formula of two square matrices, each of which is one tile.
@@ -36,7 +40,7 @@ const SIDE: usize = 40;
 
 cuts! { Cuts:
     cpu { rows: 40, cols: 40, depth: 16 }
-    gpu { rows: 40, cols: 40, depth: 16 } { rows: 40, cols: 40 }
+    gpu { rows: 40, cols: 40, depth: 16 } { rows: 40, cols: 40, depth: 16, stages: 1, warps_across: 2 } { rows: 40, cols: 40 }
 }
 
 impl Op for Blocks {
@@ -59,7 +63,10 @@ impl Op for Blocks {
 
     fn plans((output, formula): &Self::Problem, device: &Device) -> Vec<Plan<Cuts>> {
         let mut plans = Cuts::default_plans(output, device);
-        plans.retain(|plan| plan.variant.0.depth > 0 || *formula != Formula::Products);
+        plans.retain(|plan| {
+            plan.variant.0.depth > 0
+                || !matches!(formula, Formula::Products | Formula::Decoded | Formula::Through)
+        });
         plans
     }
 
@@ -94,7 +101,7 @@ impl Op for Blocks {
             let (x, y, each) = (a(row, col), b(row, col), || 0..side);
             match self.formula {
                 Formula::Functions => {
-                    (x.tanh() - y.sin() * 2.0).max(-x) / (y.abs() + 1.0).sqrt() + (x * 3.0).exp()
+                    (x.tanh() - y.sin() * 2.0).max(-x) / (y.abs() + 1.0).sqrt() + (x * 3.0).exp() + (-y).exp()
                 }
                 Formula::Masks if (col <= row && x > y) || row == 2 * col => (row * 3) as f64 - col as f64,
                 Formula::Masks => b(0, col),
@@ -109,6 +116,15 @@ impl Op for Blocks {
                     each().map(|k| a(row, k) * b(col, k) + (a(k, row) + 1.0) * (b(k, col) + 1.0)).sum()
                 }
                 Formula::Cells => x * (row + 1) as f64 + col as f64 - y,
+                Formula::Decoded => each()
+                    .map(|k| a(row, k) * f64::from((word(k / RUN * RUN, col) >> (k % RUN * 4)) & 15))
+                    .sum(),
+                Formula::Through => {
+                    let term = |matrix: usize, k: usize| {
+                        all_a[(matrix * side + row) * side + k] * all_b[(matrix * side + k) * side + col]
+                    };
+                    (1..MATRICES).flat_map(|matrix| each().map(move |k| term(matrix, k))).sum()
+                }
             }
         };
         Ok((0..all_a.len()).map(element).collect())
@@ -131,7 +147,7 @@ fn kernel<E: Numeric>(
         match formula {
             Formula::Functions => {
                 let result = (a.tanh() - b.sin() * 2.0f32).maximum(-a) / (b.abs() + 1.0f32).sqrt();
-                out.store(all, all, result + (a * 3.0f32).exp());
+                out.store(all, all, result + (a * 3.0f32).exp() + (-b).fast_exp());
             }
             Formula::Masks => {
                 let (rows, cols) = (a.row_indices(), a.col_indices());
@@ -166,6 +182,27 @@ fn kernel<E: Numeric>(
                 }
                 out.store(all, all, sum);
             }
+            Formula::Decoded => {
+                let mut sum = Block::zeros(all, all);
+                for k in cut.steps(out.cols()) {
+                    let weights = Block::decode::<f32>(
+                        k,
+                        all,
+                        RUN,
+                        |row, col| list_of(word(row, col)),
+                        |words, _, _| nibbles(&words),
+                    );
+                    sum += inputs.lhs.load(all, k).dot(weights);
+                }
+                out.store(all, all, sum);
+            }
+            Formula::Through => {
+                let mut sum = Block::zeros(all, all);
+                for k in cut.steps(out.cols()).through(MATRICES - 1) {
+                    sum += inputs.lhs.load_from(1usize, all, k).dot(inputs.rhs.load_from(1usize, k, all));
+                }
+                out.store(all, all, sum);
+            }
             Formula::Cells => {
                 let mapped = a.map::<f32>(|x, row, col| x * f32::cast_from(row + 1) + f32::cast_from(col));
                 for cell in mapped.cells_with::<Const<1>>(b) {
@@ -178,6 +215,31 @@ fn kernel<E: Numeric>(
 }
 
 const MATRICES: usize = 3;
+
+/// The values in a packed word.
+const RUN: usize = 8;
+
+#[cube]
+fn word(row: usize, col: usize) -> u32 {
+    (row * 1_234_567 + col * 76_543_211) as u32
+}
+
+#[cube]
+fn list_of(word: u32) -> Sequence<u32> {
+    let mut words = Sequence::new();
+    words.push(word);
+    words
+}
+
+#[cube]
+fn nibbles(words: &Sequence<u32>) -> Sequence<f32> {
+    let mut values = Sequence::new();
+    #[unroll]
+    for at in 0..RUN {
+        values.push(f32::cast_from((*words.index(0usize) >> comptime!(4 * at as u32)) & 15));
+    }
+    values
+}
 
 impl Listed for Blocks {
     const MODERATE: &[&str] = &["a", "b"];

@@ -42,6 +42,7 @@ mod training;
 mod tuning;
 mod upstream;
 mod views;
+mod vulkan;
 #[cfg(target_os = "linux")]
 mod wgsl;
 

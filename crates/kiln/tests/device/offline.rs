@@ -146,10 +146,24 @@ fn an_unproven_variant_runs_only_by_name() {
     let context = gpu.context();
     let x = context.empty(&[1, 8, 2048, 128], DType::BF16).unwrap();
     let (product, attention) = (Matmul::new(&x, &x.transpose(2, 3).unwrap()), Attention::new(&x, &x, &x));
-    assert_eq!(context.prepare(&product, None).unwrap().variant(), "mma");
+    assert_eq!(context.prepare(&product, None).unwrap().variant(), "mma_deep");
     assert_eq!(context.prepare(&attention, None).unwrap().variant(), "mma");
     assert_eq!(context.prepare(&product, Some("hopper")).unwrap().plan().grid.cubes, 132);
     assert_eq!(context.prepare(&attention, Some("hopper")).unwrap().plan().grid.units, 384);
+}
+
+#[test]
+fn a_small_result_with_a_long_sum_goes_to_split_k_before_hopper() {
+    let gpu = Offline::new(Arch::Sm90a);
+    let order = |[m, k, n]: [usize; 3]| {
+        let [a, b] = [[m, k], [k, n]].map(|shape| gpu.context().empty(&shape, DType::BF16).unwrap());
+        let problem = Matmul::new(&a, &b).problem().unwrap();
+        let plans = Matmul::plans(&problem, gpu.context().device());
+        (plans[0].variant.name(), plans[0].grid.cubes)
+    };
+    let (variant, cubes) = order([128, 16384, 128]);
+    assert!(variant == "mma_split" && cubes >= 66, "{variant} on {cubes} cubes");
+    assert_eq!(order([4096; 3]), ("hopper", 132));
 }
 
 #[test]

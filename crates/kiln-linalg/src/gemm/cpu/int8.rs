@@ -22,6 +22,7 @@ use crate::{
     quantized::{
         GROUP, QUADS,
         decode::{Group, to_float},
+        int8::{Rounding, rounding},
     },
 };
 
@@ -186,15 +187,8 @@ fn record(
     #[comptime] format: Quantization,
     #[comptime] how: ByteDot,
 ) {
-    // Compared as bits, NaN is the largest. The least that counts is 2^-119, whose inverse times 127 is finite.
-    let sizes = Vector::<u32, Whole>::reinterpret(values) & Vector::new(0x7fff_ffffu32);
-    let bits = fold_lanes::<u32, Whole>(sizes, Fold::Max);
-    let largest = f32::reinterpret(max(bits, 0x0400_0000u32));
-    // Zeros are common, and that least scale times a weight's is subnormal, which Intel's cores take long over.
-    let scale = select(bits == 0, 0.0f32, largest * comptime!(1.0f32 / 127.0));
-    // Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
-    let rounded = fma(values, Vector::new(127.0f32 / largest), Vector::new(12_582_912.0f32));
-    let numbers = Vector::<u32, Whole>::reinterpret(rounded) - Vector::new(0x4b40_0000u32);
+    let step = rounding::<Whole>(Rounding::sizes::<Whole>(values));
+    let (scale, numbers) = (step.scale, step.numbers::<Whole>(values));
     let quads = Vector::<f32, Const<QUADS>>::reinterpret(Vector::<u8, Whole>::cast_from(numbers));
     scratch.write::<Const<QUADS>>(at / QUADS, quads);
     scratch.set(at + SCALE, scale);

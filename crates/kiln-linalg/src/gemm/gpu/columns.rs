@@ -21,7 +21,7 @@ pub(crate) fn plan(problem: &Problem, device: &Device, gpu: Gpu) -> Option<Plan<
     let split = SplitK::of(problem, tasks.div_ceil(4 * CUBE_UNITS), gpu);
     let grid = cube_grid((split.0 * tasks).div_ceil(CUBE_UNITS));
     let plan = Plan { variant: Kernel::Columns(split), grid, lanes, scratch: split.scratch(problem) };
-    (problem.order == Order::AlongColumns && problem.is_splittable()).then_some(plan)
+    (problem.order == Order::AlongColumns && problem.is_splittable() && problem.eps.is_none()).then_some(plan)
 }
 
 pub(crate) fn launch(

@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 use kiln_launch::{
-    Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMapMut, launch,
+    Gpu, Launch, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMapMut, launch,
     tensor_map::Transfer,
 };
 use kiln_tile::hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, sum_col, sum_row};
@@ -27,8 +27,7 @@ pub struct Blocks {
 }
 
 pub(crate) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
-    let is_half = matches!(problem.mma_input, Some(MmaInput::F16 | MmaInput::BF16));
-    if !(gpu.has_wgmma() && problem.suits_tma && is_half && problem.k > 0) {
+    if !(gpu.has_wgmma() && problem.suits_tma && problem.half_input().is_some() && problem.k > 0) {
         return None;
     }
     let cluster = if problem.m > CONSUMERS * SIDE { 2 } else { 1 };
@@ -51,6 +50,7 @@ pub(crate) fn launch(
     blocks: Blocks,
     out: &Tensor,
 ) -> Result<()> {
+    let operands = &operands.normalized(launch, out.dtype())?;
     let (lhs, result) =
         (operands.matrices(&operands.lhs, Some(out))?, operands.matrices(out, Some(&operands.lhs))?);
     let [lhs_map, rhs_map] = [&lhs, operands.rhs.tensor()]

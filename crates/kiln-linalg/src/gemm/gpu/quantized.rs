@@ -1,155 +1,173 @@
-//! The GEMM with quantized weights on a GPU.
+//! The GEMM on a GPU for a few rows against quantized weights.
 //!
-//! For a few rows, a cube takes a panel and reads it once. A unit has one of its columns and every sixteenth group,
-//! and the accumulators meet in shared memory. For many rows, the weight is first expanded to `f32` in scratch memory.
+//! A cube takes a panel and reads it once. A unit has four of its columns, so it loads 16 bytes at a time, and every 64th group.
+//! The accumulators meet in shared memory.
 
 use cubecl::prelude::*;
-use kiln_launch::{Check, DType, Device, Launch, Plan, Result, Tensor, Variant, View, ViewMut, launch};
+use kiln_launch::{Launch, Plan, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
+    registers::zeros,
     spread::{CUBE_UNITS, cube_grid},
     sum::{Carries, PLAIN_TERMS},
     team::Team,
 };
 
-use crate::gemm::{
-    Kernel, Operands, Order, Precision, Problem, Rhs, epilogue::Epilogue, prologue::Prologue,
-    row_group::Group as Chosen,
-};
+use super::few_rows::{FewRows, Readers, pick};
 use crate::{
-    embedding::copy_rows,
-    quantized::{GROUP, QUADS, decode::Group},
+    Quantization,
+    gemm::{Kernel, Operands, Problem, epilogue::Epilogue, prologue::Prologue},
+    quantized::{GROUP, decode::HeldGroup},
     weight::GPU_PANEL,
 };
 
-/// The most weights that are expanded: 1 GiB of them.
-const MAX_EXPANDED: usize = 1 << 28;
+/// A unit's columns.
+const COLUMNS: usize = 4;
+pub(super) type Columns = Const<COLUMNS>;
 
-/// The units that share a column.
-const SPLITS: usize = CUBE_UNITS / GPU_PANEL;
+/// The units across a panel, and those that share a column.
+const ACROSS: usize = GPU_PANEL / COLUMNS;
+pub(super) const SPLITS: usize = CUBE_UNITS / ACROSS;
 
-pub(crate) fn plan(problem: &Problem) -> Plan<Kernel> {
+pub(crate) fn plan(problem: &Problem, variant: Kernel) -> Plan<Kernel> {
     let tasks = problem.n.div_ceil(GPU_PANEL) * problem.m.div_ceil(problem.row_group());
-    Plan { variant: Kernel::PanelCubes, grid: cube_grid(tasks), lanes: 4, scratch: 0 }
-}
-
-pub(crate) fn expanded_plan(problem: &Problem, device: &Device) -> Option<Plan<Kernel>> {
-    let fits =
-        problem.parts * problem.k * problem.n <= MAX_EXPANDED.min(device.max_buffer_bytes / size_of::<f32>());
-    fits.then_some(Plan { variant: Kernel::Expanded, grid: cube_grid(1), lanes: 1, scratch: 0 })
-}
-
-pub(crate) fn launch_expanded(
-    launch: &mut Launch,
-    operands: &Operands,
-    problem: &Problem,
-    out: &Tensor,
-) -> Result<()> {
-    let Problem { parts, k, n, .. } = *problem;
-    let columns = launch.temporary(&[k, parts * n], DType::F32)?;
-    copy_rows(launch, &operands.rhs, None, &columns.transpose(0, 1)?)?;
-    let rhs = if parts == 1 { columns } else { columns.reshape([k, parts, n])?.transpose(0, 1)? };
-    let operands = Operands { rhs: Rhs::Matrices(rhs), precision: Precision::Full, ..operands.clone() };
-    let problem = operands.problem(problem.output.shape.clone(), 0)?;
-    let mut plans = problem.plans(launch.device());
-    plans.retain(|plan| Kernel::is_proven(plan.variant.name(), launch.device()));
-    Check("linear").argument(!plans.is_empty(), || "the expanded product has no plan".into())?;
-    launch.replan(&plans[0])?;
-    operands.launch(launch, &problem, &plans[0].variant, out)
+    Plan { variant, grid: cube_grid(tasks), lanes: COLUMNS, scratch: 0 }
 }
 
 pub(crate) fn launch(
     launch: &mut Launch,
     operands: &Operands,
     problem: &Problem,
+    format: Quantization,
     out: &Tensor,
 ) -> Result<()> {
+    let (lanes, [elem, norm, _, bias]) = (launch.device().lanes_of(out.dtype()), operands.elems(launch)?);
+    let readers = Readers {
+        team: Team::Cube,
+        plane: launch.device().plane(),
+        is_long: problem.k > PLAIN_TERMS * SPLITS,
+    };
     // SAFETY: the views have the sizes in `problem`, and the kernel clamps rows to `m` and tests columns.
     unsafe {
         launch!(
             launch,
             panel_kernel::launch_unchecked,
-            launch.rows(&operands.lhs),
-            operands.prologue(|tensor| launch.rows(tensor)),
-            launch.matrices(operands.rhs.tensor()).scalar(),
+            lanes,
+            problem.row_group(),
+            launch.rows_of(&operands.lhs, lanes),
+            operands.prologue(|tensor| launch.rows_of(tensor, lanes)),
+            launch.matrices(operands.rhs.tensor()),
             operands.epilogue(launch, 1)?,
             launch.rows_mut(out)?.scalar(),
             problem.m,
-            problem.row_group(),
-            problem.k > PLAIN_TERMS * SPLITS,
-            problem.order,
-            operands.elems(launch)?,
+            readers,
+            format,
+            [elem, norm, bias],
         );
     }
     Ok(())
 }
 
+/// A cube's accumulators, as [part, row, split, column].
+#[derive(CubeType)]
+pub(super) struct PanelSums {
+    sums: Shared<[f32]>,
+    /// This unit's first column in a panel, and its first group.
+    pub col: usize,
+    pub split: usize,
+    #[cube(comptime)]
+    height: usize,
+}
+
+#[cube]
+impl PanelSums {
+    pub fn new(#[comptime] parts: usize, #[comptime] height: usize) -> PanelSums {
+        let (sums, unit) =
+            (Shared::<[f32]>::new_slice(comptime!(parts * height * SPLITS * GPU_PANEL)), UNIT_POS as usize);
+        PanelSums { sums, col: unit % ACROSS * COLUMNS, split: unit / ACROSS, height }
+    }
+
+    /// Hands in this unit's accumulators of each row.
+    pub fn put(&mut self, part: usize, acc: &Array<Vector<f32, Columns>>) {
+        #[unroll]
+        for row in 0..comptime!(self.height) {
+            let start = ((part * comptime!(self.height) + row) * SPLITS + self.split) * GPU_PANEL + self.col;
+            #[unroll]
+            for col in 0..COLUMNS {
+                self.sums[start + col] = acc[row].extract(col);
+            }
+        }
+    }
+
+    /// Adds them up, a result for each unit, and stores `rows` rows from `first_row` on.
+    pub fn store<E: Numeric, B: Numeric, R: Size>(
+        &self,
+        epilogue: &Epilogue<E, B>,
+        out: &mut ViewMut<E>,
+        panel: usize,
+        first_row: usize,
+        rows: usize,
+        scales: Vector<f32, R>,
+    ) {
+        let (row, col) = (UNIT_POS as usize / GPU_PANEL, UNIT_POS as usize % GPU_PANEL);
+        sync_cube();
+        if row < rows && panel * GPU_PANEL + col < out.len {
+            let mut first = 0.0f32;
+            let mut last = 0.0f32;
+            for at in range_stepped(col, SPLITS * GPU_PANEL, GPU_PANEL) {
+                first += self.sums[row * SPLITS * GPU_PANEL + at];
+                last += self.sums
+                    [(comptime!((epilogue.parts - 1) * self.height) + row) * SPLITS * GPU_PANEL + at];
+            }
+            let scale = pick::<R>(scales, row);
+            let (first, last) = (Vector::new(first * scale), Vector::new(last * scale));
+            epilogue.store::<Const<1>>(out, first_row + row, panel * GPU_PANEL + col, first, last);
+        }
+        sync_cube();
+    }
+}
+
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn panel_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric>(
+fn panel_kernel<E: Numeric, G: Numeric, B: Numeric, N: Size, R: Size>(
     lhs: &View<E>,
     prologue: &Prologue<G>,
-    rhs: &View<W>,
+    rhs: &View<i32>,
     epilogue: &Epilogue<E, B>,
     out: &mut ViewMut<E>,
     m: usize,
-    #[comptime] height: usize,
-    #[comptime] long: bool,
-    #[comptime] order: Order,
-    #[define(E, G, W, B)] _elems: [ElemType; 4],
+    #[comptime] readers: Readers,
+    #[comptime] format: Quantization,
+    #[define(E, G, B)] _elems: [ElemType; 3],
 ) {
-    let parts = comptime!(epilogue.parts);
-    let (unit, bands) = (UNIT_POS as usize, m.div_ceil(height));
-    let (lane, share) = (unit % GPU_PANEL, unit / GPU_PANEL);
-    let mut partial = Shared::<[f32]>::new_slice(comptime!(parts * height * CUBE_UNITS));
-    let mut chosen = Chosen::new(height);
+    let (lanes, height, parts) = (N::value(), R::value(), comptime!(epilogue.parts));
+    let (mut sums, bands) = (PanelSums::new(parts, height), m.div_ceil(height));
     for task in range_stepped(CUBE_POS, out.len.div_ceil(GPU_PANEL) * bands, CUBE_COUNT) {
         let (panel, first_row) = (task / bands, task % bands * height);
-        let rows = min(height, m - first_row);
-        chosen.choose::<E, G, Const<4>>(lhs, prologue, first_row, rows, Team::Cube);
+        let mut rows = FewRows::<R>::new::<E>(lhs, first_row, min(height, m - first_row));
         for part in 0..parts {
             let top = rhs.start(panel * parts + part);
-            let mut acc = kiln_tile::sum::accumulators(height);
-            let mut carries = Carries::<Const<1>>::new(height, long);
-            for index in range_stepped(share, lhs.len / GROUP, SPLITS) {
-                let group =
-                    Group::<Const<1>>::read::<W>(rhs, top, lane, index, comptime!(order.format().unwrap()));
-                for quad in 0..QUADS {
-                    let (numbers, col) = (group.quad::<W>(rhs, quad), index * GROUP + 4 * quad);
-                    let mut weights = Vector::<f32, Const<4>>::empty();
+            let mut acc = zeros::<Columns>(height);
+            let mut carries = Carries::<Columns>::new(height, comptime!(readers.is_long));
+            for index in range_stepped(sums.split, lhs.len / GROUP, SPLITS) {
+                let held = HeldGroup::<Columns>::read(rhs, top, sums.col, index, format);
+                #[unroll]
+                for vector in 0..comptime!(GROUP / lanes) {
+                    let values = rows.read::<E, G, N>(lhs, prologue, index * GROUP + vector * lanes);
                     #[unroll]
-                    for byte in 0..4usize {
-                        weights.insert(byte, group.weight(numbers, quad, byte).extract(0usize));
-                    }
-                    let weighed = prologue.weigh::<Const<4>>(weights, col);
-                    #[unroll]
-                    for row in 0..height {
-                        let values = lhs.load::<Const<4>>(chosen.starts[row], col);
+                    for lane in 0..lanes {
+                        let quad = comptime!((vector * lanes + lane) / 4);
+                        let weights = held.group.weight(held.quad(quad), quad, comptime!(lane % 4));
                         #[unroll]
-                        for byte in 0..4usize {
-                            acc[row] = fma(values.extract(byte), weighed.extract(byte), acc[row]);
+                        for row in 0..height {
+                            acc[row] = fma(Vector::new(values[row].extract(lane)), weights, acc[row]);
                         }
                     }
                 }
-                carries.count::<f32>(&mut acc, GROUP);
+                carries.count::<Vector<f32, Columns>>(&mut acc, GROUP);
             }
-            carries.finish::<f32>(&mut acc);
-            #[unroll]
-            for row in 0..height {
-                partial[(part * height + row) * CUBE_UNITS + unit] = acc[row];
-            }
+            carries.finish::<Vector<f32, Columns>>(&mut acc);
+            sums.put(part, &acc);
         }
-        sync_cube();
-        // A share finishes the row of its number.
-        if share < rows && panel * GPU_PANEL + lane < out.len {
-            let mut first = 0.0f32;
-            let mut last = 0.0f32;
-            for other in range_stepped(lane, CUBE_UNITS, GPU_PANEL) {
-                first += partial[share * CUBE_UNITS + other];
-                last += partial[((parts - 1) * height + share) * CUBE_UNITS + other];
-            }
-            let scale = chosen.scales[share];
-            let (row, col) = (first_row + share, panel * GPU_PANEL + lane);
-            epilogue.store::<Const<1>>(out, row, col, Vector::new(first * scale), Vector::new(last * scale));
-        }
-        sync_cube();
+        let scales = rows.scales::<E, G, N>(lhs, prologue, comptime!(parts * ACROSS), readers);
+        sums.store::<E, B, R>(epilogue, out, panel, first_row, rows.count, scales);
     }
 }

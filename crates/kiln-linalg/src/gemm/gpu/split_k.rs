@@ -18,7 +18,7 @@ use crate::gemm::{Operands, Problem, epilogue::Epilogue};
 
 /// The least K of a split. Each is also a multiple of `GRAIN`, which every kernel's slice divides.
 const MIN_K: usize = 256;
-const GRAIN: usize = 64;
+const GRAIN: usize = 128;
 const MAX_SPLITS: usize = 64;
 
 /// The number of splits of K.
@@ -62,7 +62,7 @@ impl SplitK {
 
 impl Problem {
     pub(crate) fn is_splittable(&self) -> bool {
-        self.parts == 1 && self.eps.is_none() && !self.is_exact()
+        self.parts == 1 && !self.is_exact()
     }
 }
 
@@ -81,8 +81,14 @@ impl Operands {
         let n = self.rhs.size().1;
         let (rows, splits) = (out.numel() / n, split.0);
         let partial = launch.scratch_tensor(&[splits * rows, n])?;
-        let plain =
-            Self { bias: None, residual: None, then: None, activation: Activation::Identity, ..self.clone() };
+        let plain = Self {
+            scales: None,
+            bias: None,
+            residual: None,
+            then: None,
+            activation: Activation::Identity,
+            ..self.clone()
+        };
         gemm(launch, &plain, &partial)?;
         launch.regrid(cube_grid(out.numel().div_ceil(launch.lanes() * CUBE_UNITS)))?;
         // SAFETY: `partial` has `splits` times the rows of `out`, and the kernel stays inside those.

@@ -208,7 +208,7 @@ fn absorb<E: Numeric, N: Size>(
 
 /// The dot product of a query and a key.
 #[cube]
-pub(crate) fn dot<E: Numeric, N: Size>(q: &View<E>, q_row: usize, k: &View<E>, k_row: usize) -> f32 {
+fn dot<E: Numeric, N: Size>(q: &View<E>, q_row: usize, k: &View<E>, k_row: usize) -> f32 {
     let mut products = Vector::<f32, N>::new(0.0f32);
     for col in range_stepped(0, q.len, N::value()) {
         products = fma(q.load::<N>(q_row, col), k.load::<N>(k_row, col), products);

@@ -2,24 +2,22 @@
 //!
 //! A cube takes 128 queries of one head, 64 for each consumer, and keeps them in its own boxes. Its producer
 //! sends blocks of 128 keys and of their values through the ring in turn. Scores never leave the registers:
-//! they lie there as operand A of the next matmul must. The result goes out through the queries' boxes.
+//! they lie there as operand A of the next matmul must. While the tensor cores multiply one block's weights by its values, a
+//! consumer takes the softmax of the next block. The result goes out through the queries' boxes.
 
 use cubecl::prelude::*;
 use kiln_launch::{
     Gpu, Launch, MAX_NARROW, MmaInput, Plan, Result, Tensor, TensorMapInputs, TensorMapInputsLaunch, TileMap,
-    TileMapMut, convert, launch, tensor_map::Transfer,
+    TileMapMut, launch, tensor_map::Transfer,
 };
 use kiln_tile::{
-    hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, pair, sum_col, sum_row, two_to_the},
-    math::{Fold, across, minus_infinity},
+    hopper::{self, GROUP, OWN, Operand, Ring, SIDE, Staging, pair},
     sum::accumulators,
 };
 use serde::{Deserialize, Serialize};
 
+use super::softmax::Rows;
 use crate::attention::{Attention, Kernel, Problem, mask::Sizes};
-
-/// The units that share a row of accumulators.
-const SHARERS: usize = 4;
 
 /// The shape of a cube's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,10 +33,9 @@ pub(crate) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
     MmaInput::exact(problem.output.dtype).filter(|_| gpu.has_wgmma() && problem.suits_tma)?;
     let dim = problem.dim.max(problem.value_dim).div_ceil(SIDE);
     let (consumers, keys, stages) = (2, 2, 4);
-    // The scale is applied after the running max is found, and a cache may hold NaN past its lengths.
+    // The scale is applied after the running max is found.
     if dim > 2
-        || problem.ragged
-        || !problem.is_plain()
+        || problem.is_elementwise()
         || !(problem.scale * std::f32::consts::LOG2_E).is_normal()
         || problem.scale < 0.0
     {
@@ -60,7 +57,8 @@ pub(crate) fn launch(
 ) -> Result<()> {
     let [q, k, v] = [&op.q, &op.k.transpose(2, 3)?, &op.v]
         .map(|tensor| hopper::boxes(tensor).transfer(Transfer::Hardware).build(launch));
-    // SAFETY: the kernel reaches tensors only through maps, which keep boxes inside them.
+    let sizes = op.sizes(launch, problem)?;
+    // SAFETY: maps keep boxes inside their tensors, and `sizes` is asked only about the queries that it has.
     unsafe {
         launch!(
             launch,
@@ -68,7 +66,7 @@ pub(crate) fn launch(
             TensorMapInputsLaunch::new(q?, k?),
             v?,
             hopper::boxes(out).build_mut(launch)?,
-            op.sizes(launch, problem)?,
+            sizes,
             blocks,
             launch.elem(out)?,
         );
@@ -81,10 +79,11 @@ fn hopper_kernel<E: Numeric>(
     inputs: &TensorMapInputs<E, E>,
     v: &TileMap<E>,
     out: &mut TileMapMut<E>,
-    sizes: &Sizes,
+    sizes: &mut Sizes,
     #[comptime] blocks: Blocks,
     #[define(E)] _elem: ElemType,
 ) {
+    sizes.verify();
     let (q, k) = (&inputs.lhs, &inputs.rhs);
     let (staging, dim) = comptime!((blocks.staging, blocks.dim));
     let (height, count) = comptime!((staging.consumers * SIDE, blocks.keys * SIDE));
@@ -95,14 +94,15 @@ fn hopper_kernel<E: Numeric>(
         terminate!();
     }
     let key_head = head / sizes.group;
-    let seen = sizes.seen_by(key_head, min(top + height, sizes.queries) - 1);
+    let (start, seen) =
+        (sizes.first_by(key_head, top, count), sizes.seen_by(key_head, min(top + height, sizes.queries) - 1));
     // SAFETY: every box that the kernel names is one of `staging`.
     let mut ring = unsafe { Ring::<E>::new(staging) };
     let mut step = 0u32;
     if ring.produces() {
         if ring.become_producer() {
             send_queries::<E>(&mut ring, q, head, top, blocks);
-            for first in range_stepped(0, seen, count) {
+            for first in range_stepped(start, seen, count) {
                 send_keys::<E>(&mut ring, k, key_head, first, step, blocks);
                 send_values::<E>(&mut ring, v, key_head, first, step + 1, blocks);
                 step += 2;
@@ -112,43 +112,52 @@ fn hopper_kernel<E: Numeric>(
         ring.become_consumer();
         let (unit, own_top) = (UNIT_POS as usize % GROUP, top + ring.consumer * SIDE);
         let own_box = comptime!(staging.own_start()) + ring.consumer * dim;
-        let all_see = sizes.seen_by(key_head, min(own_top, sizes.queries - 1));
-        let mut rows = Rows::new(sizes, key_head, own_top, unit);
+        let mut rows = Rows::new(&*sizes, key_head, own_top, unit);
         let mut scores = Array::<f32>::new(comptime!(blocks.keys * OWN));
         let mut weights = Array::<Vector<E, Const<2>>>::new(comptime!(blocks.keys * OWN / 2));
         let mut acc = accumulators(comptime!(dim * OWN));
         ring.wait_own();
-        for first in range_stepped(0, seen, count) {
-            ring.wait(step);
-            #[unroll]
-            for chunk in 0..dim {
-                let lhs = Operand::lhs(own_box + chunk, comptime!(q.form.transposed));
-                let rhs = Operand::rhs(
-                    ring.stage(step) + chunk * comptime!(blocks.keys),
-                    comptime!(k.form.transposed),
-                );
-                hopper::multiply::<E>(&ring, &mut scores, &lhs, &rhs, chunk > 0);
-            }
+        if start < seen {
+            multiply_keys::<E>(&ring, &mut scores, inputs, own_box, step, blocks);
             hopper::finish(&mut scores, 0usize);
             ring.release(step);
-
-            if first + count > all_see {
-                rows.mask(&mut scores, first, unit);
+            rows.weigh(&*sizes, &mut scores, start);
+            Rows::round::<E>(&scores, &mut weights);
+            for first in range_stepped(start + count, seen, count) {
+                multiply_keys::<E>(&ring, &mut scores, inputs, own_box, step + 2, blocks);
+                ring.wait(step + 1);
+                multiply_values::<E>(&ring, &mut acc, &weights, v, step + 1, blocks);
+                hopper::finish_earlier(&mut scores, comptime!(blocks.keys));
+                ring.release(step + 2);
+                rows.weigh(&*sizes, &mut scores, first);
+                hopper::pin(&mut scores);
+                hopper::finish(&mut acc, 0usize);
+                hopper::pin(&mut scores);
+                ring.release(step + 1);
+                rows.rescale(&mut acc);
+                Rows::round::<E>(&scores, &mut weights);
+                step += 2;
             }
-            rows.weigh::<E>(&scores, &mut weights, &mut acc, sizes.scale * std::f32::consts::LOG2_E);
-
             ring.wait(step + 1);
-            #[unroll]
-            for chunk in 0..comptime!(blocks.keys) {
-                let rhs = Operand::rhs(ring.stage(step + 1) + chunk * dim, comptime!(v.form.transposed));
-                hopper::multiply_registers::<E>(&ring, &mut acc, &weights, comptime!(chunk * OWN / 2), &rhs);
+            if comptime!(sizes.is_ragged) {
+                // A cache may hold NaN past its lengths, which a weight of zero would not hide.
+                let last = (seen - 1) % count + 1;
+                #[unroll]
+                for index in 0..comptime!(staging.stage_boxes) {
+                    let before = comptime!(index / dim * SIDE);
+                    ring.clear_rows(
+                        ring.stage(step + 1) + index,
+                        max(last, before) - before,
+                        comptime!(v.form),
+                    );
+                }
+                ring.publish();
             }
+            multiply_values::<E>(&ring, &mut acc, &weights, v, step + 1, blocks);
             hopper::finish(&mut acc, 0usize);
-            ring.release(step + 1);
-            step += 2;
         }
 
-        let factors = rows.normalizers();
+        let factors = rows.finish(sizes, head);
         ring.reserve();
         #[unroll]
         for chunk in 0..dim {
@@ -164,92 +173,43 @@ fn hopper_kernel<E: Numeric>(
     ring.close();
 }
 
-/// The state of the softmax in the two rows that a unit has accumulators of.
-#[derive(CubeType)]
-struct Rows {
-    seen: Array<usize>,
-    row_maxes: Array<f32>,
-    /// This unit's part of the denominators.
-    denominators: Array<f32>,
+/// Waits for the keys of `step`, and starts their product with the queries from box `own_box` on.
+#[cube]
+fn multiply_keys<E: Numeric>(
+    ring: &Ring<E>,
+    scores: &mut Array<f32>,
+    inputs: &TensorMapInputs<E, E>,
+    own_box: usize,
+    step: u32,
+    #[comptime] blocks: Blocks,
+) {
+    ring.wait(step);
+    #[unroll]
+    for chunk in 0..comptime!(blocks.dim) {
+        let lhs = Operand::lhs(own_box + chunk, comptime!(inputs.lhs.form.transposed));
+        let rhs = Operand::rhs(
+            ring.stage(step) + chunk * comptime!(blocks.keys),
+            comptime!(inputs.rhs.form.transposed),
+        );
+        hopper::multiply::<E>(ring, scores, &lhs, &rhs, chunk > 0);
+    }
 }
 
+/// Starts to add the product with the values of `step`, in a batch for each box of keys.
 #[cube]
-impl Rows {
-    fn new(sizes: &Sizes, key_head: usize, top: usize, unit: usize) -> Rows {
-        let mut rows = Rows {
-            seen: Array::<usize>::new(2usize),
-            row_maxes: Array::<f32>::new(2usize),
-            denominators: accumulators(2usize),
-        };
-        #[unroll]
-        for row in 0..2usize {
-            rows.seen[row] = sizes.seen_by(key_head, min(top + sum_row(unit, 2 * row), sizes.queries - 1));
-            rows.row_maxes[row] = f32::min_value();
-        }
-        rows
-    }
-
-    /// Hides the keys, from number `first` on, that a row does not see.
-    fn mask(&self, scores: &mut Array<f32>, first: usize, unit: usize) {
-        #[unroll]
-        for at in 0..scores.len() {
-            scores[at] =
-                select(first + sum_col(unit, at) < self.seen[at / 2 % 2], scores[at], minus_infinity());
-        }
-    }
-
-    /// Turns scores into weights, and rescales what has been summed so far to the new running maxes. `scale` is for
-    /// powers of two. Folding it into one multiply-add with the running max would overflow for large scores.
-    fn weigh<E: Numeric>(
-        &mut self,
-        scores: &Array<f32>,
-        weights: &mut Array<Vector<E, Const<2>>>,
-        acc: &mut Array<f32>,
-        scale: f32,
-    ) {
-        let (keys, cols) = (scores.len(), acc.len());
-        #[unroll]
-        for row in 0..2usize {
-            let mut highest = minus_infinity();
-            #[unroll]
-            for at in 0..comptime!(keys / 2) {
-                highest = max(highest, scores[at / 2 * 4 + 2 * row + at % 2]);
-            }
-            let row_max = max(self.row_maxes[row], across(highest, SHARERS, Fold::Max));
-            let rescale_by = two_to_the((self.row_maxes[row] - row_max) * scale);
-            let mut denominator = 0.0f32;
-            #[unroll]
-            for at in 0..comptime!(keys / 4) {
-                let mut two = Vector::<f32, Const<2>>::empty();
-                #[unroll]
-                for lane in 0..2usize {
-                    let weight = two_to_the((scores[4 * at + 2 * row + lane] - row_max) * scale);
-                    denominator += weight;
-                    two.insert(lane, weight);
-                }
-                weights[2 * at + row] = convert::<f32, E, Const<2>>(two);
-            }
-            #[unroll]
-            for at in 0..comptime!(cols / 2) {
-                acc[at / 2 * 4 + 2 * row + at % 2] *= rescale_by;
-            }
-            self.row_maxes[row] = row_max;
-            self.denominators[row] = fma(self.denominators[row], rescale_by, denominator);
-        }
-    }
-
-    /// What each row's accumulators are multiplied by in the end.
-    fn normalizers(&self) -> Array<f32> {
-        let mut factors = Array::<f32>::new(2usize);
-        #[unroll]
-        for row in 0..2usize {
-            factors[row] = select(
-                self.seen[row] == 0,
-                0.0f32,
-                1.0f32 / across(self.denominators[row], SHARERS, Fold::Sum),
-            );
-        }
-        factors
+fn multiply_values<E: Numeric>(
+    ring: &Ring<E>,
+    acc: &mut Array<f32>,
+    weights: &Array<Vector<E, Const<2>>>,
+    v: &TileMap<E>,
+    step: u32,
+    #[comptime] blocks: Blocks,
+) {
+    #[unroll]
+    for chunk in 0..comptime!(blocks.keys) {
+        let rhs =
+            Operand::rhs(ring.stage(step) + chunk * comptime!(blocks.dim), comptime!(v.form.transposed));
+        hopper::multiply_registers::<E>(ring, acc, weights, comptime!(chunk * OWN / 2), &rhs);
     }
 }
 

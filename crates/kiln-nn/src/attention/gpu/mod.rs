@@ -1,5 +1,8 @@
-//! The GPUs' attention kernels: one for decoding, and three for many queries.
+//! The GPUs' attention kernels: for decoding, for many queries, and for the gradients.
 
+pub(super) mod backward;
 pub(super) mod decode;
 pub(super) mod hopper;
+mod scores;
+mod softmax;
 pub(super) mod tiles;

@@ -6,15 +6,16 @@ use cubecl::prelude::*;
 use kiln_launch::{
     Device, Gpu, Launch, MmaInput, Plan, Result, Tensor, TensorMapInputs, TileMap, TileMapMut, launch,
 };
-use kiln_tile::{lang::*, math::minus_infinity};
+use kiln_tile::{lang::*, mma::AMPERE};
 
+use super::scores::Scores;
 use crate::attention::{Attention, Kernel, Problem, mask::Sizes};
 
-/// The longest head whose queries and accumulators fit the registers, on tensor cores.
+/// The most features whose accumulators fit the registers, on tensor cores.
 const MAX_MMA_DIM: usize = 128;
 
 /// The features of a head, with zeros after them.
-fn padded(dim: usize) -> usize {
+pub(super) fn padded(dim: usize) -> usize {
     dim.next_power_of_two().max(32)
 }
 
@@ -28,12 +29,35 @@ pub(crate) fn fma_plan(problem: &Problem, device: &Device) -> Option<Plan<Kernel
     Some(plan(problem, sizes, device)?.map(Kernel::Tiles))
 }
 
-pub(crate) fn mma_plan(problem: &Problem, device: &Device, gpu: Gpu) -> Option<Plan<Kernel>> {
+/// The sizes on tensor cores at which a warp has 16 rows, if the device has them for this problem.
+pub(super) fn mma_sizes(problem: &Problem, device: &Device, gpu: Gpu) -> Option<TileSizes> {
     gpu.fragment(MmaInput::exact(problem.output.dtype)?).and(gpu.plane)?;
-    let (cols, widest) = (padded(problem.value_dim), problem.dim.max(problem.value_dim));
-    let depth = if gpu.capability.is_some() && widest <= 64 && problem.is_plain() { 64 } else { 32 };
-    let sizes = TileSizes { rows: 64, cols, depth, ..TileSizes::DEFAULT };
-    Some(plan(problem, sizes, device).filter(|_| widest <= MAX_MMA_DIM)?.map(Kernel::Mma))
+    let (width, kib) = (padded(problem.dim.max(problem.value_dim)), device.shared_bytes >> 10);
+    let (rows, depth) = match width {
+        _ if width > MAX_MMA_DIM => return None,
+        ..=64 if gpu.capability.is_some() && problem.has_plain_scores() => (64, 64),
+        _ if gpu.capability >= Some(AMPERE) && problem.has_plain_scores() => (64, 64),
+        MAX_MMA_DIM if kib < 48 => (32, 16),
+        MAX_MMA_DIM if kib < 64 => (64, 16),
+        _ => (64, 32),
+    };
+    Some(TileSizes { rows, depth, warps: rows / 16, ..TileSizes::DEFAULT })
+}
+
+/// The plans on tensor cores, best guess first. In the large tile a warp has 32 rows, and so reads half as much for each.
+pub(crate) fn mma_plans(problem: &Problem, device: &Device, gpu: Gpu) -> Vec<Plan<Kernel>> {
+    let Some(sizes) = mma_sizes(problem, device, gpu) else { return Vec::new() };
+    let sizes = TileSizes { cols: padded(problem.value_dim), ..sizes };
+    let medium = plan(problem, sizes, device).map(|plan| plan.map(Kernel::Mma));
+    let has_large = gpu.capability >= Some(AMPERE)
+        && problem.has_plain_scores()
+        && problem.queries > sizes.rows
+        && problem.keys <= MAX_TENSOR_CORE_TERMS;
+    let (depth, stages) = if problem.dim.max(problem.value_dim) > 64 { (32, 2) } else { (64, 3) };
+    let large = plan(problem, TileSizes { rows: 128, depth, stages, ..sizes }, device).filter(|_| has_large);
+    let fills = large.as_ref().is_some_and(|plan| plan.grid.cubes >= 2 * gpu.multiprocessors);
+    let large = large.map(|plan| plan.map(Kernel::MmaLarge));
+    (if fills { [large, medium] } else { [medium, large] }).into_iter().flatten().collect()
 }
 
 pub(crate) fn launch(
@@ -91,7 +115,6 @@ fn tiles_kernel<E: Numeric>(
         let (key_head, first_query) = (at.matrix / sizes.group, at.matrix * sizes.queries);
         let (top, bottom) = (at.rows.start(), at.rows.end() - 1);
         let q = inputs.lhs.load(at.rows, features);
-        let seen = Block::column(at.rows, 0i32).map::<i32>(|_, row, _| sizes.seen_by(key_head, row) as i32);
         let mut row_max = Block::column(at.rows, f32::min_value());
         let mut denominator = Block::column(at.rows, 0.0f32);
         let mut sum = Block::zeros(at.rows, at.cols);
@@ -99,27 +122,15 @@ fn tiles_kernel<E: Numeric>(
             cut.steps(sizes.seen_by(key_head, bottom)).from_index(sizes.first_by(key_head, top, 1usize))
         {
             if is_live(&*sizes, key_head, at.rows, keys) {
-                let mut scores =
-                    q.dot(inputs.rhs.load_from(key_head, keys, features).transpose()) * sizes.scale;
-                if comptime!(sizes.adjusts) {
-                    scores = scores.map::<f32>(|score, row, key| {
-                        let visible = sizes.visible(key_head, row, first_query + row);
-                        sizes.adjust(score, &visible, key)
-                    });
-                }
-                let scores = scores.col_indices().lt(seen).select::<f32>(scores, minus_infinity());
+                let place = Scores { head: at.matrix, queries: at.rows, keys, transposed: false };
+                let scores =
+                    place.of(sizes, q.dot(inputs.rhs.load_from(key_head, keys, features).transpose()));
                 let new_max = row_max.maximum(scores.row_max());
-                let (rescale, weights) = ((row_max - new_max).exp(), (scores - new_max).exp());
+                let (rescale, weights) = ((row_max - new_max).fast_exp(), (scores - new_max).fast_exp());
                 denominator *= rescale;
                 denominator += weights.row_sum();
                 sum *= rescale;
-                let kept = if comptime!(sizes.drops) {
-                    weights.map::<f32>(|weight, row, key| {
-                        sizes.keep(weight, &sizes.visible(key_head, row, first_query + row), key)
-                    })
-                } else {
-                    weights
-                };
+                let kept = place.kept(&*sizes, weights);
                 sum += (if tensor_cores { kept.round_to::<E>() } else { kept })
                     .dot(v.load_from(key_head, keys, at.cols));
                 row_max = new_max;

@@ -12,6 +12,7 @@ use std::cell::Cell;
 use cubecl::{ir::ElemType, prelude::*};
 
 use super::{
+    decode::Decoder,
     emit::{Cond, Ix, each, scope, stepped, unrollable},
     extent::Shape,
     kernel::Kernel,
@@ -198,6 +199,20 @@ impl Lowering for Core {
 
     fn exp(&self, x: Lanes) -> Lanes {
         x.flushing_exp()
+    }
+
+    fn decode(&self, decoder: &mut Decoder) -> &'static Node {
+        let (to, [rows, cols]) = (self.allocate(decoder.shape(), F32), decoder.extents);
+        each(cols.len, |col| {
+            stepped(0, rows.len, decoder.run, |first| {
+                let start = [rows.start + first, cols.start + col];
+                let words = (decoder.fetch)(start);
+                for (own, value) in (decoder.unpack)(&words, start).into_iter().enumerate() {
+                    self.write(to, Point::new(first + own, col, 1), value.convert(decoder.elem).convert(F32));
+                }
+            });
+        });
+        Node::stored(to)
     }
 
     fn prepare_load(&self, node: &'static Node, load: &Load) {

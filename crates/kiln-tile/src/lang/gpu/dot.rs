@@ -8,12 +8,16 @@ use super::{
     fragments::Grid,
     shared::{Axis, Role, Slab},
 };
-use crate::lang::{
-    emit::{Ix, each, stepped, sync},
-    extent::{ExtentExpand, Shape},
-    lowering::Storage,
-    node::Node,
-    variable::Variable,
+use crate::{
+    cuda::TURING,
+    lang::{
+        emit::{Ix, each, now, stepped, sync},
+        extent::{ExtentExpand, Shape},
+        kernel::Kernel,
+        lowering::Storage,
+        node::{Node, Op},
+        variable::Variable,
+    },
 };
 
 /// The K of a slice of an operand that has no room of its own, and what the K of every operand is padded to.
@@ -34,18 +38,16 @@ pub(super) enum Operand {
     Shared {
         slab: Slab,
         first: Ix,
+        /// Whether it is from before the loop at hand, and so the same in each step.
+        is_fixed: bool,
     },
     /// Only A, and only for `mma`. It is to be taken as zero from `end` on.
-    Registers {
-        storage: Storage,
-        first: usize,
-        end: Ix,
-    },
+    Registers { storage: Storage, first: usize, end: Ix },
 }
 
 impl Operand {
     pub fn slab(self) -> (Slab, Ix) {
-        let Self::Shared { slab, first } = self else { unreachable!("only `mma` takes registers") };
+        let Self::Shared { slab, first, .. } = self else { unreachable!("only `mma` takes registers") };
         (slab, first)
     }
 }
@@ -54,13 +56,13 @@ impl Cube {
     fn engine(&self, to: Shape, [a, b]: [&Node; 2]) -> Engine {
         let Some(input) = a.input.filter(|_| a.input == b.input) else { return Engine::Fma };
         let Some(fragment) = self.gpu.fragments[input as usize] else { return Engine::Fma };
-        if self.gpu.capability >= Some(75) && matches!(input, MmaInput::F16 | MmaInput::BF16) {
+        if self.gpu.capability >= Some(TURING) && matches!(input, MmaInput::F16 | MmaInput::BF16) {
             return Engine::Mma(input.elems()[0]);
         }
         let grid = self
             .gpu
             .plane
-            .and_then(|plane| Grid::new(fragment, self.layout.units / plane, self.layout.covered(to)));
+            .and_then(|plane| Grid::new(fragment, plane, self.layout.units, self.layout.covered(to)));
         grid.map_or(Engine::Fma, Engine::Fragments)
     }
 
@@ -85,11 +87,26 @@ impl Cube {
             (self.layout.covered(to.shape), depth.size.unwrap_or(0).next_multiple_of(grain));
         let sides = |k: usize| [[rows, k], [k, cols.next_multiple_of(SLICE)]];
         let staged = [0, 1].map(|at| self.stage(operands[at], sides(whole)[at]));
-        let is_in_registers = matches!(engine, Engine::Mma(_)) && operands[0].as_load().is_none();
+        let is_in_registers = matches!(engine, Engine::Mma(_))
+            && self.layout.warps_across == 1
+            && staged[0].is_none()
+            && operands[0].as_load().is_none();
+        let before =
+            Kernel::get().innermost_loop().map(|steps| steps.before.time).filter(|&before| before < now());
         let slice =
             if (staged[0].is_some() || is_in_registers) && staged[1].is_some() { whole } else { grain };
+        // What was rounded to the type that it is held in is rounded on its way there.
+        let unrounded = |node: &'static Node| match node.op {
+            Op::Cast(elem, exact)
+                if elem == held && exact.elem == node.elem && node.storage.get().is_none() =>
+            {
+                exact
+            }
+            _ => node,
+        };
         let stored = [0, 1].map(|at| {
-            (staged[at].is_none() && operands[at].as_load().is_none()).then(|| operands[at].force())
+            (staged[at].is_none() && operands[at].as_load().is_none())
+                .then(|| unrounded(operands[at]).force())
         });
         variable.inspect(|variable| variable.is_on_tensor_cores.set(!matches!(engine, Engine::Fma)));
         let fragments = if let Engine::Fragments(grid) = engine {
@@ -99,7 +116,9 @@ impl Cube {
         };
 
         let step = |first: Ix| {
-            let mut sliced = [0, 1].map(|at| staged[at].map(|slab| Operand::Shared { slab, first }));
+            let is_fixed = |at: usize| slice == whole && before > Some(operands[at].place.time);
+            let mut sliced = [0, 1]
+                .map(|at| staged[at].map(|slab| Operand::Shared { slab, first, is_fixed: is_fixed(at) }));
             if let (true, Some(storage), Ix::Known(first)) = (is_in_registers, stored[0], first) {
                 sliced[0] = Some(Operand::Registers { storage, first, end: depth.len });
             }
@@ -110,14 +129,14 @@ impl Cube {
                     let (node, sides) = (operands[at], sides(slice)[at]);
                     let slab = match (stored[at], node.as_load()) {
                         (Some(storage), _) => {
-                            let slab = self.common_slab(Role::Operand(at), held, sides, false);
+                            let slab = self.common_slab(Role::Slice(at), held, sides, false);
                             self.write_slice(&slab, storage, axis, first, Some(depth.len));
                             slab
                         }
                         (None, load) => {
                             let load = load.expect("what is not stored is a load");
                             let slab = self.common_slab(
-                                Role::Operand(at),
+                                Role::Slice(at),
                                 load.source.memory.elem,
                                 sides,
                                 load.transposed,
@@ -126,7 +145,7 @@ impl Cube {
                             slab
                         }
                     };
-                    Operand::Shared { slab, first: Ix::ZERO }
+                    Operand::Shared { slab, first: Ix::ZERO, is_fixed: false }
                 })
             });
             is_copied.then(sync);

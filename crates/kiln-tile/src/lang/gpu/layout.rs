@@ -13,39 +13,59 @@ use crate::{
 /// The registers of a unit on any GPU, at most.
 pub(super) const MAX_REGISTERS: usize = 256;
 
-/// The rows of one `mma`, of which a unit holds two.
-pub(super) const WARP_ROWS: usize = 16;
+/// The side of a warp's square. A unit holds two vectors in each of two of its rows.
+pub(super) const SQUARE: usize = 16;
 
 /// The units form a grid, `across` wide, which repeats over a block. Each has a vector of `lanes` in each repeat, which is a
 /// *slot*. All units of a row of the grid hold a block of one column, and all of a column one of one row.
 ///
-/// In a kernel that takes steps it is the layout of the accumulators of NVIDIA's `mma` and `wgmma`. A product can then be the next
-/// one's operand with no move, and a row's reduction stays within four units. Otherwise neighbouring units have
-/// neighbouring vectors of 16 bytes.
+/// In a kernel that takes steps, each warp has squares of 16 by 16 in the layout of the accumulators of NVIDIA's `mma` and `wgmma`,
+/// and the warps form the grid. With one warp across, a product can be the next one's operand with no move, and a row's reduction
+/// stays within four units. In other kernels neighbouring units have neighbouring vectors of 16 bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     pub units: usize,
     pub across: usize,
     pub lanes: usize,
+    pub warps_across: usize,
     pub is_for_products: bool,
 }
 
 impl Layout {
-    pub fn new(TileSizes { rows, cols, depth, warps, .. }: TileSizes, lanes: usize) -> Self {
+    pub fn new(TileSizes { rows, cols, depth, warps, warps_across, .. }: TileSizes, lanes: usize) -> Self {
         let units = warps * WARP;
         if depth > 0 {
-            return Self { units, across: 4, lanes: 2, is_for_products: true };
+            return Self { units, across: 4, lanes: 2, warps_across, is_for_products: true };
         }
         let across = match cols {
             0 => (units / rows.next_power_of_two()).max(WARP),
             cols => cols.div_ceil(lanes).next_power_of_two().min(units),
         };
-        Self { units, across, lanes, is_for_products: false }
+        Self { units, across, lanes, warps_across: 1, is_for_products: false }
     }
 
     /// The rows and columns of the least block that fills the layout.
-    fn grains(self) -> [usize; 2] {
-        [self.units / self.across * if self.is_for_products { 2 } else { 1 }, self.across * self.lanes]
+    pub fn grains(self) -> [usize; 2] {
+        let [down, wide] = self.slot_sides();
+        [down * if self.is_for_products { 2 } else { 1 }, wide * self.warps_across.min(2)]
+    }
+
+    /// The rows and columns that all units have in one slot each.
+    pub fn slot_sides(self) -> [usize; 2] {
+        let sharers = self.across * self.warps_across;
+        [self.units / sharers, sharers * self.lanes]
+    }
+
+    /// The row and the column at which this warp's first square starts.
+    pub fn warp_corner(self) -> [Ix; 2] {
+        let warp = Ix::unit() / WARP;
+        let col = if self.warps_across > 1 { warp % self.warps_across * SQUARE } else { Ix::ZERO };
+        [warp / self.warps_across * SQUARE, col]
+    }
+
+    /// How far the square of a slot lies from that.
+    pub fn square_offset(self, [row, col]: [usize; 2]) -> [usize; 2] {
+        [row / 2 * self.grains()[0], col / 2 * SQUARE * self.warps_across]
     }
 
     /// The rows and columns that the slots of `shape` cover.
@@ -56,9 +76,8 @@ impl Layout {
 
     /// A unit's rows of a block of `shape`, and its vectors in each.
     pub fn slots(self, shape: Shape) -> [usize; 2] {
-        let [rows, cols] = self.covered(shape);
-        let rows = shape.rows.map_or(1, |_| rows / (self.units / self.across));
-        [rows, shape.cols.map_or(1, |_| cols / (self.across * self.lanes))]
+        let ([rows, cols], [down, wide]) = (self.covered(shape), self.slot_sides());
+        [shape.rows.map_or(1, |_| rows / down), shape.cols.map_or(1, |_| cols / wide)]
     }
 
     pub fn width(self, shape: Shape) -> usize {
@@ -76,29 +95,36 @@ impl Layout {
     }
 
     pub fn row(self, slot: usize) -> Ix {
-        let (unit, down) = (Ix::unit(), self.units / self.across);
         match self.is_for_products {
             true => {
-                unit / WARP * WARP_ROWS
-                    + unit % WARP / self.across
-                    + (slot / 2 * 2 * down + slot % 2 * WARP_ROWS / 2)
+                let fixed = self.square_offset([slot, 0])[0] + slot % 2 * SQUARE / 2;
+                self.warp_corner()[0] + Ix::unit() % WARP / self.across + fixed
             }
-            false => unit / self.across + slot * down,
+            false => Ix::unit() / self.across + slot * self.slot_sides()[0],
         }
     }
 
     pub fn col(self, slot: usize) -> Ix {
-        Ix::unit() % self.across * self.lanes + slot * self.across * self.lanes
+        let own = Ix::unit() % self.across * self.lanes;
+        match self.is_for_products {
+            true => own + self.warp_corner()[1] + (self.square_offset([0, slot])[1] + slot % 2 * SQUARE / 2),
+            false => own + slot * self.slot_sides()[1],
+        }
     }
 
     /// Whether this unit is the first of those that hold its elements of `shape`.
     pub fn is_first_holder(self, shape: Shape) -> Cond {
-        let first_row = shape.rows.map_or_else(|| Ix::unit().lt(self.across), |_| Cond::Known(true));
-        first_row & shape.cols.map_or_else(|| (Ix::unit() % self.across).is_zero(), |_| Cond::Known(true))
+        let first_row = shape.rows.map_or_else(|| self.row(0).is_zero(), |_| Cond::Known(true));
+        first_row & shape.cols.map_or_else(|| self.col(0).is_zero(), |_| Cond::Known(true))
+    }
+
+    /// The number of this unit's rows of a block of `shape`, which may span whole rows.
+    pub fn own_rows(self, shape: Shape) -> usize {
+        self.slots(Shape { cols: None, ..shape })[0]
     }
 
     pub fn sweep(self, shape: Shape, visit: &mut dyn FnMut(Point)) {
-        (0..self.slots(Shape { cols: None, ..shape })[0]).for_each(|slot| self.sweep_row(shape, slot, visit));
+        (0..self.own_rows(shape)).for_each(|slot| self.sweep_row(shape, slot, visit));
     }
 
     /// Visits this unit's row number `slot`. A whole row of the tensor takes a loop.
@@ -108,7 +134,8 @@ impl Layout {
         match shape.cols {
             None => at(Ix::ZERO, 0),
             Some(cols) if cols.size.is_none() => {
-                stepped(self.col(0), cols.len, self.across * width, |col| at(col, 0))
+                let first = self.warp_corner()[1] / 2 + Ix::unit() % self.across * width;
+                stepped(first, cols.len, self.slot_sides()[1], |col| at(col, 0))
             }
             Some(_) => (0..self.slots(shape)[1]).for_each(|own| at(self.col(own), own)),
         }

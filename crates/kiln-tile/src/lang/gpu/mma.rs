@@ -1,28 +1,30 @@
 //! Products of half types on NVIDIA's tensor cores.
 //!
-//! A warp has 16 rows of the result in each pair of slots, and all of their columns. A comes from the registers of an earlier
-//! result or by `ldmatrix`. B comes by `ldmatrix` too, or on Hopper stays in shared memory for `wgmma`.
+//! A warp has a *stripe* of 16 rows of the result in each pair of slots. A comes from the registers of an earlier
+//! result or by `ldmatrix`, and if it is small and from before the loop, only once. B comes by `ldmatrix` too, or on Hopper stays in shared memory for `wgmma`.
 
-use std::ops::Range;
+use std::{ops::Range, rc::Rc};
 
 use cubecl::{
-    ir::{ElemType, FloatKind, UIntKind, prelude::Value},
+    ir::{ElemType, prelude::Value},
     prelude::ReadValue,
 };
 
 use super::{
     Cube,
     dot::Operand,
-    layout::WARP_ROWS,
+    pinned,
     shared::{PANEL, Slab},
 };
 use crate::{
-    cuda::{asm, statement},
+    cuda::{AMPERE, asm, statement},
     hopper::{END_OF_BLOCK, GROUP, UPPER},
     lang::{
-        emit::{Ix, scope},
-        lanes::{Lanes, Memory},
+        emit::{Ix, now, scope},
+        kernel::Kernel,
+        lanes::{Lanes, Memory, U32},
         lowering::Storage,
+        steps::Loop,
     },
     plane::WARP,
 };
@@ -33,7 +35,8 @@ const STEP: usize = 16;
 /// The most columns of one `wgmma`.
 const MAX_WGMMA_COLS: usize = 256;
 
-const WORD: ElemType = ElemType::UInt(UIntKind::U32);
+/// The most registers that keep operands through a loop.
+const MAX_HELD: usize = 32;
 
 /// Registers of the array that is operand `number`, as operands of an `asm` statement.
 fn registers(constraint: &str, number: usize, range: impl IntoIterator<Item = usize>) -> Vec<String> {
@@ -49,35 +52,55 @@ fn first(memory: Memory) -> Value {
     memory.pointer(Ix::ZERO)
 }
 
-/// The four squares of 8 by 8 from `corner` on, down and then across. In each, a unit gets neighbours along K, which is
-/// `k_axis`.
-fn load_squares(slab: Slab, corner: [Ix; 2], k_axis: usize) -> Memory {
-    let (square, line) = (Ix::unit() % WARP / 8, Ix::unit() % 8);
-    let mut at = [corner[0] + square % 2 * 8, corner[1] + square / 2 * 8];
-    at[usize::from(slab.form.transposed)] = at[usize::from(slab.form.transposed)] + line;
-    let turn = if usize::from(slab.form.transposed) == k_axis { ".trans" } else { "" };
-    let (words, address) =
-        (Memory::local(WORD, 1, 4), slab.address(slab.place(at)).word().read_value(scope()));
-    let text = format!("ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {}, [%4];", list(0..4));
-    statement(
-        scope(),
-        asm(&text, &registers("=r", 0, 0..4), &[r#""r"($1)"#.into()]),
-        vec![first(words), address],
-    );
-    words
+/// What loads the four squares of 8 by 8 from `corner` plus an offset on, down and then across. In each, a unit gets neighbours
+/// along K, which is `k_axis`.
+fn squares(
+    slab: Slab,
+    corner: &dyn Fn() -> [Ix; 2],
+    k_axis: usize,
+    steps: Option<&Loop>,
+) -> impl Fn([usize; 2]) -> Memory + use<> {
+    let Slab { form, start, .. } = slab;
+    let own = || {
+        let ([row, col], square) = (corner(), Ix::unit() % WARP / 8);
+        let [line, col] = form.oriented([row + square % 2 * 8, col + square / 2 * 8]);
+        slab.address(form.in_line(line + Ix::unit() % 8, col))
+    };
+    let (own, size) =
+        (steps.map_or_else(own, |steps| steps.before.revisit(|| pinned(own()))), form.elem.size());
+    let turn = if usize::from(form.transposed) == k_axis { ".trans" } else { "" };
+    move |offset| {
+        let ((flips, offset), words) = (form.distance(form.oriented(offset)), Memory::local(U32, 1, 4));
+        let address = (own.xor((flips * size).into()) + start * size).word().read_value(scope());
+        let text =
+            format!("ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {}, [%4+{}];", list(0..4), offset * size);
+        statement(
+            scope(),
+            asm(&text, &registers("=r", 0, 0..4), &[r#""r"($1)"#.into()]),
+            vec![first(words), address],
+        );
+        words
+    }
+}
+
+/// The loop that code goes into, if an operand from K of `first` on has the same place in each of its steps.
+fn steady_loop(first: Ix) -> Option<Rc<Loop>> {
+    Kernel::get().innermost_loop().filter(|steps| steps.before.time < now() && matches!(first, Ix::Known(_)))
 }
 
 impl Cube {
     /// Adds `len` steps of K to `to`.
     pub(super) fn mma(&self, to: Storage, elem: ElemType, a: Operand, (b, b_first): (Slab, Ix), len: usize) {
-        let name = if elem == ElemType::Float(FloatKind::F16) { "f16" } else { "bf16" };
+        let name = crate::hopper::half_name(elem);
         let [rows, cols] = self.layout.slots(to.shape);
         let sums = |stripe: usize, slots: Range<usize>| {
             let start = self.layout.register(to.shape, [2 * stripe, slots.start]);
             registers("+f", 0, start..start + 4 * slots.len())
         };
-        let lhs = |k: usize| (0..rows / 2).map(|stripe| self.lhs(a, elem, stripe, k)).collect::<Vec<_>>();
-        if b.form.is_swizzled && self.layout.units.is_multiple_of(GROUP) && 8 * cols <= MAX_WGMMA_COLS {
+        let lhs = self.lhs(a, elem, rows / 2, len);
+        let has_groups =
+            self.has_wgmma && self.layout.units.is_multiple_of(GROUP) && self.layout.warps_across == 1;
+        if has_groups && b.form.is_swizzled && b.form.panel() == PANEL && 8 * cols <= MAX_WGMMA_COLS {
             let lhs: Vec<_> = (0..len).step_by(STEP).map(lhs).collect();
             let all = registers("+f", 0, 0..2 * rows * cols);
             let holding = |text: &str| statement(scope(), asm(text, &all, &[]), vec![first(to.memory)]);
@@ -104,7 +127,7 @@ impl Cube {
             ));
         }
         // Turing has only half the K.
-        let halves = if self.gpu.capability >= Some(80) { 1 } else { 2 };
+        let halves = if self.gpu.capability >= Some(AMPERE) { 1 } else { 2 };
         let (a_words, b_words) = (4 / halves, 2 / halves);
         let text = format!(
             "mma.sync.aligned.m16n8k{}.row.col.f32.{name}.{name}.f32 {}, {}, {}, {};",
@@ -114,10 +137,11 @@ impl Cube {
             list(4 + a_words..4 + a_words + b_words),
             list(0..4)
         );
+        let rhs = squares(b, &|| [b_first, self.layout.warp_corner()[1]], 0, steady_loop(b_first).as_deref());
         for k in (0..len).step_by(STEP) {
             let lhs = lhs(k);
             for pair in (0..cols).step_by(2) {
-                let rhs = load_squares(b, [b_first + k, (8 * pair).into()], 0);
+                let rhs = rhs([k, self.layout.square_offset([0, pair])[1]]);
                 for (slot, (stripe, &words)) in (pair..cols.min(pair + 2))
                     .flat_map(|slot| lhs.iter().enumerate().map(move |own| (slot, own)))
                 {
@@ -136,30 +160,68 @@ impl Cube {
                     }
                 }
             }
+            self.note_busy();
         }
     }
 
-    /// The four words of A for this warp's rows in `stripe`, from `k` on.
-    fn lhs(&self, a: Operand, elem: ElemType, stripe: usize, k: usize) -> Memory {
-        match a {
-            Operand::Shared { slab, first } => {
-                let row = Ix::unit() / WARP * WARP_ROWS + stripe * self.layout.units / 2;
-                load_squares(slab, [row, first + k], 1)
+    /// What gives the four words of A in each of `stripes`, for a K below `len`.
+    fn lhs(
+        &self,
+        a: Operand,
+        elem: ElemType,
+        stripes: usize,
+        len: usize,
+    ) -> Box<dyn Fn(usize) -> Vec<Memory>> {
+        let (layout, all) = (self.layout, (0..len).step_by(STEP));
+        let held: Vec<Vec<_>> = match a {
+            Operand::Shared { slab, first, is_fixed } => {
+                let (corner, steps) = (|| [layout.warp_corner()[0], first], steady_loop(first));
+                let loader = |steps: Option<&Loop>| {
+                    let squares = squares(slab, &corner, 1, steps);
+                    move |k: usize| {
+                        (0..stripes)
+                            .map(|stripe| squares([layout.square_offset([2 * stripe, 0])[0], k]))
+                            .collect()
+                    }
+                };
+                let has_room = |steps: &_| {
+                    let held = &self.pipeline(steps).held;
+                    let wanted = held.get() + 4 * stripes * all.len();
+                    (wanted <= MAX_HELD).then(|| held.set(wanted)).is_some()
+                };
+                match steps.as_deref() {
+                    Some(steps) if is_fixed && has_room(steps) => {
+                        steps.before.revisit(|| all.map(loader(None)).collect())
+                    }
+                    steps => return Box::new(loader(steps)),
+                }
             }
             Operand::Registers { storage, first, end } => {
-                let (pairs, slots) = (Memory::local(elem, 2, 4), self.layout.slots(storage.shape)[1]);
-                for word in 0..4 {
-                    let (slot, zeros) =
-                        ([2 * stripe + word % 2, (first + k) / 8 + word / 2], Lanes::zeros(storage.elem, 2));
-                    let held = (slot[1] < slots).then(|| {
-                        let values = storage.memory.load(self.layout.register(storage.shape, slot), 2);
-                        values.first(end.saturating_sub(self.layout.col(slot[1])), zeros.lane(0))
-                    });
-                    pairs.store(2 * word, held.unwrap_or(zeros).convert(elem));
+                let square = |k| {
+                    (0..stripes).map(move |stripe| (Memory::local(U32, 1, 4), [2 * stripe, (first + k) / 8]))
+                };
+                let squares: Vec<Vec<_>> = all.map(|k| square(k).collect()).collect();
+                let words = squares.iter().flatten().flat_map(|&(words, [row, col])| {
+                    (0..4).map(move |at| (words, at, [row + at % 2, col + at / 2]))
+                });
+                for (words, at, slot) in words.clone() {
+                    let values = match slot[1] < layout.slots(storage.shape)[1] {
+                        true => storage.memory.load(layout.register(storage.shape, slot), 2),
+                        false => Lanes::zeros(storage.elem, 2),
+                    };
+                    words.store(at, values.packed(elem));
                 }
-                pairs
+                end.lt(first + len).seldom(|| {
+                    for (words, at, slot) in words {
+                        let (word, col) = (Ix::of_word(words.load(at, 1).value.into()), layout.col(slot[1]));
+                        let kept = (col + 1).lt(end).select(word, col.lt(end).select(word % (1 << 16), 0));
+                        words.store(at, Lanes::scalar(kept.word()));
+                    }
+                });
+                squares.iter().map(|stripes| stripes.iter().map(|&(words, _)| words).collect()).collect()
             }
-        }
+        };
+        Box::new(move |k| held[k / STEP].clone())
     }
 }
 

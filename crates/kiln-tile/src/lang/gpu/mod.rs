@@ -5,12 +5,15 @@
 //! room for stages gets one buffer, and one that has no room for that goes through in slices.
 
 mod copy;
+mod decode;
 mod dot;
 mod fragments;
 mod layout;
 mod mma;
 mod pipeline;
+mod reduce;
 mod shared;
+mod slices;
 
 use std::{
     cell::{Cell, RefCell},
@@ -19,23 +22,18 @@ use std::{
 
 use cubecl::{ir::ElemType, prelude::*};
 
-use self::{
-    layout::Layout,
-    shared::{Axis, Common, Role},
-};
+use self::{layout::Layout, shared::Common};
 use super::{
     cut::{Hardware, Multiprocessor, TileSizes},
-    emit::{Cond, Ix, Place, scope, stepped, sync},
+    decode::Decoder,
+    emit::{Cond, Ix, Place, scope, stepped},
     extent::Shape,
-    lanes::{F32, Lanes, Local, Memory, Total},
+    lanes::{Lanes, Memory},
     lowering::{Lowering, Point, Storage},
     node::{Load, Node},
     variable::Variable,
 };
-use crate::{
-    math::Fold,
-    sum::{PLAIN_TERMS, RUN},
-};
+use crate::{math::Fold, sum::PLAIN_TERMS};
 
 /// Clones share their shared memory.
 #[derive(Clone)]
@@ -50,11 +48,13 @@ pub(super) struct Cube {
     used: Rc<Cell<usize>>,
     /// The buffers that any step may use between two barriers of its own.
     common: Rc<RefCell<Vec<Common>>>,
+    /// On CUDA, the largest ring of a loop that has ended, and its bytes.
+    spent: Rc<Cell<Option<(Memory, usize)>>>,
 }
 
 impl Cube {
     pub fn new(gpu: Multiprocessor, sizes: TileSizes, entry: Place) -> Self {
-        let (layout, (used, common)) = (Layout::new(sizes, gpu.lanes), Default::default());
+        let (layout, (used, common, spent)) = (Layout::new(sizes, gpu.lanes), Default::default());
         Self {
             gpu,
             layout,
@@ -63,66 +63,7 @@ impl Cube {
             entry,
             used,
             common,
-        }
-    }
-
-    /// Combines `own` among each run of `count` neighbouring units. All of them get the result.
-    fn across(&self, fold: Fold, own: &mut [Lanes], count: usize) {
-        let by_shuffles = self.gpu.plane.map_or(1, |plane| plane.min(count));
-        for value in own.iter_mut() {
-            *value = (0..by_shuffles.ilog2())
-                .fold(*value, |value, level| value.combine(fold, value.shuffle_xor(1 << level)));
-        }
-        if by_shuffles == count {
-            return;
-        }
-        let (slots, unit) = (self.common(Role::Exchange, own[0].elem, self.layout.units), Ix::unit());
-        for value in own {
-            sync();
-            slots.store(unit, *value);
-            sync();
-            let total = Local::new(Lanes::identity(fold, value.elem, 1));
-            stepped(0, opaque(count), by_shuffles, |at| {
-                total.set(total.get().combine(fold, slots.load(unit / count * count + at, 1)));
-            });
-            *value = total.get();
-        }
-    }
-
-    /// [`Lowering::cells`], in another layout than the blocks have.
-    fn cells_by_slices(&self, nodes: &[&'static Node], width: usize, visit: &mut dyn FnMut(Point, &[Lanes])) {
-        let (shape, [rows, cols]) = (nodes[0].shape, nodes[0].shape.lens());
-        let storages: Vec<_> = nodes.iter().map(|node| node.force()).collect();
-        let (axis, sides) = self.slicing(shape, width, nodes.len());
-        let slabs =
-            (0..nodes.len()).map(|at| self.common_slab(Role::Values(at), nodes[at].elem, sides, false));
-        let (slabs, in_row): (Vec<_>, _) = (slabs.collect(), sides[1] / width);
-        stepped(0, axis.of([rows, cols]), axis.of(sides), |first| {
-            sync();
-            storages
-                .iter()
-                .zip(&slabs)
-                .for_each(|(&from, slab)| self.write_slice(slab, from, axis, first, None));
-            sync();
-            stepped(Ix::unit(), opaque(sides[0] * in_row), self.layout.units, |at| {
-                let own = [at / in_row, at % in_row * width];
-                let [row, col] = axis.shift(own, first);
-                (row.lt(rows) & col.lt(cols)).then(|| {
-                    let values: Vec<_> = slabs.iter().map(|slab| slab.read(own, width)).collect();
-                    visit(Point::new(row, col, width), &values);
-                });
-            });
-        });
-    }
-
-    /// How to pass `count` blocks of `shape` through common buffers: the axis that is sliced, and a slice's sides.
-    fn slicing(&self, shape: Shape, width: usize, count: usize) -> (Axis, [usize; 2]) {
-        let [rows, cols] = shape.sizes("a block that changes its layout");
-        let (cols, values) =
-            (cols.next_multiple_of(width.max(self.layout.lanes)), shared::SLICE_VALUES / count);
-        match values / cols {
-            0 => (Axis::Cols, [rows, (values / rows / width).max(1) * width]),
-            most => (Axis::Rows, [rows.min(1 << most.ilog2()), cols]),
+            spent,
         }
     }
 }
@@ -130,6 +71,13 @@ impl Cube {
 /// `count`, hidden from the compiler. Lavapipe would take minutes over an unrolled loop that uses shared memory.
 fn opaque(count: usize) -> Ix {
     crate::math::opaque::expand(scope(), count.into()).into()
+}
+
+/// On CUDA, a `word` that stays in a register. To save that, the compiler would compute it anew in each step of a loop, while the
+/// tensor cores wait.
+fn pinned(word: Ix) -> Ix {
+    let text = r#"[&] { unsigned y; asm volatile("mov.u32 %0, %1;" : "=r"(y) : "r"($0)); return y; }()"#;
+    Ix::of_word(crate::cuda::expression(scope(), text, vec![word.word().read_value(scope())]))
 }
 
 impl Lowering for Cube {
@@ -176,6 +124,19 @@ impl Lowering for Cube {
         if self.gpu.capability.is_some() { x.native_exp() } else { x.unary(crate::expr::Unary::Exp) }
     }
 
+    fn fast_exp(&self, x: Lanes) -> Lanes {
+        if self.gpu.capability.is_some() { x.approximate_exp() } else { x.native_exp() }
+    }
+
+    fn decode(&self, decoder: &mut Decoder) -> &'static Node {
+        self.decode_to_shared(decoder)
+    }
+
+    fn read_staged(&self, node: &Node, point: Point) -> Lanes {
+        let slab = Self::staged(node, [0, 0]).expect("it has been staged");
+        slab.read([point.row.min(slab.form.sides[0] - 1), point.col], point.width)
+    }
+
     fn prepare_load(&self, node: &'static Node, _: &Load) {
         if self.layout.is_for_products
             && node.shape.rows.is_some()
@@ -194,53 +155,11 @@ impl Lowering for Cube {
     }
 
     fn reduce(&self, nodes: &[(&'static Node, Storage)], fold: Fold, visit: &dyn Fn(Point, Lanes)) {
-        let (&Node { shape, elem, .. }, layout) = (nodes[0].0, self.layout);
-        let (identity, cols) = (Lanes::identity(fold, elem, 1), shape.lens()[1]);
-        let is_compensated = fold == Fold::Sum && elem == F32 && !shape.is_bounded();
-        let own_row = |slot: usize| {
-            let totals: Vec<_> =
-                nodes.iter().map(|_| Total::new(fold, identity.splat(layout.lanes))).collect();
-            layout.sweep_row(shape, slot, &mut |point| {
-                let (values, count) = (
-                    Node::all_at(nodes.iter().map(|&(node, _)| node), point),
-                    cols.saturating_sub(point.col),
-                );
-                visit(point, values[0]);
-                totals
-                    .iter()
-                    .zip(values)
-                    .for_each(|(total, values)| total.add(values.first(count, identity)));
-                if is_compensated {
-                    let turn = point.col / (layout.across * layout.lanes);
-                    ((turn + 1) % RUN).is_zero().then(|| totals.iter().for_each(Total::carry));
-                }
-            });
-            totals.into_iter().map(|total| total.finish(is_compensated))
-        };
-        let mut own: Vec<_> = (0..layout.slots(nodes[0].1.shape)[0]).flat_map(own_row).collect();
-        self.across(fold, &mut own, layout.across);
-        for (slot, values) in own.chunks(nodes.len()).enumerate() {
-            nodes.iter().zip(values).for_each(|((_, to), &value)| to.memory.store(slot, value));
-        }
+        self.reduce_rows(nodes, fold, visit);
     }
 
     fn transpose(&self, to: Storage, from: Storage) {
-        let (axis, sides) = self.slicing(from.shape, 1, 1);
-        let slab = self.common_slab(Role::Values(0), from.elem, sides, false);
-        stepped(0, axis.of(from.shape.lens()), axis.of(sides), |first| {
-            sync();
-            self.write_slice(&slab, from, axis, first, None);
-            sync();
-            self.sweep(to.shape, &mut |point| {
-                let old = self.read(to, point);
-                let lane = |lane: usize| {
-                    let at = axis.shift([point.col + lane, point.row], Ix::ZERO - first);
-                    let inside = at[0].lt(sides[0]) & at[1].lt(sides[1]);
-                    slab.read(at.map(|at| inside.select(at, 0)), 1).or(inside, old.lane(lane))
-                };
-                self.write(to, point, Lanes::join(&(0..point.width).map(lane).collect::<Vec<_>>()));
-            });
-        });
+        self.transpose_by_slices(to, from);
     }
 
     fn dot(

@@ -4,31 +4,31 @@ use cubecl::ir::ElemType;
 
 use super::Cube;
 use crate::{
-    cuda::expression,
+    cuda::{TURING, expression},
     lang::{
-        emit::{Cond, Ix, scope},
-        lanes::{Lanes, Memory},
-        lowering::{Lowering, Storage},
+        emit::{Ix, scope},
+        lanes::{F32, Lanes, Memory},
+        maps::tensor_core_input,
     },
 };
 
-/// The most values in a slice of a block that changes its layout.
-pub(super) const SLICE_VALUES: usize = 1024;
+/// The least and the most bytes that loads leave for the common buffers. Between those it is three eighths of all.
+const COMMON_BYTES: [usize; 2] = [12 << 10, 18 << 10];
 
-/// The bytes that loads leave for the common buffers.
-const COMMON_BYTES: usize = 20 << 10;
+/// The elements of a padded slice of 1,024 values with rows of 16 or more.
+const USUAL_SLICE: usize = 1280;
 
 /// The unit of `ldmatrix` and of a swizzle, in bytes.
 pub(super) const CHUNK: usize = 16;
 
-/// The elements of a half type in a line of a swizzled panel, which has 128 bytes.
+/// The elements of a half type in a line of the widest swizzled panel, which has 128 bytes: one word of each bank.
 pub(super) const PANEL: usize = 64;
 
 /// What a common buffer is for. Those that one step uses together differ in that.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
-    Operand(usize),
-    Values(usize),
+    /// A slice of the operand or the block of this number.
+    Slice(usize),
     Exchange,
 }
 
@@ -57,8 +57,9 @@ impl Axis {
     }
 }
 
-/// How a block lies in shared memory: as lines with 16 bytes after each, so that a column has no bank conflicts. For `wgmma`
-/// it is panels of lines of 128 bytes, with the swizzle of that name.
+/// How a block lies in shared memory. The device's fragments need evenly spaced lines, so each has 16 bytes after it, which
+/// spreads a column over the banks. For `ldmatrix` and `wgmma` it is panels of lines of 32, 64 or 128 bytes, with TMA's swizzle of
+/// that name. Then neither a line nor a column has a bank conflict.
 #[derive(Clone, Copy)]
 pub(super) struct Form {
     pub elem: ElemType,
@@ -67,16 +68,51 @@ pub(super) struct Form {
     /// Whether the lines are its columns.
     pub transposed: bool,
     pub is_swizzled: bool,
+    /// The width of the vectors that the memory is declared as.
+    pub bound: usize,
 }
 
 impl Form {
+    pub fn padded(elem: ElemType, sides: [usize; 2], transposed: bool) -> Self {
+        Self { elem, sides, transposed, is_swizzled: false, bound: 1 }
+    }
+
     /// The number of lines, and the elements in each.
     pub fn lines(self) -> [usize; 2] {
-        if self.transposed { [self.sides[1], self.sides[0]] } else { self.sides }
+        self.oriented(self.sides)
+    }
+
+    /// The elements in a line of a swizzled panel.
+    pub fn panel(self) -> usize {
+        1 << (self.lines()[1] | PANEL).trailing_zeros()
     }
 
     pub fn pitch(self) -> usize {
         self.lines()[1] + if self.is_swizzled { 0 } else { CHUNK / self.elem.size() }
+    }
+
+    /// The place of element `col` of `line`, from the block's start.
+    pub fn in_line(self, line: Ix, col: Ix) -> Ix {
+        if !self.is_swizzled {
+            return line * self.pitch() + col;
+        }
+        let panel = self.panel();
+        let swizzle = line % 8 / (PANEL / panel) * (CHUNK / self.elem.size());
+        col / panel * (self.lines()[0] * panel) + line * panel + (col % panel).xor(swizzle)
+    }
+
+    /// The bits of a place to flip, and then what to add to it, to move by `lines`, a multiple of 8, and by `cols`, which have no
+    /// bit in common with its column.
+    pub fn distance(self, [lines, cols]: [usize; 2]) -> (usize, usize) {
+        match self.is_swizzled.then(|| self.panel()) {
+            Some(panel) => (cols % panel, (cols / panel * self.lines()[0] + lines) * panel),
+            None => (0, lines * self.pitch() + cols),
+        }
+    }
+
+    /// A row and a column, as a line and a place in that.
+    pub fn oriented<T>(self, [row, col]: [T; 2]) -> [T; 2] {
+        if self.transposed { [col, row] } else { [row, col] }
     }
 
     pub fn alignment(self) -> usize {
@@ -104,16 +140,24 @@ pub(super) struct Slab {
 impl Slab {
     /// The place of element `col` of `line`.
     pub fn in_line(&self, line: Ix, col: Ix) -> Ix {
-        let (form, chunk) = (self.form, CHUNK / self.form.elem.size());
-        if !form.is_swizzled {
-            return self.start + line * form.pitch() + col;
-        }
-        let swizzled = (col % PANEL / chunk).xor(line % 8) * chunk + col % chunk;
-        self.start + col / PANEL * (form.lines()[0] * PANEL) + line * PANEL + swizzled
+        self.in_line_from([line, col], [0, 0])
     }
 
-    pub fn place(&self, [row, col]: [Ix; 2]) -> Ix {
-        if self.form.transposed { self.in_line(col, row) } else { self.in_line(row, col) }
+    /// That of the element `lines` and `cols` further on, where `cols` has no bit in common with `col`. Places that differ only
+    /// in those share nearly all of their arithmetic.
+    pub fn in_line_from(&self, [line, col]: [Ix; 2], [lines, cols]: [usize; 2]) -> Ix {
+        // The swizzle repeats after eight lines.
+        let (flips, offset) = self.form.distance([lines / 8 * 8, cols]);
+        self.form.in_line(line + lines % 8, col).xor(flips.into()) + self.start + offset
+    }
+
+    pub fn place(&self, at: [Ix; 2]) -> Ix {
+        self.place_from(at, [0, 0])
+    }
+
+    /// [`in_line_from`](Self::in_line_from), for a row and a column.
+    pub fn place_from(&self, at: [Ix; 2], offset: [usize; 2]) -> Ix {
+        self.in_line_from(self.form.oriented(at), self.form.oriented(offset))
     }
 
     /// The elements of a row from a multiple of `width` on, as they are stored.
@@ -144,25 +188,51 @@ impl Cube {
     pub(super) fn has_room(&self, bytes: usize) -> bool {
         let common: usize =
             self.common.borrow().iter().map(|(_, len, memory)| len * memory.elem.size()).sum();
-        self.used.get() + bytes + COMMON_BYTES.saturating_sub(common) <= self.gpu.shared_bytes
+        let reserve = (self.gpu.shared_bytes / 8 * 3).clamp(COMMON_BYTES[0], COMMON_BYTES[1]);
+        self.used.get() + bytes + reserve.saturating_sub(common) <= self.gpu.shared_bytes
     }
 
-    pub(super) fn declare(&self, elem: ElemType, len: usize, alignment: usize) -> Memory {
+    /// The form of an operand that is written in vectors of `width`. CUDA's compiler joins scalar stores itself.
+    pub(super) fn operand_form(
+        &self,
+        elem: ElemType,
+        sides: [usize; 2],
+        transposed: bool,
+        width: usize,
+    ) -> Form {
+        let has_fragments =
+            tensor_core_input(elem).is_some_and(|input| self.gpu.fragments[input as usize].is_some());
+        let is_half = has_fragments && elem.size() == 2;
+        let bound = if is_half && self.gpu.capability.is_none() { width } else { 1 };
+        Form { elem, sides, transposed, is_swizzled: is_half && self.gpu.capability >= Some(TURING), bound }
+    }
+
+    /// The first of `buffers` new slabs in a row.
+    pub(super) fn declare_slabs(&self, form: Form, buffers: usize) -> Slab {
+        let memory = self.declare(form.elem, form.bound, buffers * form.stride(), form.alignment());
+        Slab { memory, start: Ix::ZERO, form }
+    }
+
+    fn declare(&self, elem: ElemType, bound: usize, len: usize, alignment: usize) -> Memory {
         self.used.set(self.used.get().next_multiple_of(alignment) + len * elem.size());
         assert!(
             self.used.get() <= self.gpu.shared_bytes,
             "the blocks of this kernel take more than the device's {} KiB of shared memory; list smaller sizes for the `gpu`",
             self.gpu.shared_bytes >> 10
         );
-        self.entry.revisit(|| Memory::shared(elem, len, alignment))
+        self.entry.revisit(|| Memory::shared(elem, bound, len, alignment))
     }
 
     /// A common buffer of at least `len` elements. The cube must sync before it writes to that.
     pub(super) fn common(&self, role: Role, elem: ElemType, len: usize) -> Memory {
+        // A buffer cannot grow, so the one that most uses share starts at a size that serves nearly all.
+        let len = if (role, elem) == (Role::Slice(0), F32) { len.max(USUAL_SLICE) } else { len };
         let fits = |&&(own, held, memory): &&Common| own == role && held >= len && memory.elem == elem;
         let found = self.common.borrow().iter().find(fits).copied();
         found
-            .unwrap_or_else(|| *self.common.borrow_mut().push_mut((role, len, self.declare(elem, len, 128))))
+            .unwrap_or_else(|| {
+                *self.common.borrow_mut().push_mut((role, len, self.declare(elem, 1, len, 128)))
+            })
             .2
     }
 
@@ -173,29 +243,7 @@ impl Cube {
         sides: [usize; 2],
         transposed: bool,
     ) -> Slab {
-        let form = Form { elem, sides, transposed, is_swizzled: false };
+        let form = Form::padded(elem, sides, transposed);
         Slab { memory: self.common(role, elem, form.stride()), start: Ix::ZERO, form }
-    }
-
-    /// Writes the slice of `from` that starts at `first` along `axis` to `slab`, which is not transposed. With an `end`, the
-    /// elements from there on along that axis are zero.
-    pub(super) fn write_slice(&self, slab: &Slab, from: Storage, axis: Axis, first: Ix, end: Option<Ix>) {
-        let (sides, covered) = (slab.form.sides, self.layout.covered(from.shape));
-        self.sweep(from.shape, &mut |point| {
-            let at = axis.shift([point.row, point.col], Ix::ZERO - first);
-            let inside = |dim: usize| match dim != axis as usize && covered[dim] <= sides[dim] {
-                true => Cond::Known(true),
-                false => at[dim].lt(sides[dim]),
-            };
-            (self.layout.is_first_holder(from.shape) & inside(0) & inside(1)).then(|| {
-                let (mut values, zero) = (self.read(from, point), Lanes::zeros(from.elem, 1));
-                values = match (end, axis) {
-                    (None, _) => values,
-                    (Some(end), Axis::Rows) => values.or(point.row.lt(end), zero.splat(point.width)),
-                    (Some(end), Axis::Cols) => values.first(end.saturating_sub(point.col), zero),
-                };
-                slab.memory.store(slab.place(at), values.convert(slab.form.elem));
-            });
-        });
     }
 }

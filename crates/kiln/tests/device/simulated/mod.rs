@@ -2,13 +2,14 @@
 
 mod driver;
 mod mistakes;
+mod traffic;
 
 use kiln::{
     Backend, DType, Op, Session, Tensor,
     ops::{Activation, Attention, Linear, Matmul, Precision},
 };
 use kiln_check::{
-    Tolerance, compare,
+    Tolerance, compare_all,
     simulator::{self, Allocation, Setup, in_own_process},
 };
 
@@ -45,9 +46,10 @@ fn judge<O: Op>(s: &Session, op: &O, variant: &str) -> Result<(), String> {
         floor: O::ERROR_FLOOR,
         extra_tolerance: O::extra_tolerance(&problem, &prepared.plan().variant, &|_| 0.5),
     };
-    let got = s.context().run(op, None, Some(variant)).map_err(|error| error.to_string())?;
-    let values = got.to_f64().map_err(|error| error.to_string())?;
-    compare(&values, &op.reference(&problem).unwrap(), got.dtype(), tolerance)
+    let rounded = op.rounded_reference(&problem, &prepared.plan().variant).unwrap();
+    let want = rounded.unwrap_or_else(|| op.reference(&problem).unwrap().into());
+    let got = s.context().run_all(op, &[], Some(variant)).map_err(|error| error.to_string())?;
+    compare_all(&got, &want, tolerance).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -119,7 +121,10 @@ fn hoppers_attention_is_right_when_its_ring_wraps() {
     if is_available() && in_own_process(&["h100"]).is_some() {
         let s = open(Setup::default());
         let [q, k, v] = [200, 590, 590].map(|rows| waves(&s, &[1, 1, rows, 128], DType::BF16));
-        judge(&s, &Attention::new(&q, &k, &v).causal(true), "hopper").unwrap();
+        let plain = Attention::new(&q, &k, &v).causal(true);
+        let lengths = s.tensor(&[531], [1]).unwrap();
+        judge(&s, &plain, "hopper").unwrap();
+        judge(&s, &plain.window(300).softcap(2.0).lengths(&lengths).log_sum_exp(), "hopper").unwrap();
     }
 }
 
