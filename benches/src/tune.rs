@@ -31,9 +31,9 @@ pub struct Options {
     /// The tokens that the model's KV cache is to hold
     #[arg(long, default_value_t = 512, requires = "model")]
     tokens: usize,
-    /// The type of the model's activations: f32, f16 or bf16
-    #[arg(long, default_value = "f32", requires = "model")]
-    dtype: DType,
+    /// The type of the model's activations: f32, f16 or bf16 [default: that of `generate`]
+    #[arg(long, requires = "model")]
+    dtype: Option<DType>,
     /// The most time for one problem
     #[arg(long, value_name = "SECONDS", default_value_t = 10.0)]
     budget: f64,
@@ -112,9 +112,9 @@ fn operators(session: &Session, filter: &str, bar: &ProgressBar) -> Result<()> {
 fn model(session: &Session, name: &str, options: &Options, bar: &ProgressBar) -> Result<()> {
     ensure!(options.tokens > 0, "--tokens must be above zero");
     let source = Source::open(name)?;
-    let model = Model::load(session, &source, Config::read(&source)?, None)?;
-    let mut batch =
-        Batch::new(&model, &[options.tokens], Arithmetic { dtype: options.dtype, ..Arithmetic::default() })?;
+    let mut model = Model::load(session, &source, Config::read(&source)?, None)?;
+    let dtype = model.choose_dtype(options.dtype)?;
+    let mut batch = Batch::new(&model, &[options.tokens], Arithmetic { dtype, ..Arithmetic::default() })?;
     let mut sampler = Sampler::new(session, Sampling::default(), 1)?;
     let steps: Vec<_> = STEPS.into_iter().filter(|step| step / 2 < options.tokens).collect();
     bar.set_length(steps.len() as u64);

@@ -6,6 +6,7 @@
 
 mod batch;
 mod config;
+mod dtype;
 mod generation;
 mod load;
 mod matrix;

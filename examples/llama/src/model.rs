@@ -44,6 +44,16 @@ pub(crate) struct Layer {
     pub down: Projection,
 }
 
+impl Layer {
+    pub fn projections_mut(&mut self) -> impl Iterator<Item = &mut Projection> {
+        let gate_up = match &mut self.gate_up {
+            GateUp::Fused(both) => std::slice::from_mut(&mut **both),
+            GateUp::Apart(both) => &mut both[..],
+        };
+        self.qkv.iter_mut().chain(gate_up).chain([&mut self.output, &mut self.down])
+    }
+}
+
 pub(crate) struct Projection {
     pub weight: Weight,
     pub bias: Option<Tensor>,

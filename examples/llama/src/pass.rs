@@ -23,7 +23,7 @@ pub(crate) const PAGE: usize = 32;
 /// How a model computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arithmetic {
-    /// The type of the activations and of the cache.
+    /// The type of the activations and of the cache. [`Model::choose_dtype`] gives the device's default.
     pub dtype: DType,
     /// How much the linear layers may round their activations.
     pub precision: Precision,

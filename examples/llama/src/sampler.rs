@@ -66,7 +66,7 @@ impl Sampler {
         self.session.run_into(&sample, &tokens)?;
         let spoilt = |_| {
             anyhow!(
-                "the model gives NaN or infinite logits: its weights are damaged, or its activations overflow their type"
+                "the model gives NaN or infinite logits: its weights are damaged, or its activations overflow a half type; try `--dtype f32`"
             )
         };
         tokens.to_vec::<i32>()?.into_iter().map(|token| token.try_into().map_err(spoilt)).collect()

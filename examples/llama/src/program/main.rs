@@ -11,7 +11,7 @@ use answers::{Prompts, print};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use kiln::{Session, tune::Timing};
-use kiln_llama::{Batch, Budgeted, Config, Generation, Model, Source, Text};
+use kiln_llama::{Arithmetic, Batch, Budgeted, Config, Generation, Model, Source, Text};
 use options::{Options, read_text};
 use serde_json::json;
 
@@ -32,7 +32,7 @@ fn main() -> ExitCode {
 
 fn run(options: &Options, start: Instant) -> Result<()> {
     // Whatever can be refused is refused before the weights are downloaded.
-    let (arithmetic, sampling) = (options.arithmetic()?, options.sampling()?);
+    let (dtype, sampling) = (options.dtype()?, options.sampling()?);
     let path = options.batch.as_ref().or(options.perplexity.as_ref());
     if let (Some(path), Some(_)) = (path.filter(|path| path.exists() && !path.is_file()), options.ranks) {
         bail!("{} is no plain file, so the ranks cannot each read it", path.display());
@@ -78,13 +78,14 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     };
     options.profile.as_ref().map(|path| trace(path, false)).transpose()?;
 
-    let model = match ranks {
+    let mut model = match ranks {
         Some(ranks) => Model::load_on(ranks, &source, config, options.quantize)?,
         None => Model::load(&session, &source, config, options.quantize)?,
     };
     if let (unused @ [first, ..], true) = (model.unused_tensors(), is_first) {
         eprintln!("warning: the configuration has no place for {} tensors, such as `{first}`", unused.len());
     }
+    let arithmetic = Arithmetic { dtype: model.choose_dtype(dtype)?, precision: options.precision };
     prompts.iter_mut().try_for_each(|prompt| model.broadcast_prompt(prompt))?;
     session.sync()?;
     // SAFETY: it only gives back memory that is free. The compiler, which comes next, has another allocator.
@@ -93,7 +94,10 @@ fn run(options: &Options, start: Instant) -> Result<()> {
     if options.perplexity.is_some() {
         let tokens = prompts[0].len();
         let perplexity = Batch::new(&model, &[tokens], arithmetic)?.surprise(0, &prompts[0])?.exp();
-        ensure!(perplexity.is_finite(), "the perplexity is {perplexity}: the model's weights are damaged");
+        ensure!(
+            perplexity.is_finite(),
+            "the perplexity is {perplexity}: the model's weights are damaged, or its activations overflow a half type; try `--dtype f32`"
+        );
         print(&match options.json {
             _ if !is_first => String::new(),
             true => {

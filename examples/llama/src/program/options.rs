@@ -7,13 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{
     Parser,
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use kiln::{DType, ops::Precision};
-use kiln_llama::{Arithmetic, DEFAULT_MODEL, Quantize, Sampling};
+use kiln_llama::{DEFAULT_MODEL, Quantize, Sampling};
 
 /// The size of the largest file of prompts, or of text.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -43,9 +43,9 @@ pub struct Options {
     /// The most new tokens
     #[arg(long, default_value_t = 256)]
     pub tokens: usize,
-    /// The type of the activations: f32, f16 or bf16
-    #[arg(long, default_value = "f32")]
-    pub dtype: DType,
+    /// The type of the activations: f32, f16 or bf16 [default: f32 on a CPU, a half type on a GPU]
+    #[arg(long)]
+    dtype: Option<DType>,
     /// Quantize the weights as they load
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub quantize: Option<Quantize>,
@@ -81,13 +81,13 @@ fn precision() -> impl TypedValueParser<Value = Precision> {
 }
 
 impl Options {
-    pub fn arithmetic(&self) -> Result<Arithmetic> {
-        ensure!(
-            DType::FLOATS.contains(&self.dtype),
-            "--dtype cannot be {}; choose f32, f16 or bf16",
-            self.dtype
-        );
-        Ok(Arithmetic { dtype: self.dtype, precision: self.precision })
+    pub fn dtype(&self) -> Result<Option<DType>> {
+        match self.dtype {
+            Some(dtype) if !DType::FLOATS.contains(&dtype) => {
+                bail!("--dtype cannot be {dtype}; choose f32, f16 or bf16")
+            }
+            dtype => Ok(dtype),
+        }
     }
 
     pub fn sampling(&self) -> Result<Sampling> {

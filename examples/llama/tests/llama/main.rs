@@ -10,6 +10,7 @@ mod refusals;
 mod results;
 mod smollm;
 mod templates;
+mod tensor_cores;
 mod tiny;
 mod tokens;
 

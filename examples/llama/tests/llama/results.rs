@@ -36,8 +36,9 @@ pub fn agrees_from(
     let tokens: Vec<u32> = (0..lengths.iter().sum()).map(|at: usize| (at * at % VOCABULARY) as u32).collect();
     let expected = tiny.logits(&tokens, frequencies);
     for session in SESSIONS.iter() {
-        let model = Model::load(session, source, Config::read(source).unwrap(), quantize).unwrap();
+        let mut model = Model::load(session, source, Config::read(source).unwrap(), quantize).unwrap();
         assert_eq!(model.unused_tensors(), [""; 0]);
+        assert_eq!(model.choose_dtype(Some(dtype)).unwrap(), dtype);
         let mut batch =
             Batch::new(&model, &[tokens.len()], Arithmetic { dtype, ..Arithmetic::default() }).unwrap();
         let mut fed = 0;
@@ -60,7 +61,7 @@ fn logits_hold_however_the_tokens_are_fed() {
 #[test]
 fn half_activations_stay_close() {
     for dtype in [DType::F16, DType::BF16] {
-        agrees(&Tiny::new(json!({})), plain_frequencies(1e4), &[1, 1], dtype);
+        agrees(&Tiny::new(json!({})), plain_frequencies(1e4), &[1, 1, 120], dtype);
     }
 }
 
@@ -107,6 +108,7 @@ fn quantizing_loses_nothing_of_weights_that_blocks_can_hold() {
         let tiny = Tiny::new(json!({})).on_grid(bits);
         let source = Source::open(tiny.name()).unwrap();
         agrees_from(&source, Some(quantize), &tiny, plain_frequencies(1e4), &[9, 1], DType::F32);
+        agrees_from(&source, Some(quantize), &tiny, plain_frequencies(1e4), &[40], DType::F16);
         let size = |quantize| {
             Model::load(&SESSIONS[0], &source, Config::read(&source).unwrap(), quantize).unwrap().size()
         };
