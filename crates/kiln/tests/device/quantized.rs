@@ -102,13 +102,16 @@ fn a_weight_past_the_range_of_f16_is_not_rounded_to_it() {
 
 #[test]
 fn a_cast_weight_has_rounded_floats_and_its_own_blocks() {
-    for s in SESSIONS.iter() {
-        let floats = s.tensor(&[1.0 + 2f32.powi(-10); 3 * 32], [3, 32]).unwrap();
+    for (s, half) in SESSIONS.iter().flat_map(|s| [(s, DType::F16), (s, DType::BF16)]) {
+        if s.context().device().storage_type(half).is_err() {
+            continue;
+        }
+        let floats = s.tensor(&[1.0 + 2f32.powi(-12); 3 * 32], [3, 32]).unwrap();
         let x = s.tensor(&[1.0f32; 32], [1, 32]).unwrap();
         let all =
             [Weight::from(&floats), Weight::pack(&floats).unwrap(), weight(s, &[f16::ONE; 3], |_, _| 1)];
-        for (weight, dtype) in all.into_iter().zip([Some(DType::BF16), Some(DType::BF16), None]) {
-            let cast = weight.cast(DType::BF16).unwrap();
+        for (weight, dtype) in all.into_iter().zip([Some(half), Some(half), None]) {
+            let cast = weight.cast(half).unwrap();
             assert_eq!(
                 (cast.dtype(), s.run(&Linear::new(&x, &cast)).unwrap().to_f64().unwrap()),
                 (dtype, vec![32.0; 3])

@@ -46,9 +46,11 @@ fn judge<O: Op>(s: &Session, op: &O, variant: &str) -> Result<(), String> {
         floor: O::ERROR_FLOOR,
         extra_tolerance: O::extra_tolerance(&problem, &prepared.plan().variant, &|_| 0.5),
     };
+    let got = s.context().run_all(op, &[], Some(variant)).map_err(|error| error.to_string())?;
+    // After a fault, the reference could not read its inputs.
+    got.iter().try_for_each(|(_, result)| result.to_f64().map(drop)).map_err(|error| error.to_string())?;
     let rounded = op.rounded_reference(&problem, &prepared.plan().variant).unwrap();
     let want = rounded.unwrap_or_else(|| op.reference(&problem).unwrap().into());
-    let got = s.context().run_all(op, &[], Some(variant)).map_err(|error| error.to_string())?;
     compare_all(&got, &want, tolerance).map_err(|error| error.to_string())
 }
 
