@@ -176,8 +176,16 @@ impl Transfer {
     }
 
     fn store(&self, round: Ix, values: Lanes) {
-        let Piece { to, exists, .. } = self.piece(round);
-        exists.then(|| self.slab.memory.store(to, values));
+        let (Piece { to, exists, .. }, Slab { memory, form, .. }) = (self.piece(round), self.slab);
+        exists.then(|| {
+            if form.is_swizzled && self.width * form.elem.size() == CHUNK {
+                // The swizzle hides from CUDA's compiler that the place is aligned, and it would store each element alone.
+                let text = "*reinterpret_cast<uint4*>($0) = reinterpret_cast<const uint4&>($1)";
+                statement(scope(), text.into(), vec![memory.pointer(to), values.value]);
+            } else {
+                memory.store(to, values);
+            }
+        });
     }
 
     /// Copies the block. The cube must sync before it reads that.

@@ -192,7 +192,7 @@ impl Cube {
         self.used.get() + bytes + reserve.saturating_sub(common) <= self.gpu.shared_bytes
     }
 
-    /// The form of an operand that is written in vectors of `width`. CUDA's compiler joins scalar stores itself.
+    /// The form of an operand that is written in vectors of `width`. On CUDA it is declared as scalars, and stores cast it.
     pub(super) fn operand_form(
         &self,
         elem: ElemType,
