@@ -4,14 +4,14 @@ use std::f32::consts::LOG2_E;
 
 use cubecl::{
     ir::{
-        ElemType, FloatKind, IntKind, UIntKind,
+        AddressSpace, ElemType, FloatKind, IntKind, UIntKind,
         dialect::{
             general::ReinterpretCastOp,
-            memory::{IndexOp, LoadOp, StoreOp},
+            memory::{DeclareVariableOp, IndexOp, LoadOp, StoreOp},
             vector::{CompositeExtractOp, CompositeInsertOp},
         },
         interfaces::TypedExt,
-        prelude::{TypeHandle, Typed, Value},
+        prelude::{Operation, TypeHandle, Typed, Value},
         types::{ArrayType, PointerType},
     },
     prelude::*,
@@ -336,6 +336,15 @@ impl Memory {
             elem,
             bound,
         }
+    }
+
+    /// Gives the declaration of a [shared](Self::shared) list `len` elements. Code that uses it stays as it is.
+    pub fn resize_shared(self, len: usize) {
+        let (ctx, array) = (scope().ctx(), Self::array(self.elem, self.bound, len / self.bound));
+        let declaration =
+            self.list.defining_op().and_then(|op| Operation::get_op::<DeclareVariableOp>(op, ctx));
+        declaration.expect("shared memory is declared").set_value_ty(ctx, array);
+        self.list.set_type(ctx, PointerType::get(ctx, array, AddressSpace::Shared).into());
     }
 
     /// Its bytes as `len` of `elem`, in vectors of `bound`. Vulkan has no such cast.

@@ -67,9 +67,6 @@ impl Op for Blocks {
             plan.variant.0.depth > 0
                 || !matches!(formula, Formula::Products | Formula::Decoded | Formula::Through)
         });
-        // Two warps across pad the tile, and then the blocks of two products take more than 32 KiB.
-        let is_tight = *formula == Formula::Products && device.shared_bytes <= 32 << 10;
-        plans.retain(|plan| !is_tight || plan.variant.0.warps_across < 2);
         plans
     }
 

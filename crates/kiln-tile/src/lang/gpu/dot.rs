@@ -6,7 +6,7 @@ use kiln_launch::MmaInput;
 use super::{
     Cube,
     fragments::Grid,
-    shared::{Axis, Role, Slab},
+    shared::{Axis, Purpose, Role, Slab},
 };
 use crate::{
     cuda::TURING,
@@ -86,7 +86,7 @@ impl Cube {
         let ([rows, cols], whole) =
             (self.layout.covered(to.shape), depth.size.unwrap_or(0).next_multiple_of(grain));
         let sides = |k: usize| [[rows, k], [k, cols.next_multiple_of(SLICE)]];
-        let staged = [0, 1].map(|at| self.stage(operands[at], sides(whole)[at]));
+        let staged = [0, 1].map(|at| self.stage(operands[at], sides(whole)[at], Purpose::Operand));
         let is_in_registers = matches!(engine, Engine::Mma(_))
             && self.layout.warps_across == 1
             && staged[0].is_none()

@@ -22,7 +22,10 @@ use std::{
 
 use cubecl::{ir::ElemType, prelude::*};
 
-use self::{layout::Layout, shared::Common};
+use self::{
+    layout::Layout,
+    shared::{Buffer, Purpose},
+};
 use super::{
     cut::{Hardware, Multiprocessor, TileSizes},
     decode::Decoder,
@@ -44,25 +47,22 @@ pub(super) struct Cube {
     has_wgmma: bool,
     /// Where shared memory is declared.
     entry: Place,
-    /// The bytes of it that are taken.
-    used: Rc<Cell<usize>>,
-    /// The buffers that any step may use between two barriers of its own.
-    common: Rc<RefCell<Vec<Common>>>,
+    /// What has been declared there, in order.
+    buffers: Rc<RefCell<Vec<Buffer>>>,
     /// On CUDA, the largest ring of a loop that has ended, and its bytes.
     spent: Rc<Cell<Option<(Memory, usize)>>>,
 }
 
 impl Cube {
     pub fn new(gpu: Multiprocessor, sizes: TileSizes, entry: Place) -> Self {
-        let (layout, (used, common, spent)) = (Layout::new(sizes, gpu.lanes), Default::default());
+        let (layout, (buffers, spent)) = (Layout::new(sizes, gpu.lanes), Default::default());
         Self {
             gpu,
             layout,
             stages: sizes.stages,
             has_wgmma: sizes.hardware == Hardware::Hopper,
             entry,
-            used,
-            common,
+            buffers,
             spent,
         }
     }
@@ -143,7 +143,7 @@ impl Lowering for Cube {
             && node.shape.cols.is_some()
             && node.shape.is_bounded()
         {
-            self.stage(node, self.layout.covered(node.shape));
+            self.stage(node, self.layout.covered(node.shape), Purpose::Elements);
         }
     }
 

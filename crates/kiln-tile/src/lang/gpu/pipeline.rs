@@ -14,7 +14,7 @@ use pliron::value::DefiningEntity;
 use super::{
     Cube,
     copy::{Corners, Transfer, copy_width, trim},
-    shared::{Form, Slab},
+    shared::{Form, Purpose, Slab},
 };
 use crate::{
     cuda::instruction,
@@ -61,7 +61,7 @@ impl Cube {
     }
 
     /// The same, once a load has been put there at its place, if there is room.
-    pub(super) fn stage(&self, node: &'static Node, sides: [usize; 2]) -> Option<Slab> {
+    pub(super) fn stage(&self, node: &'static Node, sides: [usize; 2], purpose: Purpose) -> Option<Slab> {
         if let Some(slab) = Self::staged(node, sides).filter(|_| node.storage.get().is_none()) {
             return Some(slab);
         }
@@ -69,45 +69,47 @@ impl Cube {
         let form =
             self.operand_form(load.source.memory.elem, sides, load.transposed, copy_width(load, node.shape));
         let has_way = self.is_asynchronous(load, node.shape) || self.fits_registers(load, node.shape, sides);
-        let has_ring = self.stages > 1 && has_way && self.has_room(2 * form.bytes());
-        let slab = match Kernel::get()
-            .innermost_loop()
-            .filter(|steps| has_ring && can_run_ahead(node, load, steps))
-        {
-            Some(steps) => {
-                let pipeline = self.pipeline(&steps);
-                let buffers =
-                    if self.is_asynchronous(load, node.shape) { self.buffers(&pipeline, form) } else { 2 };
-                let slab = self.declare_slabs(form, buffers);
-                let has_fixed_lines = load.extents(node.shape)[0].time != steps.extent.time;
-                let find =
-                    || self.transfer(load, node.shape, slab).find_corners(self.gpu.capability.is_some());
-                pipeline.rings.borrow_mut().push(Ring {
-                    corners: has_fixed_lines.then(|| steps.before.revisit(find)).flatten(),
-                    load: load.clone(),
-                    shape: node.shape,
-                    slab,
-                    buffers,
-                });
-                steps.top.revisit(|| Slab { start: steps.number % buffers * form.stride(), ..slab })
-            }
-            None if self.has_room(form.bytes()) => node.place.revisit(|| {
-                let slab = self.declare_slabs(form, 1);
-                sync();
-                self.transfer(load, node.shape, slab).run();
-                self.publish();
-                slab
-            }),
-            None => return None,
-        };
+        let has_ring = self.stages > 1 && has_way && self.has_room(purpose, 2 * form.bytes());
+        let slab =
+            match Kernel::get().innermost_loop().filter(|steps| has_ring && can_run_ahead(node, load, steps))
+            {
+                Some(steps) => {
+                    let pipeline = self.pipeline(&steps);
+                    let buffers = if self.is_asynchronous(load, node.shape) {
+                        self.buffers(&pipeline, form, purpose)
+                    } else {
+                        2
+                    };
+                    let slab = self.declare_slabs(form, buffers);
+                    let has_fixed_lines = load.extents(node.shape)[0].time != steps.extent.time;
+                    let find =
+                        || self.transfer(load, node.shape, slab).find_corners(self.gpu.capability.is_some());
+                    pipeline.rings.borrow_mut().push(Ring {
+                        corners: has_fixed_lines.then(|| steps.before.revisit(find)).flatten(),
+                        load: load.clone(),
+                        shape: node.shape,
+                        slab,
+                        buffers,
+                    });
+                    steps.top.revisit(|| Slab { start: steps.number % buffers * form.stride(), ..slab })
+                }
+                None if self.has_room(purpose, form.bytes()) => node.place.revisit(|| {
+                    let slab = self.declare_slabs(form, 1);
+                    sync();
+                    self.transfer(load, node.shape, slab).run();
+                    self.publish();
+                    slab
+                }),
+                None => return None,
+            };
         node.staged.replace(Some(Rc::new(slab)));
         Some(slab)
     }
 
     /// The buffers of a new ring for `cp.async`. The first ring leaves room for a second, and the shortest sets the lead of all.
-    fn buffers(&self, pipeline: &Pipeline, form: Form) -> usize {
+    fn buffers(&self, pipeline: &Pipeline, form: Form, purpose: Purpose) -> usize {
         let (most, spare) = pipeline.rings.borrow().last().map_or((self.stages, 2), |ring| (ring.buffers, 0));
-        (3..=most).rev().find(|buffers| self.has_room((buffers + spare) * form.bytes())).unwrap_or(2)
+        (3..=most).rev().find(|buffers| self.has_room(purpose, (buffers + spare) * form.bytes())).unwrap_or(2)
     }
 
     /// Shows each unit's writes to shared memory to the others, and to `wgmma`.

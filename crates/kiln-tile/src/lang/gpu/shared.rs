@@ -7,16 +7,23 @@ use crate::{
     cuda::{TURING, expression},
     lang::{
         emit::{Ix, scope},
-        lanes::{F32, Lanes, Memory},
+        lanes::{Lanes, Memory},
         maps::tensor_core_input,
     },
 };
 
-/// The least and the most bytes that loads leave for the common buffers. Between those it is three eighths of all.
-const COMMON_BYTES: [usize; 2] = [12 << 10, 18 << 10];
+/// The bytes that loads leave for the common buffers, whose sizes are known only when the kernel ends. They hold the slices of both
+/// operands of a tile of 64 by 64, in `f32` and in a half type.
+const COMMON_BYTES: usize = 18 << 10;
 
-/// The elements of a padded slice of 1,024 values with rows of 16 or more.
-const USUAL_SLICE: usize = 1280;
+/// What a load is staged for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// It would otherwise go through common buffers, so on a small GPU it leaves them only three eighths of the memory.
+    Operand,
+    /// Each unit could read its own elements from global memory.
+    Elements,
+}
 
 /// The unit of `ldmatrix` and of a swizzle, in bytes.
 pub(super) const CHUNK: usize = 16;
@@ -32,8 +39,21 @@ pub(super) enum Role {
     Exchange,
 }
 
-/// A common buffer, with its number of elements.
-pub(super) type Common = (Role, usize, Memory);
+/// A declaration of shared memory.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer {
+    memory: Memory,
+    len: usize,
+    alignment: usize,
+    /// A buffer with a role is common: any step may use it between two barriers of its own.
+    role: Option<Role>,
+}
+
+impl Buffer {
+    fn bytes(&self) -> usize {
+        self.len * self.memory.elem.size()
+    }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Axis {
@@ -184,12 +204,21 @@ impl Slab {
 }
 
 impl Cube {
-    /// Whether loads can have `bytes` more.
-    pub(super) fn has_room(&self, bytes: usize) -> bool {
+    /// The bytes of shared memory that are taken.
+    fn used(&self) -> usize {
+        let buffers = self.buffers.borrow();
+        buffers.iter().fold(0, |end, buffer| end.next_multiple_of(buffer.alignment) + buffer.bytes())
+    }
+
+    /// Whether a load can have `bytes` more.
+    pub(super) fn has_room(&self, purpose: Purpose, bytes: usize) -> bool {
         let common: usize =
-            self.common.borrow().iter().map(|(_, len, memory)| len * memory.elem.size()).sum();
-        let reserve = (self.gpu.shared_bytes / 8 * 3).clamp(COMMON_BYTES[0], COMMON_BYTES[1]);
-        self.used.get() + bytes + reserve.saturating_sub(common) <= self.gpu.shared_bytes
+            self.buffers.borrow().iter().filter(|buffer| buffer.role.is_some()).map(Buffer::bytes).sum();
+        let reserve = match purpose {
+            Purpose::Operand => (self.gpu.shared_bytes / 8 * 3).clamp(COMMON_BYTES / 3 * 2, COMMON_BYTES),
+            Purpose::Elements => COMMON_BYTES,
+        };
+        self.used() + bytes + reserve.saturating_sub(common) <= self.gpu.shared_bytes
     }
 
     /// The form of an operand that is written in vectors of `width`. On CUDA it is declared as scalars, and stores cast it.
@@ -209,31 +238,42 @@ impl Cube {
 
     /// The first of `buffers` new slabs in a row.
     pub(super) fn declare_slabs(&self, form: Form, buffers: usize) -> Slab {
-        let memory = self.declare(form.elem, form.bound, buffers * form.stride(), form.alignment());
+        let memory = self.declare(None, form.elem, form.bound, buffers * form.stride(), form.alignment());
         Slab { memory, start: Ix::ZERO, form }
     }
 
-    fn declare(&self, elem: ElemType, bound: usize, len: usize, alignment: usize) -> Memory {
-        self.used.set(self.used.get().next_multiple_of(alignment) + len * elem.size());
+    fn declare(
+        &self,
+        role: Option<Role>,
+        elem: ElemType,
+        bound: usize,
+        len: usize,
+        alignment: usize,
+    ) -> Memory {
+        let memory = self.entry.revisit(|| Memory::shared(elem, bound, len, alignment));
+        self.buffers.borrow_mut().push(Buffer { memory, len, alignment, role });
+        self.assert_fits();
+        memory
+    }
+
+    fn assert_fits(&self) {
         assert!(
-            self.used.get() <= self.gpu.shared_bytes,
+            self.used() <= self.gpu.shared_bytes,
             "the blocks of this kernel take more than the device's {} KiB of shared memory; list smaller sizes for the `gpu`",
             self.gpu.shared_bytes >> 10
         );
-        self.entry.revisit(|| Memory::shared(elem, bound, len, alignment))
     }
 
-    /// A common buffer of at least `len` elements. The cube must sync before it writes to that.
+    /// The common buffer for `role` and `elem`, grown to at least `len` elements. The cube must sync before it writes to that.
     pub(super) fn common(&self, role: Role, elem: ElemType, len: usize) -> Memory {
-        // A buffer cannot grow, so the one that most uses share starts at a size that serves nearly all.
-        let len = if (role, elem) == (Role::Slice(0), F32) { len.max(USUAL_SLICE) } else { len };
-        let fits = |&&(own, held, memory): &&Common| own == role && held >= len && memory.elem == elem;
-        let found = self.common.borrow().iter().find(fits).copied();
-        found
-            .unwrap_or_else(|| {
-                *self.common.borrow_mut().push_mut((role, len, self.declare(elem, 1, len, 128)))
-            })
-            .2
+        let is_it = |buffer: &&mut Buffer| buffer.role == Some(role) && buffer.memory.elem == elem;
+        let grown = self.buffers.borrow_mut().iter_mut().find(is_it).map(|buffer| {
+            buffer.len = buffer.len.max(len);
+            buffer.memory.resize_shared(buffer.len);
+            buffer.memory
+        });
+        self.assert_fits();
+        grown.unwrap_or_else(|| self.declare(Some(role), elem, 1, len, 128))
     }
 
     pub(super) fn common_slab(
