@@ -122,4 +122,28 @@ mod tests {
     }
 
     kiln_check::tests!(TileAttention);
+
+    /// Lavapipe has 32 KiB of shared memory, which these heads nearly fill.
+    #[test]
+    fn every_variant_fits_with_heads_of_128_in_f16() -> Result<()> {
+        let linked = kiln::Backend::ALL.iter().filter(|backend| backend.is_linked());
+        for (name, s) in
+            kiln_check::present(linked.map(|&backend| (backend.name(), kiln::Session::open(backend))))
+        {
+            let device = s.context().device();
+            if device.storage_type(DType::F16).is_err() {
+                kiln_check::say(&format!("\nNOT RUN on {name}: it has no f16"));
+                continue;
+            }
+            let ones = s.tensor(&[kiln::f16::ONE; 64 * 128], [1, 1, 64, 128])?;
+            let op = TileAttention { q: ones.clone(), k: ones.clone(), v: ones };
+            let variants =
+                TileAttention::plans(&op.problem()?, device).into_iter().map(|plan| plan.variant.name());
+            for variant in variants.filter(|variant| Cuts::is_proven(variant, device)) {
+                let out = s.context().run(&op, None, Some(variant))?;
+                assert_eq!(out.to_f64()?, [1.0; 64 * 128], "{variant} on {name}");
+            }
+        }
+        Ok(())
+    }
 }
