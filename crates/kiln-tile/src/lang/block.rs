@@ -13,8 +13,9 @@ use super::{
     emit::{Cond, Ix, within},
     extent::{Extent, ExtentExpand, Shape},
     kernel::Kernel,
-    lanes::{F32, I32, Lanes, Local},
+    lanes::{F32, I32, Lanes},
     maps::tensor_core_input,
+    memory::Local,
     node::{Node, Op},
     variable::Variable,
 };

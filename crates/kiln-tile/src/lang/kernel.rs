@@ -13,8 +13,8 @@ use super::{
     deferred::DeferredStore,
     emit::{Ix, Place},
     gpu::Cube,
-    lanes::Memory,
     lowering::Lowering,
+    memory::Memory,
     steps::Loop,
 };
 

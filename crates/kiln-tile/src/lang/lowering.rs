@@ -6,7 +6,8 @@ use super::{
     decode::Decoder,
     emit::{Cond, Ix},
     extent::Shape,
-    lanes::{Lanes, Memory},
+    lanes::Lanes,
+    memory::Memory,
     node::{Load, Node},
     variable::Variable,
 };

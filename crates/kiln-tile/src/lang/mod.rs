@@ -78,6 +78,7 @@ mod kernel;
 mod lanes;
 mod lowering;
 mod maps;
+mod memory;
 mod node;
 mod source;
 mod steps;

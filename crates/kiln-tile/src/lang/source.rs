@@ -10,7 +10,8 @@ use kiln_launch::{
 use super::{
     emit::{Cond, Ix, scope},
     kernel::Kernel,
-    lanes::{Lanes, Local, Memory, gather, scatter},
+    lanes::{Lanes, gather, scatter},
+    memory::{Local, Memory},
 };
 use crate::{
     cpu::{Cache, LINE, prefetch_from},

@@ -10,8 +10,9 @@ use crate::{
     lang::{
         emit::{Ix, block, each, scope, stepped, unrollable},
         extent::{ExtentExpand, Shape},
-        lanes::{F32, Lanes, Local},
+        lanes::{F32, Lanes},
         lowering::{Lowering, Storage},
+        memory::Local,
         node::{Load, Node},
     },
 };

@@ -16,8 +16,9 @@ use super::{
     emit::{Cond, Ix, each, scope, stepped, unrollable},
     extent::Shape,
     kernel::Kernel,
-    lanes::{F32, Lanes, Local, Memory, Total},
+    lanes::{F32, Lanes},
     lowering::{Lowering, Point, Storage},
+    memory::{Local, Memory, Total},
     node::{Load, Node},
     variable::Variable,
 };

@@ -17,7 +17,8 @@ use crate::{
     lang::{
         emit::{Cond, Ix, scope, stepped, sync},
         extent::{ExtentExpand, Shape},
-        lanes::{Lanes, Local, Memory},
+        lanes::Lanes,
+        memory::{Local, Memory},
         node::Load,
         source::{EvenLines, Source},
     },

@@ -13,8 +13,9 @@ use crate::lang::{
     emit::{Cond, Ix, Place, sync},
     extent::ExtentExpand,
     kernel::Kernel,
-    lanes::{F32, Lanes, Memory, U32},
+    lanes::{F32, Lanes, U32},
     maps::tensor_core_input,
+    memory::Memory,
     node::{Node, Op},
 };
 

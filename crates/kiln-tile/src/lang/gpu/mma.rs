@@ -22,8 +22,9 @@ use crate::{
     lang::{
         emit::{Ix, now, scope},
         kernel::Kernel,
-        lanes::{Lanes, Memory, U32},
+        lanes::{Lanes, U32},
         lowering::Storage,
+        memory::Memory,
         steps::Loop,
     },
     plane::WARP,

@@ -31,8 +31,9 @@ use super::{
     decode::Decoder,
     emit::{Cond, Ix, Place, scope, stepped},
     extent::Shape,
-    lanes::{Lanes, Memory},
+    lanes::Lanes,
     lowering::{Lowering, Point, Storage},
+    memory::Memory,
     node::{Load, Node},
     variable::Variable,
 };

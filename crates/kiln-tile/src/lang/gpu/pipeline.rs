@@ -70,44 +70,38 @@ impl Cube {
             self.operand_form(load.source.memory.elem, sides, load.transposed, copy_width(load, node.shape));
         let has_way = self.is_asynchronous(load, node.shape) || self.fits_registers(load, node.shape, sides);
         let has_ring = self.stages > 1 && has_way && self.has_room(purpose, 2 * form.bytes());
-        let slab =
-            match Kernel::get().innermost_loop().filter(|steps| has_ring && can_run_ahead(node, load, steps))
-            {
-                Some(steps) => {
-                    let pipeline = self.pipeline(&steps);
-                    let buffers = if self.is_asynchronous(load, node.shape) {
-                        self.buffers(&pipeline, form, purpose)
-                    } else {
-                        2
-                    };
-                    let slab = self.declare_slabs(form, buffers);
-                    let has_fixed_lines = load.extents(node.shape)[0].time != steps.extent.time;
-                    let find =
-                        || self.transfer(load, node.shape, slab).find_corners(self.gpu.capability.is_some());
-                    pipeline.rings.borrow_mut().push(Ring {
-                        corners: has_fixed_lines.then(|| steps.before.revisit(find)).flatten(),
-                        load: load.clone(),
-                        shape: node.shape,
-                        slab,
-                        buffers,
-                    });
-                    steps.top.revisit(|| Slab { start: steps.number % buffers * form.stride(), ..slab })
-                }
-                None if self.has_room(purpose, form.bytes()) => node.place.revisit(|| {
-                    let slab = self.declare_slabs(form, 1);
-                    sync();
-                    self.transfer(load, node.shape, slab).run();
-                    self.publish();
-                    slab
-                }),
-                None => return None,
-            };
+        let steps =
+            Kernel::get().innermost_loop().filter(|steps| has_ring && can_run_ahead(node, load, steps));
+        let slab = match steps {
+            Some(steps) => self.add_ring(&steps, load, node.shape, form, purpose),
+            None if self.has_room(purpose, form.bytes()) => node.place.revisit(|| {
+                let slab = self.declare_slabs(form, 1);
+                sync();
+                self.transfer(load, node.shape, slab).run();
+                self.publish();
+                slab
+            }),
+            None => return None,
+        };
         node.staged.replace(Some(Rc::new(slab)));
         Some(slab)
     }
 
+    /// Gives `load` a ring in the pipeline of `steps`, and returns the buffer of the step at hand.
+    fn add_ring(&self, steps: &Loop, load: &Load, shape: Shape, form: Form, purpose: Purpose) -> Slab {
+        let pipeline = self.pipeline(steps);
+        let buffers =
+            if self.is_asynchronous(load, shape) { self.ring_len(&pipeline, form, purpose) } else { 2 };
+        let slab = self.declare_slabs(form, buffers);
+        let has_fixed_lines = load.extents(shape)[0].time != steps.extent.time;
+        let find = || self.transfer(load, shape, slab).find_corners(self.gpu.capability.is_some());
+        let corners = has_fixed_lines.then(|| steps.before.revisit(find)).flatten();
+        pipeline.rings.borrow_mut().push(Ring { load: load.clone(), shape, slab, buffers, corners });
+        steps.top.revisit(|| Slab { start: steps.number % buffers * form.stride(), ..slab })
+    }
+
     /// The buffers of a new ring for `cp.async`. The first ring leaves room for a second, and the shortest sets the lead of all.
-    fn buffers(&self, pipeline: &Pipeline, form: Form, purpose: Purpose) -> usize {
+    fn ring_len(&self, pipeline: &Pipeline, form: Form, purpose: Purpose) -> usize {
         let (most, spare) = pipeline.rings.borrow().last().map_or((self.stages, 2), |ring| (ring.buffers, 0));
         (3..=most).rev().find(|buffers| self.has_room(purpose, (buffers + spare) * form.bytes())).unwrap_or(2)
     }

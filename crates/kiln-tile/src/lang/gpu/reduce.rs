@@ -4,8 +4,9 @@ use super::{Cube, layout::SQUARE, opaque, shared::Role};
 use crate::{
     lang::{
         emit::{Ix, stepped, sync},
-        lanes::{F32, Lanes, Local, Total},
+        lanes::{F32, Lanes},
         lowering::{Point, Storage},
+        memory::{Local, Total},
         node::Node,
     },
     math::Fold,

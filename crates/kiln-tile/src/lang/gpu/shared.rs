@@ -7,14 +7,18 @@ use crate::{
     cuda::{TURING, expression},
     lang::{
         emit::{Ix, scope},
-        lanes::{Lanes, Memory},
+        lanes::Lanes,
         maps::tensor_core_input,
+        memory::Memory,
     },
 };
 
 /// The bytes that loads leave for the common buffers, whose sizes are known only when the kernel ends. They hold the slices of both
 /// operands of a tile of 64 by 64, in `f32` and in a half type.
 const COMMON_BYTES: usize = 18 << 10;
+
+/// The least that an [operand](Purpose::Operand) leaves for them.
+const LEAST_COMMON_BYTES: usize = 12 << 10;
 
 /// What a load is staged for.
 #[derive(Clone, Copy)]
@@ -215,7 +219,7 @@ impl Cube {
         let common: usize =
             self.buffers.borrow().iter().filter(|buffer| buffer.role.is_some()).map(Buffer::bytes).sum();
         let reserve = match purpose {
-            Purpose::Operand => (self.gpu.shared_bytes / 8 * 3).clamp(COMMON_BYTES / 3 * 2, COMMON_BYTES),
+            Purpose::Operand => (self.gpu.shared_bytes / 8 * 3).clamp(LEAST_COMMON_BYTES, COMMON_BYTES),
             Purpose::Elements => COMMON_BYTES,
         };
         self.used() + bytes + reserve.saturating_sub(common) <= self.gpu.shared_bytes
@@ -266,14 +270,16 @@ impl Cube {
 
     /// The common buffer for `role` and `elem`, grown to at least `len` elements. The cube must sync before it writes to that.
     pub(super) fn common(&self, role: Role, elem: ElemType, len: usize) -> Memory {
-        let is_it = |buffer: &&mut Buffer| buffer.role == Some(role) && buffer.memory.elem == elem;
-        let grown = self.buffers.borrow_mut().iter_mut().find(is_it).map(|buffer| {
-            buffer.len = buffer.len.max(len);
-            buffer.memory.resize_shared(buffer.len);
-            buffer.memory
-        });
-        self.assert_fits();
-        grown.unwrap_or_else(|| self.declare(Some(role), elem, 1, len, 128))
+        let is_it = |buffer: &Buffer| buffer.role == Some(role) && buffer.memory.elem == elem;
+        let found = self.buffers.borrow().iter().position(is_it);
+        let Some(at) = found else { return self.declare(Some(role), elem, 1, len, 128) };
+        let Buffer { memory, len: held, .. } = self.buffers.borrow()[at];
+        if held < len {
+            self.buffers.borrow_mut()[at].len = len;
+            memory.resize_shared(len);
+            self.assert_fits();
+        }
+        memory
     }
 
     pub(super) fn common_slab(
