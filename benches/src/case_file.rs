@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use kiln::{
-    DType, Session, Tensor,
+    Session, Tensor,
     convert::{from_safetensors, to_safetensors},
 };
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
@@ -59,14 +59,7 @@ impl CaseFile {
         let mut views: BTreeMap<String, View> = json(&metadata, "views")?;
         let mut case = Self { op, attrs: json(&metadata, "attrs")?, inputs: BTreeMap::new(), out: None };
         for (name, stored) in SafeTensors::deserialize(&bytes)?.iter() {
-            // kiln has no unsigned type. Such a tensor holds quantized blocks, which are only bytes.
-            let storage = match stored.dtype() {
-                Dtype::U8 if name == "blocks" => {
-                    session.tensor_from_bytes(stored.data().into(), stored.shape(), DType::I8)
-                }
-                _ => from_safetensors(session, &stored),
-            };
-            let storage = storage.with_context(|| format!("`{name}`"))?;
+            let storage = from_safetensors(session, &stored).with_context(|| format!("`{name}`"))?;
             let view = match views.remove(name) {
                 Some(View { offset, shape, strides }) => storage
                     .as_strided(shape, strides, offset)

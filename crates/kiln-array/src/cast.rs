@@ -87,12 +87,13 @@ impl Op for Cast {
     }
 
     fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
-        let end = 2f64.powi(8 * self.dtype.size() as i32 - 1);
+        let (least, most) = self.dtype.range().into_inner();
         let convert = |value: f64| match self.dtype {
             DType::Bool => f64::from(value != 0.0),
             _ if self.dtype.is_float() => value,
             _ if value.is_nan() => 0.0,
-            _ => value.trunc().clamp(-end, end - 1.0),
+            _ if self.x.dtype().is_float() => value.trunc().clamp(least as f64, most as f64),
+            _ => self.dtype.wrap(value as i64) as f64,
         };
         Ok(self.x.to_f64()?.into_iter().map(convert).collect())
     }
@@ -113,18 +114,28 @@ impl Listed for Cast {
         let integers = [DType::I32, DType::I64]
             .map(|dtype| Case::new().filled("x", dtype, [3, 21], Fill::Below(1 << 31)));
         let long = Case::new().random("x", dtype, [7, 5003]);
-        let others = [DType::F64, DType::I8, DType::I32, DType::I64, DType::Bool];
+        let others = [DType::F64, DType::I8, DType::I32, DType::I64, DType::U8, DType::U32, DType::Bool];
         let there = others.iter().map(convert);
         let back = others.into_iter().map(|from| {
             Case::new().filled("x", from, [37], Fill::Uniform(100.0)).attr("dtype", dtype.to_string())
         });
         let cut = Case::new().filled("x", dtype, [37], Fill::Uniform(100.0)).attr("dtype", "i64");
+        let between = |(from, to): (DType, &DType)| {
+            Case::new().filled("x", from, [37], Fill::Uniform(4e9)).attr("dtype", to.to_string())
+        };
+        let wrapped = [DType::I8, DType::I32, DType::I64, DType::U8, DType::U32]
+            .into_iter()
+            .filter(|_| dtype == DType::F32);
+        let wrapped = wrapped.flat_map(|from| {
+            [DType::F32, DType::I32, DType::I64, DType::U8, DType::U32].iter().map(move |to| (from, to))
+        });
         DType::FLOATS
             .iter()
             .map(convert)
             .chain(there)
             .chain(back)
             .chain(integers)
+            .chain(wrapped.map(between))
             .chain([cut, long])
             .collect()
     }

@@ -12,7 +12,7 @@ use kiln_tile::{
 
 /// For each element of `index`, that of `x` at the same place but for `dim`, where the index says.
 ///
-/// `x` has any type and is copied exactly. `index` is i32 or i64, of the same rank, and elsewhere no longer. An
+/// `x` has any type and is copied exactly. `index` is i32, i64 or u32, of the same rank, and elsewhere no longer. An
 /// index that is negative or past the end touches no other memory, and is an error when the result is read.
 #[derive(Clone, Debug)]
 pub struct Gather {

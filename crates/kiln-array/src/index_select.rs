@@ -12,7 +12,7 @@ use kiln_tile::{
 
 /// The slices of `x` along `dim` that `index` names, in its order.
 ///
-/// `x` has any type and is copied exactly. `index` is a list of i32 or i64. An index that is
+/// `x` has any type and is copied exactly. `index` is a list of i32, i64 or u32. An index that is
 /// negative or past the end touches no other memory, and is an error when the result is read.
 #[derive(Clone, Debug)]
 pub struct IndexSelect {
@@ -134,7 +134,7 @@ impl Listed for IndexSelect {
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         let shape = draw.shape(1..=4);
         let dim = draw.size(0..=shape.len() - 1);
-        case(dtype, &shape, dim, draw.pick(&[DType::I32, DType::I64]), draw.size(1..=9))
+        case(dtype, &shape, dim, draw.pick(&[DType::I32, DType::I64, DType::U32]), draw.size(1..=9))
     }
 
     fn benchmarks(_: &Device) -> Vec<Case> {

@@ -4,34 +4,51 @@ mod add;
 mod argmax;
 mod cast;
 mod concat;
-mod cumsum;
+mod flip;
 mod gather;
 mod index_select;
 mod map;
 mod pad;
 mod reduce;
+mod remap;
+mod scan;
 mod scatter;
 mod search;
 mod sort;
-mod unary_backward;
 
 pub use add::Add;
 pub use argmax::ArgMax;
 pub use cast::Cast;
 pub use concat::Concat;
-pub use cumsum::Cumsum;
+pub use flip::Flip;
 pub use gather::Gather;
 pub use index_select::IndexSelect;
 pub use kiln_tile::expr::{Binary, Expr, MAX_STEPS, MAX_TENSORS, Unary};
-pub use map::Map;
-pub use pad::Pad;
+#[doc(hidden)]
+pub use map::sum_to;
+pub use map::{Map, MapBackward, UnaryBackward};
+pub use pad::{Pad, PadBackward, Padding};
 pub use reduce::{Reduce, Reduction};
-pub use scatter::ScatterAdd;
+pub use scan::{Cumprod, Cumsum, LinearScan, LinearScanBackward};
+pub use scatter::{Scatter, ScatterAdd, ScatterBackward};
 pub use search::SearchSorted;
 pub use sort::Sort;
-pub use unary_backward::UnaryBackward;
 
-use kiln_launch::DType;
+use kiln_launch::{Args, DType, Result};
+
+/// Takes the attribute `dim`, which is one dimension or a list.
+fn dims_from_args(args: &mut Args) -> Result<Vec<isize>> {
+    #[derive(serde::Deserialize)]
+    #[serde(untagged)]
+    enum Dims {
+        One(isize),
+        Several(Vec<isize>),
+    }
+    Ok(match args.attr("dim")? {
+        Dims::One(dim) => vec![dim],
+        Dims::Several(dims) => dims,
+    })
+}
 
 /// The types that some operators take beside [`DType::FLOATS`]. They are tested along with `F32`.
 fn other_types(tested: DType) -> impl Iterator<Item = DType> {

@@ -17,7 +17,9 @@ use crate::layer::Layer;
 /// The most sessions that are kept. Burn has a stream for each thread, and threads come and go.
 const SESSIONS: usize = 64;
 
-const TYPES: [(DType, Theirs); 10] = [
+const TYPES: [(DType, Theirs); 12] = [
+    (DType::U8, Theirs::U8),
+    (DType::U32, Theirs::U32),
     (DType::F32, Theirs::F32),
     (DType::F16, Theirs::F16),
     (DType::BF16, Theirs::BF16),

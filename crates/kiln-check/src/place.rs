@@ -7,7 +7,14 @@ use kiln_launch::{Case, Context, DType, Draw, Fill, Input, Layout, Output, Resul
 use crate::values::Values;
 
 /// What surrounds an output, and fills it at first. Unlike NaN it is no operator's right answer.
-const POISON: f64 = -4096.0;
+fn poison(dtype: DType) -> f64 {
+    match dtype {
+        DType::I8 => -128.0,
+        DType::U8 | DType::U32 => 201.0,
+        DType::Bool => 1.0,
+        _ => -4096.0,
+    }
+}
 
 /// The elements after the last one of a view.
 const FENCE: usize = 256;
@@ -88,17 +95,19 @@ impl Placed {
         placement: Placement,
         values: &[f64],
     ) -> Result<Self> {
-        Self::new(context, output.dtype, placement.injective().layout(&output.shape)?, values, POISON)
+        Self::new(
+            context,
+            output.dtype,
+            placement.injective().layout(&output.shape)?,
+            values,
+            poison(output.dtype),
+        )
     }
 
     /// Requires all of a poisoned buffer outside the view to be untouched.
     pub fn check_surroundings(&self) -> Result<(), Box<dyn std::error::Error>> {
         let mut all = self.buffer.to_f64()?;
-        let poison = match self.view.dtype() {
-            DType::I8 => i8::MIN.into(),
-            DType::Bool => 1.0,
-            _ => POISON,
-        };
+        let poison = poison(self.view.dtype());
         self.view.layout().positions().for_each(|at| all[at] = poison);
         match all.iter().position(|&value| value != poison) {
             Some(at) => Err(format!("it wrote {} outside its output, at {at}", all[at]).into()),

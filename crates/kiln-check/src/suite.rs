@@ -61,8 +61,8 @@ pub fn present<T>(backends: impl IntoIterator<Item = (&'static str, Result<T>)>)
 /// Runs [`check`] for each operator on each backend, and prints what ran where. A few cases also run
 /// with every kernel checked, with 64-bit addresses, and on a CPU with the plans for another core count and vector width.
 ///
-/// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES`, `KILN_TEST_CLASSES` and `KILN_TEST_SEED` choose one
-/// operator, one variant, the number of random cases, their [classes](Effort::classes) and their seed.
+/// `KILN_TEST_OP`, `KILN_TEST_VARIANT`, `KILN_TEST_CASES`, `KILN_TEST_CLASSES` and `KILN_TEST_SEED` choose
+/// operators (with commas between them), one variant, the number of random cases, their [classes](Effort::classes) and their seed.
 /// `KILN_TEST_FIXED` limits the [fixed cases](Effort::fixed_cases).
 ///
 /// # Panics
@@ -118,8 +118,11 @@ impl Request {
             operators.iter().flat_map(|op| op.variants).copied().find(|variant| *variant == name);
         assert!(name.is_empty() || effort.variant.is_some(), "there is no variant `{name}`");
         let only = setting("KILN_TEST_OP", String::new());
-        let operators: Vec<_> =
-            operators.iter().filter(|op| only.is_empty() || op.name == only).copied().collect();
+        let operators: Vec<_> = operators
+            .iter()
+            .filter(|op| only.is_empty() || only.split(',').any(|name| name == op.name))
+            .copied()
+            .collect();
         assert!(!operators.is_empty(), "there is no operator `{only}`");
         Self { effort, operators }
     }

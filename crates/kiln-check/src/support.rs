@@ -5,8 +5,18 @@ use std::fmt::Write;
 use kiln_launch::{Case, Context, DType, Fill, Operator};
 
 /// Every type, in the order of the table.
-pub(crate) const TYPES: [DType; 8] =
-    [DType::F32, DType::F16, DType::BF16, DType::F64, DType::I8, DType::I32, DType::I64, DType::Bool];
+pub(crate) const TYPES: [DType; 10] = [
+    DType::F32,
+    DType::F16,
+    DType::BF16,
+    DType::F64,
+    DType::I8,
+    DType::I32,
+    DType::I64,
+    DType::U8,
+    DType::U32,
+    DType::Bool,
+];
 
 /// The first of the operator's `f32` cases that it also takes as `dtype`, and that has a result.
 pub(crate) fn retyped(operator: &Operator, context: &Context, dtype: DType) -> Option<Case> {

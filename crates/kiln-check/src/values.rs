@@ -121,6 +121,6 @@ fn plain(input: &Input, rng: &mut SmallRng) -> Vec<f64> {
             let width = input.shape.last().unwrap_or(&1);
             elements.map(|at| if at / width % width == at % width { *value } else { 0.0 }).collect()
         }
-        Fill::Values(values) => values.clone(),
+        Fill::Values(values) => elements.zip(values.iter().cycle()).map(|(_, &value)| value).collect(),
     }
 }

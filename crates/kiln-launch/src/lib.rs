@@ -23,10 +23,12 @@ pub use args::{
 pub use check::Check;
 pub use context::{Candidates, Choice, Chooser, DynOp, KernelHandle, Placeholder, Recording};
 pub use device::{Addressing, ByteDot, Context, Cpu, Device, DeviceKind, Fragment, Gpu, MmaInput, PlaneSize};
-pub use kiln_runtime::{Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, Timing};
+pub use kiln_runtime::{
+    BY_ZERO, Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, Timing,
+};
 #[doc(hidden)]
 pub use kiln_runtime::{Observer, ProblemId, Ran, catch_panic};
-pub use op::{Fill, Op, OpLaunch, Outputs, Setting, Steps, Summary, Variant};
+pub use op::{Fill, Op, OpLaunch, Outputs, Setting, Steps, Summary, Variant, Wanted};
 pub use registry::{Args, Call, Case, Draw, Input, Listed, Operator, Rounded, Tolerance, compare};
 pub use tensor::{
     HostBytes, HostSlice, Layout, MAX_ELEMENTS, MAX_NARROW, MAX_RANK, Output, Scope, Tensor, broadcast_shapes,

@@ -1,6 +1,6 @@
 //! Element types.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
 use half::{bf16, f16};
@@ -28,6 +28,10 @@ pub enum DType {
     I64,
     /// True or false, as a byte that is 1 or 0.
     Bool,
+    /// An 8-bit unsigned integer.
+    U8,
+    /// A 32-bit unsigned integer. Kernels compute on it in `I64`.
+    U32,
 }
 
 /// Evaluates `$body` with `$T` standing for the host type that stores `$dtype`.
@@ -35,7 +39,7 @@ pub enum DType {
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::with_element!(@arms $dtype, $T, $body,
-            F64 f64, F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I32 i32, I64 i64, Bool u8)
+            F64 f64, F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I32 i32, I64 i64, Bool u8, U8 u8, U32 u32)
     };
     (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $host:ty),*) => {
         match $dtype {
@@ -54,8 +58,18 @@ impl DType {
     pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 
     /// All of them.
-    pub const ALL: &[DType] =
-        &[Self::F64, Self::F32, Self::F16, Self::BF16, Self::I8, Self::I32, Self::I64, Self::Bool];
+    pub const ALL: &[DType] = &[
+        Self::F64,
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::I8,
+        Self::I32,
+        Self::I64,
+        Self::Bool,
+        Self::U8,
+        Self::U32,
+    ];
 
     /// CubeCL's type for it, on a device that has that.
     pub fn elem(self) -> ElemType {
@@ -67,7 +81,8 @@ impl DType {
             Self::I8 => ElemType::Int(IntKind::I8),
             Self::I32 => ElemType::Int(IntKind::I32),
             Self::I64 => ElemType::Int(IntKind::I64),
-            Self::Bool => ElemType::UInt(UIntKind::U8),
+            Self::Bool | Self::U8 => ElemType::UInt(UIntKind::U8),
+            Self::U32 => ElemType::UInt(UIntKind::U32),
         }
     }
 
@@ -89,12 +104,49 @@ impl DType {
         with_element!(self, T => AsPrimitive::<T>::as_(value).as_())
     }
 
-    /// The type that kernels compute in: `F32` for the floats up to that, `I32` for the integers and `Bool`.
+    /// The type that kernels compute in: `F32` for the floats up to that, `I32` for the integers that it holds and `Bool`.
     pub fn arithmetic(self) -> Self {
         match self {
             Self::F32 | Self::F16 | Self::BF16 => Self::F32,
-            Self::I32 | Self::I8 | Self::Bool => Self::I32,
-            Self::F64 | Self::I64 => self,
+            Self::I32 | Self::I8 | Self::U8 | Self::Bool => Self::I32,
+            Self::I64 | Self::U32 => Self::I64,
+            Self::F64 => self,
+        }
+    }
+
+    /// The values of an integer type or of `Bool`. A float type gives those of `I64`.
+    pub fn range(self) -> RangeInclusive<i64> {
+        match self {
+            Self::Bool => 0..=1,
+            Self::U8 => 0..=u8::MAX.into(),
+            Self::I8 => i8::MIN.into()..=i8::MAX.into(),
+            Self::U32 => 0..=u32::MAX.into(),
+            Self::I32 => i32::MIN.into()..=i32::MAX.into(),
+            Self::I64 | Self::F64 | Self::F32 | Self::F16 | Self::BF16 => i64::MIN..=i64::MAX,
+        }
+    }
+
+    /// `value`, wrapped around into its [`range`](Self::range).
+    pub fn wrap(self, value: i64) -> i64 {
+        let (least, most) = self.range().into_inner();
+        (value.wrapping_sub(least) & most.wrapping_sub(least)).wrapping_add(least)
+    }
+
+    /// The type of a result from both, as in PyTorch: a float before any integer, and else the narrowest that holds both.
+    pub fn promote(self, other: Self) -> Self {
+        let holds = |wide: &Self| {
+            [self, other]
+                .map(Self::range)
+                .iter()
+                .all(|own| wide.range().contains(own.start()) && wide.range().contains(own.end()))
+        };
+        match (self.is_float(), other.is_float()) {
+            (true, true) if self == other => self,
+            (true, true) if self == Self::F64 || other == Self::F64 => Self::F64,
+            (true, true) => Self::F32,
+            (true, false) => self,
+            (false, true) => other,
+            (false, false) => [self, other, Self::I32].into_iter().find(holds).unwrap_or(Self::I64),
         }
     }
 
@@ -115,6 +167,8 @@ impl fmt::Display for DType {
             DType::I32 => "i32",
             DType::I64 => "i64",
             DType::Bool => "bool",
+            DType::U8 => "u8",
+            DType::U32 => "u32",
         })
     }
 }
@@ -157,7 +211,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f64 => F64, f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);
+elements!(f64 => F64, f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64, u8 => U8, u32 => U32);
 
 impl sealed::Sealed for bool {}
 

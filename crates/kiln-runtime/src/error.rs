@@ -36,6 +36,9 @@ pub enum Error {
     /// A checked kernel tried an integer division that has no result.
     #[error("{op}: the kernel `{kernel}` divided an integer by zero, or the least one by -1")]
     Division { op: &'static str, kernel: String },
+    /// An expression divided an integer by zero.
+    #[error("{op}: an integer is divided by zero")]
+    DivisionByZero { op: &'static str },
     /// A kernel was launched with an argument that it cannot take.
     #[error("{op}: the kernel `{kernel}` {reason}")]
     Kernel { op: &'static str, kernel: String, reason: String },

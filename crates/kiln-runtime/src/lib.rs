@@ -33,7 +33,7 @@ pub use self::{
     error::{Error, Result, catch_panic},
     lock::Lock,
     queue::{
-        Backend, CallInfo, Capture, Cost, Event, FLAG_BYTES, Fault, Graph, Job, Kernels, MAX_FLAGS,
+        BY_ZERO, Backend, CallInfo, Capture, Cost, Event, FLAG_BYTES, Fault, Graph, Job, Kernels, MAX_FLAGS,
         MemoryUsage, Observer, ProblemId, Queue, Ran, Stream, Timing,
     },
 };

@@ -23,7 +23,7 @@ impl Side {
     }
 
     fn read(self, check: Check, list: &Tensor, most: usize) -> Result<Vec<i64>> {
-        check.index(self.argument, list)?;
+        check.dtype(self.argument, list, &[DType::I32, DType::I64])?;
         let [len] = check.dims(self.argument, list, ["length"])?;
         check.limit(len, most, || format!("the length {len} of `{}`", self.argument))?;
         if list.dtype() == DType::I64 {

@@ -3,7 +3,11 @@
 use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::elementary::{exp, normal_cdf};
+use crate::elementary::{
+    exponential::exp,
+    gaussian::normal_cdf,
+    real::{Lanes, Real, bind_width, number},
+};
 
 /// A function applied to each element. NaN gives NaN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,8 +29,8 @@ pub enum Activation {
 }
 
 /// The factors of `u` and `u^3` in the argument of the sigmoid that GELU's `tanh` form equals.
-const GELU_LINEAR: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-const GELU_CUBIC: f32 = GELU_LINEAR * 0.044715;
+const GELU_LINEAR: f64 = std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::SQRT_2;
+const GELU_CUBIC: f64 = GELU_LINEAR * 0.044715;
 
 impl Activation {
     /// The exact value, on the host.
@@ -46,23 +50,28 @@ impl Activation {
 /// Applies `activation` to each lane.
 #[cube]
 pub fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> Vector<f32, N> {
+    bind_width::<N>();
+    Vector::cast_from(activated::<f32>(Vector::cast_from(x), activation))
+}
+
+#[cube]
+pub(crate) fn activated<F: Real>(x: Lanes<F>, #[comptime] activation: Activation) -> Lanes<F> {
     match activation {
         Activation::Identity => x,
         Activation::Relu => {
             // Tested as bits: shader compilers turn a float comparison into a `max` that drops NaN.
-            let past_sign = Vector::<u32, N>::reinterpret(x) ^ Vector::new(0x8000_0000u32);
-            select_many(past_sign.less_equal(&Vector::new(0x7f80_0000u32)), Vector::new(0.0f32), x)
+            let last = Vector::new(F::Bits::new(comptime!(-1i64 << F::FRACTION)));
+            select_many(Lanes::<F::Bits>::reinterpret(x).less_equal(&last), number::<F>(0.0), x)
         }
-        Activation::Silu => times_sigmoid::<N>(x, x),
-        Activation::Gelu => x * normal_cdf::<N>(x),
+        Activation::Silu => times_sigmoid::<F>(x, x),
+        Activation::Gelu => x * normal_cdf::<F>(x),
         Activation::GeluTanh => {
-            let slope = fma(x * x, Vector::new(GELU_CUBIC), Vector::new(GELU_LINEAR));
-            times_sigmoid::<N>(x, x * slope)
+            times_sigmoid::<F>(x, x * fma(x * x, number::<F>(GELU_CUBIC), number::<F>(GELU_LINEAR)))
         }
     }
 }
 
 #[cube]
-fn times_sigmoid<N: Size>(x: Vector<f32, N>, of: Vector<f32, N>) -> Vector<f32, N> {
-    x / (exp::<N>(-of) + Vector::new(1.0f32))
+pub(crate) fn times_sigmoid<F: Real>(x: Lanes<F>, of: Lanes<F>) -> Lanes<F> {
+    x / (exp::<F>(-of) + number::<F>(1.0))
 }

@@ -22,6 +22,7 @@ pub mod plane;
 pub mod random;
 pub mod registers;
 pub mod row;
+pub mod scaled;
 pub mod spread;
 pub mod sum;
 pub mod team;

@@ -12,8 +12,12 @@ use crate::cuda::{AMPERE, capability, float_instruction};
 
 /// The type that values of `dtype` are compared in, and that of their [`rank()`]s.
 pub fn elems(dtype: DType, device: &Device) -> Result<[ElemType; 2]> {
-    let ranks = if dtype.size() == 8 { DType::I64 } else { DType::I32 };
-    Ok([device.storage_type(dtype.arithmetic())?, device.storage_type(ranks)?])
+    Ok([device.storage_type(dtype.arithmetic())?, device.storage_type(rank_type(dtype))?])
+}
+
+/// The type of the [`rank()`]s of values of `dtype`.
+pub fn rank_type(dtype: DType) -> DType {
+    if dtype.arithmetic().size() == 8 { DType::I64 } else { DType::I32 }
 }
 
 /// Which lanes hold NaN. `T` is one of the types of [`DType::arithmetic`].

@@ -30,6 +30,24 @@ pub fn carry<T: Numeric, N: Size>(high: Vector<T, N>, low: Vector<T, N>) -> (Vec
     (sum, lost)
 }
 
+/// `a * (high + low) + b` in the same two parts. What the product loses is kept too, where `fma` is fused.
+#[cube]
+pub fn multiply_add<T: Numeric, N: Size>(
+    a: Vector<T, N>,
+    high: Vector<T, N>,
+    low: Vector<T, N>,
+    b: Vector<T, N>,
+) -> (Vector<T, N>, Vector<T, N>) {
+    let (product, elem) = (a * high, elem_type_of::<T>());
+    let mut rest = b;
+    if comptime!(matches!(elem, ElemType::Float(_))) {
+        let zero = Vector::new(T::from_int(0));
+        let lost = fma(a, low, fma(a, high, zero - rounded::<T, N>(product)));
+        rest += select_many(is_finite::<T, N>(product), lost, zero);
+    }
+    carry::<T, N>(product, rest)
+}
+
 /// An optimization barrier that changes no finite value: shader compilers rewrite `(a + b) - a` as `b`.
 #[cube]
 fn rounded<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<T, N> {

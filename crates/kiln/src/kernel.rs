@@ -17,7 +17,7 @@ pub use kiln_launch::{
     AnyView, AnyViewMut, Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Error, Fill, Grid,
     IndexFault, Launch, Lend, Lent, Listed, Op, OpLaunch, Output, Plan, Result, Rounded, Scratch, Setting,
     Steps, Summary, Tensor, TensorMapBuilder, TensorMapInputs, TensorMapInputsLaunch, TileMap, TileMapMut,
-    Variant, View, ViewMut, fields, inputs, launch,
+    Variant, View, ViewMut, Wanted, fields, inputs, launch, only,
     tensor_map::{Slide, Swizzle, Transfer},
     variants,
 };

@@ -69,7 +69,7 @@ fn clear<T: Numeric, N: Size>(
 
 #[cube]
 fn load<T: Numeric, N: Size>(fused: &Fused, starts: &Sequence<usize>, col: usize) -> Sequence<Vector<T, N>> {
-    fused.results::<T, N>(starts, col, 0usize, Vector::new(T::from_int(0)))
+    fused.results::<T, N>(starts, col)
 }
 
 /// For a mean, the values from `col` on in row number `row`, or what an earlier stage found there.

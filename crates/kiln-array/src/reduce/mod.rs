@@ -40,7 +40,7 @@ pub enum Reduction {
     /// The least. Of nothing it is an error.
     #[serde(rename = "amin")]
     Min,
-    /// `log(sum(exp(x)))` of floats up to `f32`, with no overflow. Of nothing it is minus infinity.
+    /// `log(sum(exp(x)))` of floats, with no overflow. Of nothing it is minus infinity.
     LogSumExp,
     /// The Euclidean norm of floats. It overflows or underflows only if the result does. Of nothing it is 0.
     Norm,
@@ -130,9 +130,7 @@ impl Reduce {
                 if is_truth { DType::Bool } else { input.dtype }
             }
             reduction => {
-                let fits =
-                    input.dtype.is_float() && (reduction, input.dtype) != (Reduction::LogSumExp, DType::F64);
-                check.argument(fits, || {
+                check.argument(input.dtype.is_float(), || {
                     format!("there is no {reduction:?} in {}; cast to f32 first", input.dtype)
                 })?;
                 input.dtype
@@ -254,15 +252,24 @@ impl Op for Reduce {
             return launch.run(&Map::like(self.of(&[]), out), &[out]).map(drop);
         }
         let counts = output.dtype == DType::I64;
-        // An `f32` would miscount.
-        if counts && input.dtype.is_float() && count > 1 << f32::MANTISSA_DIGITS {
-            let truths = launch.run(&Map::new(x), &[])?;
-            return launch
-                .run(
-                    &Self::new(self.reduction, truths, self.dims.clone()).keep_dims(self.keep_dims),
-                    &[&outs[0]],
-                )
-                .map(drop);
+        // An `f32` would miscount, and only `Map` reports a division by zero.
+        let miscounts = counts && input.dtype.is_float() && count > 1 << f32::MANTISSA_DIGITS;
+        if miscounts || self.formula.divides_integers(arithmetic) {
+            let dtype = if self.formula.is_truth() {
+                DType::Bool
+            } else if input.dtype.is_float() || counts {
+                arithmetic
+            } else {
+                input.dtype
+            };
+            let stored = Expr::from(launch.run(&Map::new(x).dtype(dtype), &[])?);
+            let reduce = Self {
+                formula: Formula::new([&stored]),
+                expr: stored,
+                dtype: Some(output.dtype),
+                ..self.clone()
+            };
+            return launch.run(&reduce, &[&outs[0]]).map(drop);
         }
         let fold = |launch: &mut Launch, statistic, x: Expr, out: Option<&Tensor>| {
             let out = out.map_or_else(|| launch.temporary(&kept, arithmetic), |out| Ok(out.clone()))?;
@@ -286,7 +293,7 @@ impl Op for Reduce {
             }
             Reduction::LogSumExp => {
                 let shift = fold(launch, max, x.clone(), None)?;
-                let shift = shift.abs().le(f32::MAX).select(&shift, 0.0);
+                let shift = shift.abs().lt(f64::INFINITY).select(&shift, 0.0);
                 let total = fold(launch, sum, (x - &shift).exp(), None)?;
                 launch.run(&Map::like(total.log() + shift, out), &[out])?.into()
             }
@@ -294,7 +301,7 @@ impl Op for Reduce {
         Ok(())
     }
 
-    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
+    fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let Extent { input, kept, output, .. } = self.extent()?;
         let strides = Layout::contiguous(&kept)?
             .strides()
@@ -304,7 +311,9 @@ impl Op for Reduce {
             .collect::<Vec<_>>();
         let mut lists = vec![Vec::new(); output.numel()];
         let targets = Layout::new(&input.shape, &strides, 0)?.positions();
-        targets.zip(self.formula.reference(&input.shape, &[])?).for_each(|(at, value)| lists[at].push(value));
+        targets
+            .zip(self.formula.reference(&input.shape, &[], problem.arithmetic)?)
+            .for_each(|(at, value)| lists[at].push(value));
         Ok(lists.iter().map(|values| self.of(values)).collect())
     }
 }
@@ -313,16 +322,7 @@ impl Listed for Reduce {
     const ALIASES: &[&str] = &["sum", "mean", "var", "amax", "amin", "logsumexp", "prod", "norm"];
 
     fn from_args(args: &mut Args) -> Result<Self> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Dims {
-            One(isize),
-            Several(Vec<isize>),
-        }
-        let dims = match args.attr("dim")? {
-            Dims::One(dim) => vec![dim],
-            Dims::Several(dims) => dims,
-        };
+        let dims = crate::dims_from_args(args)?;
         let text = args.optional_attr("expr")?.unwrap_or_else(|| "x".to_string());
         let reduce = Self::new(args.attr("function")?, Expr::from_postfix(&text, args)?, dims);
         Ok(reduce

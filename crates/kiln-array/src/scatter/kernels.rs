@@ -1,4 +1,4 @@
-//! A unit owns whole lines of the result along the dimension, and adds to them in the order of the index. That
+//! A unit owns whole lines of the result along the dimension, and writes or adds to them in the order of the index. That
 //! needs no atomics, and gives the same bits on every run. But a single line is the work of a single unit.
 //!
 //! An `f32` that takes many terms keeps its rounding error in a temporary, `lows`, and adds it to the next term, as in
@@ -34,6 +34,7 @@ pub(super) fn elements_kernel<E: Numeric, I: Numeric, T: Numeric>(
     lines: usize,
     count: usize,
     inner: usize,
+    #[comptime] adds: bool,
     #[comptime] spread: Spread,
     #[define(E, I, T)] _elems: [ElemType; 3],
 ) {
@@ -72,7 +73,7 @@ pub(super) fn elements_kernel<E: Numeric, I: Numeric, T: Numeric>(
                     lows.set::<f32>(own, chosen, low.extract(0usize));
                 }
                 ComptimeOption::None => {
-                    let sum = sums.get::<T>(target, 0usize) + term;
+                    let sum = if comptime!(adds) { sums.get::<T>(target, 0usize) + term } else { term };
                     sums.set::<T>(target, 0usize, sum);
                 }
             }
@@ -140,6 +141,7 @@ pub(super) fn slices_kernel<E: Numeric, I: Numeric, T: Numeric, N: Size>(
     fault: &mut IndexFault,
     matrices: usize,
     block: usize,
+    #[comptime] adds: bool,
     #[comptime] spread: Spread,
     #[define(E, I, T)] _elems: [ElemType; 3],
 ) {
@@ -175,8 +177,10 @@ pub(super) fn slices_kernel<E: Numeric, I: Numeric, T: Numeric, N: Size>(
             }
             if slot == PLAIN {
                 for col in range_stepped(first, end, N::value()) {
-                    let sum =
-                        sums.load_or::<T, N>(target, col, zero) + source.load_or::<T, N>(own, col, zero);
+                    let mut sum = source.load_or::<T, N>(own, col, zero);
+                    if comptime!(adds) {
+                        sum += sums.load_or::<T, N>(target, col, zero);
+                    }
                     sums.store::<T, N>(target, col, sum);
                 }
             }

@@ -144,7 +144,7 @@ impl Op for Sort {
         let mut width = if method == Method::Merge { RUN } else { stretch(len) };
         let shape = [rows, len.div_ceil(width) * width.min(keep)];
         let ([values, ranks], stored) = (order::elems(x.dtype(), launch.device())?, launch.elem(&x)?);
-        let rank_type = if x.dtype().size() == 8 { DType::I64 } else { DType::I32 };
+        let rank_type = order::rank_type(x.dtype());
         let runs = |launch: &mut Launch| {
             Ok::<_, kiln_launch::Error>([
                 launch.temporary(&shape, rank_type)?,

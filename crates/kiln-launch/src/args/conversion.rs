@@ -32,7 +32,7 @@ pub fn convert<A: Numeric, B: Numeric, N: Size>(value: Vector<A, N>) -> Vector<B
         Vector::<B, N>::cast_from(select_many(is_nan, quiet, (bits + half) >> Vector::new(16u32)))
     } else if comptime!(matches!(
         (from, to),
-        (ElemType::Float(FloatKind::F32 | FloatKind::F64), ElemType::Int(_))
+        (ElemType::Float(FloatKind::F32 | FloatKind::F64), ElemType::Int(_) | ElemType::UInt(_))
     )) {
         let most = Vector::<B, N>::max_value();
         select_many(

@@ -45,7 +45,7 @@ pub struct Launch<'a> {
 
 #[derive(Clone)]
 struct Frame {
-    outs: Vec<Tensor>,
+    outs: Vec<(&'static str, Tensor)>,
     grid: Grid,
     lanes: usize,
     scratch: Option<Arc<Buffer>>,
@@ -77,7 +77,7 @@ impl<'a> Launch<'a> {
             (accesses(inputs, outs), Default::default());
         let operands =
             inputs.iter().map(|&(name, input)| (name, input.clone())).chain(outs.to_vec()).collect();
-        let outs = outs.iter().map(|(_, out)| out.clone()).collect();
+        let outs = outs.to_vec();
         let frame = Frame { outs, grid: plan.grid, lanes: plan.lanes, scratch: None, general_rows: None };
         let mut launch = Self {
             op,
@@ -102,7 +102,12 @@ impl<'a> Launch<'a> {
 
     /// The operator's results, in order.
     pub fn outputs(&self) -> Vec<Tensor> {
-        self.frame.outs.clone()
+        self.frame.outs.iter().map(|(_, out)| out.clone()).collect()
+    }
+
+    /// The result `name`, if the call has it.
+    pub fn output(&self, name: &str) -> Option<Tensor> {
+        self.frame.outs.iter().find(|(own, _)| *own == name).map(|(_, out)| out.clone())
     }
 
     /// Runs the kernels that follow with the grid, vector width and scratch memory of `plan`.
@@ -130,7 +135,7 @@ impl<'a> Launch<'a> {
     }
 
     pub(crate) fn set_outputs(&mut self, outs: &[(&'static str, Tensor)]) {
-        self.frame.outs = outs.iter().map(|(_, out)| out.clone()).collect();
+        self.frame.outs = outs.to_vec();
     }
 
     /// The smallest free scratch buffer that holds `bytes`, or else a new one.
@@ -188,7 +193,7 @@ impl<'a> Launch<'a> {
     /// Whether `tensor` is a view of one of the operator's results, or of scratch memory.
     pub(super) fn writes(&self, tensor: &Tensor) -> bool {
         let span = tensor.layout.span();
-        let within = |out: &Tensor| {
+        let within = |(_, out): &(&str, Tensor)| {
             let all = out.layout.span();
             Arc::ptr_eq(&out.buffer, &tensor.buffer)
                 && out.dtype == tensor.dtype
@@ -292,9 +297,10 @@ impl<'a> Launch<'a> {
         self.flag(Fault::Pivot { op: self.op }, 0)
     }
 
-    /// A place to [`raise`](crate::IndexFault::raise) the number of an expression's tensor that is looked up outside its shape.
-    pub fn lookup_fault(&mut self) -> Result<IndexFaultArg> {
-        self.flag(Fault::Lookup { op: self.op }, 0)
+    /// A place to [`raise`](crate::IndexFault::raise) the number of an expression's tensor that is looked up outside its shape,
+    /// or [`BY_ZERO`](crate::BY_ZERO).
+    pub fn expression_fault(&mut self) -> Result<IndexFaultArg> {
+        self.flag(Fault::Expression { op: self.op }, 0)
     }
 
     /// Equal faults share a flag, so that a loop of launches does not run out of them. In a call that updates state they do

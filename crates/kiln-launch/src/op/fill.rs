@@ -9,6 +9,6 @@ pub enum Fill {
     Below(usize),
     /// This value where the last two indices are equal, and zero elsewhere. It singles out each lane.
     Diagonal(f64),
-    /// These values, in row-major order.
+    /// These values, in row-major order, and then over again.
     Values(Vec<f64>),
 }

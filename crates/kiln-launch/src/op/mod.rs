@@ -5,6 +5,7 @@ mod fill;
 mod outputs;
 mod summary;
 mod variant;
+mod wanted;
 
 use std::{
     any::Any,
@@ -19,6 +20,7 @@ pub use fill::Fill;
 pub use outputs::Outputs;
 pub use summary::Summary;
 pub use variant::{Steps, Variant};
+pub use wanted::Wanted;
 
 use crate::{Cost, Device, Error, Launch, Output, Plan, Result, Rounded, Tensor};
 
@@ -30,7 +32,7 @@ pub trait Op: Sized + 'static {
     /// Its name in errors, case files and benchmarks.
     const NAME: &str;
 
-    /// The name of its first result.
+    /// The name of its first result, unless a [`Summary`] [names](Summary::named) that.
     const OUTPUT: &str = "out";
 
     /// The least size that [`reference`](Self::reference) values are taken to have when an error
@@ -145,6 +147,16 @@ pub trait Op: Sized + 'static {
     ) -> Result<Option<Rounded>> {
         Ok(None)
     }
+}
+
+/// Every result of a call, by name.
+pub(crate) fn results<O: Op>(problem: &O::Problem) -> Vec<(&'static str, Output)> {
+    let mut all = O::further_outputs(problem);
+    all.insert(
+        0,
+        (Summary::of(problem).and_then(|summary| summary.name).unwrap_or(O::OUTPUT), O::output(problem)),
+    );
+    all
 }
 
 /// The checked description of a call of `op`, whose inputs are `inputs`.

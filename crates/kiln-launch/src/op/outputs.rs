@@ -46,12 +46,12 @@ impl Outputs {
         given: &[&Tensor],
         mut make: impl FnMut(&Output) -> Result<Tensor>,
     ) -> Result<Self> {
-        let (further, mut outputs) = (O::further_outputs(problem), Self(Vec::new()));
-        let count = 1 + further.len();
+        let (all, mut outputs) = (super::results::<O>(problem), Self(Vec::new()));
+        let count = all.len();
         Check(O::NAME).argument(given.len() <= count, || {
             format!("it has {count} results, but {} were given", given.len())
         })?;
-        for (at, (name, wanted)) in [(O::OUTPUT, O::output(problem))].into_iter().chain(further).enumerate() {
+        for (at, (name, wanted)) in all.into_iter().enumerate() {
             let Some(&out) = given.get(at) else {
                 outputs.0.push((name, make(&wanted)?));
                 continue;

@@ -14,6 +14,7 @@ use crate::{Cost, Output, Tensor};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Summary {
     output: Output,
+    pub(super) name: Option<&'static str>,
     further: Vec<(&'static str, Output)>,
     cost: Cost,
     pub(super) exact: bool,
@@ -40,10 +41,16 @@ impl Summary {
         Self {
             cost: Cost { flops, bytes: output.bytes() },
             output,
+            name: None,
             further: Vec::new(),
             exact: true,
             options: Options::default(),
         }
+    }
+
+    /// Gives the first result this name, in place of [`Op::OUTPUT`](crate::Op::OUTPUT).
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name: Some(name), ..self }
     }
 
     /// Adds another result, if there is one.

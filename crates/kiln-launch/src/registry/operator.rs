@@ -148,7 +148,7 @@ impl<O: Op> Call for Checked<O> {
     }
 
     fn outputs(&self) -> Vec<(&'static str, Output)> {
-        [(O::OUTPUT, O::output(&self.problem))].into_iter().chain(O::further_outputs(&self.problem)).collect()
+        crate::op::results::<O>(&self.problem)
     }
 
     fn cost(&self) -> Cost {

@@ -60,6 +60,6 @@ impl Check {
 
     /// Requires `tensor` to hold indices.
     pub fn index(self, argument: &'static str, tensor: &Tensor) -> Result<()> {
-        self.dtype(argument, tensor, &[DType::I32, DType::I64])
+        self.dtype(argument, tensor, &[DType::I32, DType::I64, DType::U32])
     }
 }

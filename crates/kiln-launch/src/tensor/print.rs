@@ -75,6 +75,8 @@ fn elements(run: &Tensor, f: &mut Formatter<'_>) -> fmt::Result {
         DType::F16 => of::<f16>(run, f),
         DType::BF16 => of::<bf16>(run, f),
         DType::I8 => of::<i8>(run, f),
+        DType::U8 => of::<u8>(run, f),
+        DType::U32 => of::<u32>(run, f),
         DType::I32 => of::<i32>(run, f),
         DType::I64 => of::<i64>(run, f),
         DType::Bool => of::<bool>(run, f),

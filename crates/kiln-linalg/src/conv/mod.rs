@@ -405,7 +405,7 @@ impl Op for Conv {
         let mut sums = bias.repeat(geometry.output.numel() / bias.len());
         geometry.terms(|i, w, o| sums[o] += x[i] * weight[w]);
         let sums = unview(&sums, &self.x, shape, |tensor| self.image(tensor))?;
-        self.then.as_ref().map_or(Ok(sums.clone()), |(_, then)| then.reference(shape, &sums))
+        self.then.as_ref().map_or(Ok(sums.clone()), |(_, then)| then.reference(shape, &sums, DType::F32))
     }
 }
 

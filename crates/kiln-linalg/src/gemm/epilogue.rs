@@ -81,8 +81,13 @@ pub(crate) fn check_then(check: Check, then: &Formula, shape: &[usize], dtype: D
     check.argument(DType::FLOATS.contains(&dtype), || format!("a product of {dtype} takes no expression"))?;
     then.check_leaves(check, true, false)?;
     then.check(check, DType::F32)?;
+    check.argument(!then.divides_integers(DType::F32), || {
+        "an epilogue cannot divide integers; use `Map`".into()
+    })?;
     then.inputs().try_for_each(|(name, tensor)| {
-        check.dtype(name, tensor, &[DType::FLOATS, &[DType::Bool]].concat())?;
+        check.argument(tensor.dtype() != DType::F64, || {
+            format!("`{name}` is f64, but an epilogue is computed in f32")
+        })?;
         check.broadcast(name, tensor, shape).map(drop)
     })
 }

@@ -227,7 +227,7 @@ impl Operands {
             suits_tma,
             activation,
             eps,
-            then: self.then.as_ref().map(|then| (then.program().clone(), then.words(DType::F32).collect())),
+            then: self.then.as_ref().map(|then| (then.program().clone(), then.words(DType::F32))),
             input_bytes,
         })
     }

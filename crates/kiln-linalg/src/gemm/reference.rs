@@ -40,7 +40,9 @@ impl Operands {
             let terms = residual.broadcast_to(&shape)?.to_f64()?;
             out.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
         }
-        self.then.as_ref().map_or(Ok(out.clone()), |then| then.reference(&shape, &out))
+        self.then
+            .as_ref()
+            .map_or(Ok(out.clone()), |then| then.reference(&shape, &out, kiln_launch::DType::F32))
     }
 
     fn normed_lhs(&self, k: usize, rounds: bool) -> Result<Vec<f64>> {

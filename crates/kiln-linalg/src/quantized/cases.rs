@@ -35,13 +35,11 @@ impl Quantization {
         let (blocks, last) = (shape.iter().product::<usize>() / self.block_len(), shape.len() - 1);
         shape[last] = shape[last] / self.block_len() * self.block_bytes();
         let fill = match blocks * self.block_bytes() {
-            ..MOST_LISTED => {
-                Fill::Values(self.scrambled(blocks).into_iter().map(|byte| (byte as i8).into()).collect())
-            }
+            ..MOST_LISTED => Fill::Values(self.scrambled(blocks).into_iter().map(f64::from).collect()),
             // Any two such bytes are a small f16.
             _ => Fill::Below(24),
         };
-        case.filled("blocks", DType::I8, shape, fill).attr("format", self.to_string())
+        case.filled("blocks", DType::U8, shape, fill).attr("format", self.to_string())
     }
 }
 
@@ -60,7 +58,7 @@ impl Weight {
     pub(crate) fn from_block_args(check: Check, args: &mut Args) -> Result<Option<Self>> {
         let Some(blocks) = args.optional_tensor("blocks") else { return Ok(None) };
         let (format, mut shape): (Quantization, _) = (args.attr("format")?, blocks.shape().to_vec());
-        check.dtype("blocks", &blocks, &[DType::I8])?;
+        check.dtype("blocks", &blocks, &[DType::U8, DType::I8])?;
         if let Some(len) = shape.last_mut() {
             check.shape(len.is_multiple_of(format.block_bytes()), || {
                 format!(

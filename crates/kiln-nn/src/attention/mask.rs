@@ -116,7 +116,7 @@ impl Attention {
         block_mask: Option<BlockMaskLaunch>,
     ) -> Result<SizesLaunch> {
         let mods = match formula {
-            Some(formula) => Some(ModifierLaunch::new(formula.indexed(launch)?, launch.lookup_fault()?)),
+            Some(formula) => Some(ModifierLaunch::new(formula.indexed(launch)?, launch.expression_fault()?)),
             None => None,
         };
         let (hides, skips) =

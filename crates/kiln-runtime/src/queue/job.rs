@@ -44,6 +44,9 @@ pub struct CallInfo {
     pub problem: Option<ProblemId>,
 }
 
+/// What an expression raises if it divides an integer by zero.
+pub const BY_ZERO: usize = 255;
+
 /// What it means if a kernel raises a fault flag. The flag then holds a position plus one, or a checked launch's code.
 #[derive(Clone, PartialEq)]
 #[allow(missing_docs, reason = "the fields are those of the errors")]
@@ -56,8 +59,8 @@ pub enum Fault {
     Pivot {
         op: &'static str,
     },
-    /// A lookup outside a tensor of an expression. The flag has the tensor's number.
-    Lookup {
+    /// A lookup outside a tensor of an expression, whose number the flag has, or else [`BY_ZERO`].
+    Expression {
         op: &'static str,
     },
     Checked {
@@ -73,7 +76,8 @@ impl Fault {
         Some(match *self {
             Self::Index { op, argument, bound } => Error::IndexOutOfRange { op, argument, position, bound },
             Self::Pivot { op } => Error::ZeroPivot { op, row: position },
-            Self::Lookup { op } => Error::Argument {
+            Self::Expression { op } if position == BY_ZERO => Error::DivisionByZero { op },
+            Self::Expression { op } => Error::Argument {
                 op,
                 reason: format!(
                     "an expression looks up `x{position}` outside its shape; clamp the indices, or guard it with `select`"

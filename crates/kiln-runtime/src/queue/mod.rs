@@ -28,7 +28,7 @@ pub use self::{
     event::Event,
     graph::{Capture, Graph},
     group::Backend,
-    job::{CallInfo, Cost, FLAG_BYTES, Fault, Job, Kernels, MAX_FLAGS, ProblemId},
+    job::{BY_ZERO, CallInfo, Cost, FLAG_BYTES, Fault, Job, Kernels, MAX_FLAGS, ProblemId},
     locked::Queue,
     meter::{Observer, Ran, Timing},
     stream::{MemoryUsage, Stream},

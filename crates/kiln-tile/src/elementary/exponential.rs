@@ -1,54 +1,87 @@
-//! The exponential, and the hyperbolic tangent.
+//! The exponential, and the hyperbolic functions.
 
-use std::f32::consts::LOG2_E;
+use std::f64::consts::LOG2_E;
 
 use cubecl::prelude::*;
 
-use super::{
-    LN_2_HEAD, LN_2_TAIL, coefficients, flip_sign, ldexp, nearest, polynomial, reciprocals, saturate,
+use super::real::{
+    Lanes, Real, factorial, keep_nan, ldexp, ln_2, nearest, number, odd, polynomial, saturate,
 };
-use crate::order::is_nan;
 
-/// `e^x`. The error of Vulkan's own grows with `x`.
-#[cube]
-pub fn exp<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    select_many(
-        is_nan::<f32, N>(x),
-        x,
-        exp_of_sum::<N>(saturate::<N>(x, 170.0f32), Vector::new(0.0f32), false),
-    )
+/// An argument past which the exponential has overflowed or underflowed, and which [`ldexp`] still takes.
+fn limit<F: Real>() -> f64 {
+    F::either(170.0, 1400.0)
 }
 
-/// `e^(high + low)`, where `high` is at most 170 in size. `low` is a small correction, if there `is_low`.
 #[cube]
-pub(super) fn exp_of_sum<N: Size>(
-    high: Vector<f32, N>,
-    low: Vector<f32, N>,
-    #[comptime] is_low: bool,
-) -> Vector<f32, N> {
-    let doublings = nearest::<N>(high * Vector::new(LOG2_E));
-    let mut rest = fma(doublings, Vector::new(-LN_2_TAIL), fma(doublings, Vector::new(-LN_2_HEAD), high));
+pub(crate) fn exp<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    keep_nan::<F>(x, exp_of_sum::<F>(saturate::<F>(x, comptime!(limit::<F>())), x, false))
+}
+
+/// `e^(high + low)`, where `high` is within the [`limit`]. `low` is a small correction, if there `is_low`.
+#[cube]
+pub(super) fn exp_of_sum<F: Real>(high: Lanes<F>, low: Lanes<F>, #[comptime] is_low: bool) -> Lanes<F> {
+    let (mantissa, doublings) = exp_in_parts::<F>(high, low, is_low);
+    ldexp::<F>(mantissa, doublings)
+}
+
+#[cube]
+fn exp_in_parts<F: Real>(high: Lanes<F>, low: Lanes<F>, #[comptime] is_low: bool) -> (Lanes<F>, Lanes<F>) {
+    let doublings = nearest::<F>(high * number::<F>(LOG2_E));
+    let most = fma(doublings, number::<F>(comptime!(-ln_2::<F>()[0])), high);
+    let mut rest = fma(doublings, number::<F>(comptime!(-ln_2::<F>()[1])), most);
     if comptime!(is_low) {
         rest += low;
     }
-    let terms = comptime!(reciprocals(&[1.0, 1.0, 2.0, 6.0, 24.0, 120.0, 720.0, 5040.0]));
-    ldexp::<N>(polynomial::<N>(rest, terms), doublings)
+    (polynomial::<F>(rest, comptime!(F::terms([8, 14], |n| factorial(n).recip()))), doublings)
 }
 
-/// The hyperbolic tangent. Devices' own overflow, or lose small values.
+/// `e^x - 1`, which keeps a small `x`.
 #[cube]
-pub fn tanh<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    let terms = comptime!(coefficients([
-        1.0,
-        -1.0 / 3.0,
-        2.0 / 15.0,
-        -17.0 / 315.0,
-        62.0 / 2835.0,
-        -1382.0 / 155_925.0
-    ]));
-    let (one, size) = (Vector::new(1.0f32), x.abs());
-    let small = exp_of_sum::<N>(min(size, Vector::new(20.0f32)) * Vector::new(-2.0f32), one, false);
-    let far = flip_sign::<N>((one - small) / (one + small), Vector::<u32, N>::reinterpret(x));
-    let is_near = is_nan::<f32, N>(x).or(size.less_than(&Vector::new(0.3f32)));
-    select_many(is_near, x * polynomial::<N>(x * x, terms), far)
+pub(crate) fn exp_m1<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let terms = comptime!(F::terms([8, 16], |n| factorial(n + 2).recip()));
+    let near = fma(x * x, polynomial::<F>(x, terms), x);
+    select_many(x.abs().less_than(&number::<F>(0.7)), near, exp::<F>(x) - number::<F>(1.0))
+}
+
+/// `e^|x| / 2`, which overflows later than the exponential.
+#[cube]
+fn half_exp<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let size = min(x.abs(), number::<F>(comptime!(limit::<F>())));
+    let (mantissa, doublings) = exp_in_parts::<F>(size, size, false);
+    ldexp::<F>(mantissa, doublings - number::<F>(1.0))
+}
+
+#[cube]
+pub(crate) fn sinh<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let (half, square) = (half_exp::<F>(x), x * x);
+    let terms = comptime!(F::terms([5, 9], |n| factorial(2 * n + 3).recip()));
+    let near = fma(x * square, polynomial::<F>(square, terms), x);
+    let far = odd::<F>(x, half - number::<F>(0.25) / half);
+    keep_nan::<F>(x, select_many(square.less_than(&number::<F>(1.0)), near, far))
+}
+
+#[cube]
+pub(crate) fn cosh<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let half = half_exp::<F>(x);
+    keep_nan::<F>(x, half + number::<F>(0.25) / half)
+}
+
+/// The coefficient of `x^(2n + 1)` in `tanh(x)`, which solves `y' = 1 - y^2`.
+fn tanh_term(n: i32) -> f64 {
+    let mut terms = vec![1.0];
+    for n in 1..=n {
+        let square: f64 = terms.iter().zip(terms.iter().rev()).map(|(a, b)| a * b).sum();
+        terms.push(-square / f64::from(2 * n + 1));
+    }
+    terms[n as usize]
+}
+
+#[cube]
+pub(crate) fn tanh<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let (one, size) = (number::<F>(1.0), x.abs());
+    let small = exp_of_sum::<F>(min(size, number::<F>(20.0)) * number::<F>(comptime!(-2.0)), one, false);
+    let near = x * polynomial::<F>(x * x, comptime!(F::terms([6, 12], tanh_term)));
+    let far = odd::<F>(x, (one - small) / (one + small));
+    keep_nan::<F>(x, select_many(size.less_than(&number::<F>(0.3)), near, far))
 }

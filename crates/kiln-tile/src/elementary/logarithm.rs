@@ -1,50 +1,72 @@
-//! Logarithms, from the series of `log(m) = 2 atanh((m - 1) / (m + 1))`.
+//! Logarithms, from the series of `log(m) = 2 atanh((m - 1) / (m + 1))`, and the inverse hyperbolic functions.
+
+use std::f64::consts::LN_2;
 
 use cubecl::prelude::*;
 
-use super::{INFINITY, NAN, SIGN, from_bits, polynomial, reciprocals};
-
-/// A positive finite `x` as a mantissa from `sqrt(1/2)` up to `sqrt(2)`, and its exponent.
-#[cube]
-pub(super) fn frexp<N: Size>(x: Vector<f32, N>) -> (Vector<f32, N>, Vector<f32, N>) {
-    let (root_of_half, raw) = (Vector::new(0x3f35_04f3i32), Vector::<i32, N>::reinterpret(x));
-    // A subnormal value is its bits times 2^-149.
-    let is_tiny = raw.less_than(&Vector::new(0x0080_0000i32));
-    let normal = select_many(is_tiny, Vector::<i32, N>::reinterpret(Vector::<f32, N>::cast_from(raw)), raw);
-    // CubeCL's CPU backend shifts signed vectors as if they had no sign, so this one is kept positive.
-    let exponent =
-        ((normal - root_of_half + Vector::new(0x3f80_0000i32)) >> Vector::new(23i32)) - Vector::new(127i32);
-    (
-        Vector::<f32, N>::reinterpret(normal - (exponent << Vector::new(23i32))),
-        Vector::<f32, N>::cast_from(select_many(is_tiny, exponent - Vector::new(149i32), exponent)),
-    )
-}
+use super::real::{
+    Lanes, Real, frexp, infinity, is_signed, keep_nan, nan, number, odd, pattern, polynomial, size_bits,
+    to_bits,
+};
 
 /// `2 atanh(ratio)`, for a ratio of at most 0.18 in size.
 #[cube]
-fn series<N: Size>(ratio: Vector<f32, N>) -> Vector<f32, N> {
-    ratio * polynomial::<N>(ratio * ratio, comptime!(reciprocals(&[0.5, 1.5, 2.5, 3.5, 4.5, 5.5])))
+fn series<F: Real>(ratio: Lanes<F>) -> Lanes<F> {
+    ratio * polynomial::<F>(ratio * ratio, comptime!(F::terms([6, 11], |n| 2.0 / f64::from(2 * n + 1))))
 }
 
-/// The natural logarithm. Vulkan's has only an absolute bound near 1, and no defined special values.
+/// A logarithm of `x`, given what it is if `x` is positive and `finite`.
 #[cube]
-pub fn log<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    let (one, raw) = (Vector::new(1.0f32), Vector::<i32, N>::reinterpret(x));
-    let (mantissa, exponent) = frexp::<N>(x);
-    let near = series::<N>((mantissa - one) / (mantissa + one));
-    let finite = fma(exponent, Vector::new(std::f32::consts::LN_2), near);
-    let positive = select_many(raw.greater_equal(&Vector::new(0x7f80_0000i32)), x, finite);
-    let signed = select_many(raw.less_than(&Vector::new(0i32)), from_bits::<N>(NAN), positive);
-    select_many(
-        (raw & Vector::new(0x7fff_ffffi32)).equal(&Vector::new(0i32)),
-        from_bits::<N>(comptime!(SIGN | INFINITY)),
-        signed,
-    )
+pub(super) fn with_special_values<F: Real>(x: Lanes<F>, finite: Lanes<F>) -> Lanes<F> {
+    let positive =
+        select_many(to_bits::<F>(x).greater_equal(&pattern::<F>(comptime!(F::INFINITE))), x, finite);
+    let signed = select_many(is_signed::<F>(x), nan::<F>(), positive);
+    select_many(size_bits::<F>(x).equal(&pattern::<F>(0)), -infinity::<F>(), signed)
 }
 
-/// `log(1 + x)`, which keeps a small `x`.
 #[cube]
-pub fn log_1p<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    let near = series::<N>(x / (x + Vector::new(2.0f32)));
-    select_many(x.abs().less_than(&Vector::new(0.3f32)), near, log::<N>(x + Vector::new(1.0f32)))
+pub(crate) fn log<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let (one, (mantissa, exponent)) = (number::<F>(1.0), frexp::<F>(x));
+    let near = series::<F>((mantissa - one) / (mantissa + one));
+    with_special_values::<F>(x, fma(exponent, number::<F>(LN_2), near))
+}
+
+#[cube]
+pub(crate) fn log_1p<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let (sum, is_near) = (x + number::<F>(1.0), x.abs().less_than(&number::<F>(0.3)));
+    let (mantissa, exponent) = frexp::<F>(sum);
+    let excess = select_many(is_near, x, mantissa - number::<F>(1.0));
+    let near = series::<F>(excess / (excess + number::<F>(2.0)));
+    // Half of a tiny value may underflow.
+    let is_tiny = size_bits::<F>(x).less_than(&pattern::<F>(comptime!(F::bits_of(1e-20))));
+    let far = with_special_values::<F>(sum, fma(exponent, number::<F>(LN_2), near));
+    keep_nan::<F>(x, select_many(is_near, select_many(is_tiny, x, near), far))
+}
+
+/// `log(1 + excess)`, or `log(2 size)` where `size` is so large that `excess` may have overflowed.
+#[cube]
+fn area<F: Real>(size: Lanes<F>, excess: Lanes<F>) -> Lanes<F> {
+    let is_huge = size.greater_than(&number::<F>(1e17));
+    log_1p::<F>(select_many(is_huge, size, excess))
+        + select_many(is_huge, number::<F>(LN_2), number::<F>(0.0))
+}
+
+#[cube]
+pub(crate) fn asinh<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let (one, size, square) = (number::<F>(1.0), x.abs(), x * x);
+    keep_nan::<F>(x, odd::<F>(x, area::<F>(size, size + square / (one + (one + square).sqrt()))))
+}
+
+#[cube]
+pub(crate) fn acosh<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let one = number::<F>(1.0);
+    let value = area::<F>(x, (x - one) + ((x - one) * (x + one)).sqrt());
+    keep_nan::<F>(x, select_many(x.less_than(&one), nan::<F>(), value))
+}
+
+#[cube]
+pub(crate) fn atanh<F: Real>(x: Lanes<F>) -> Lanes<F> {
+    let (one, size) = (number::<F>(1.0), x.abs());
+    let value = odd::<F>(x, log_1p::<F>((size + size) / (one - size)) * number::<F>(0.5));
+    select_many(size_bits::<F>(x).greater_than(&to_bits::<F>(one)), nan::<F>(), value)
 }

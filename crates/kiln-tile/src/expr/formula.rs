@@ -8,7 +8,6 @@ use std::{
 use kiln_launch::{Check, DType, Error, Output, Result, Tensor, broadcast_shapes};
 
 use super::{Binary, Constant, Expr, Node, Unary, function::Domain};
-use crate::random::{host_uniform, words};
 
 /// The most steps in an expression.
 pub const MAX_STEPS: usize = 256;
@@ -43,6 +42,44 @@ pub(super) enum Step {
     Select(usize, usize, usize),
 }
 
+impl Step {
+    pub(super) fn domain(self) -> Domain {
+        match self {
+            Self::Unary(function, _) => function.domain(),
+            Self::Binary(function, ..) => function.domain(),
+            _ => Domain::All,
+        }
+    }
+
+    /// The steps whose values it computes on. A condition is none of them.
+    pub(super) fn operands(self) -> impl Iterator<Item = usize> {
+        match self {
+            Self::Unary(_, x) => [Some(x), None],
+            Self::Binary(_, a, b) | Self::Select(_, a, b) => [Some(a), Some(b)],
+            _ => [None; 2],
+        }
+        .into_iter()
+        .flatten()
+    }
+
+    /// The step that it divides by, if an integer zero is an error there.
+    pub(super) fn divisor(self) -> Option<usize> {
+        if let Self::Binary(function, _, b) = self { function.is_division().then_some(b) } else { None }
+    }
+
+    /// Refuses a bit operation, unless its operands `are_whole`.
+    pub(super) fn check_operands(self, check: Check, are_whole: bool) -> Result<()> {
+        let name = match self {
+            Self::Unary(function, _) => function.name(),
+            Self::Binary(function, ..) => function.name(),
+            _ => return Ok(()),
+        };
+        check.argument(are_whole || self.domain() != Domain::Integers, || {
+            format!("`{name}` takes integers and bools, but is given a float")
+        })
+    }
+}
+
 /// What a kernel is compiled for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
@@ -65,8 +102,8 @@ impl Program {
 pub struct Formula {
     pub(super) program: Program,
     tensors: Vec<Tensor>,
-    /// Each number, and whether it is a seed.
-    pub(super) constants: Vec<(Constant, bool)>,
+    pub(super) constants: Vec<Constant>,
+    is_truth: bool,
     too_long: bool,
 }
 
@@ -75,9 +112,11 @@ struct Lowering {
     steps: Vec<Step>,
     /// For each step, a float type that holds all its values because they are a tensor's.
     stored: Vec<Option<DType>>,
+    /// For each step, whether it is a bool.
+    truths: Vec<bool>,
     nodes: Vec<(*const Node, usize)>,
     tensors: Vec<Tensor>,
-    constants: Vec<(Constant, bool)>,
+    constants: Vec<Constant>,
     too_long: bool,
 }
 
@@ -101,8 +140,8 @@ impl Lowering {
                 let steps = std::array::from_fn(|dim| indices.get(dim).map_or(0, |index| self.lower(index)));
                 Step::Lookup(self.tensor(tensor), indices.len(), steps)
             }
-            Node::Constant(value) => Step::Constant(constant((*value, false))),
-            Node::Uniform(seed) => Step::Uniform(constant((Constant::Whole(*seed as i64), true))),
+            Node::Constant(value) => Step::Constant(constant(*value)),
+            Node::Uniform(seed) => Step::Uniform(constant(Constant::Whole(*seed as i64))),
             Node::Product => Step::Product,
             Node::Position => Step::Position,
             Node::Unary(function, x) => Step::Unary(*function, self.lower(x)),
@@ -119,9 +158,29 @@ impl Lowering {
                 return 0;
             }
         };
+        let step = self.logical(step);
         let at = self.steps.iter().position(|other| *other == step).unwrap_or_else(|| self.push(step));
         self.nodes.push((Arc::as_ptr(&expr.node), at));
         at
+    }
+
+    /// `step`, or if it is a bit operation of bools, one that floats have too.
+    fn logical(&mut self, step: Step) -> Step {
+        match step {
+            _ if !step.operands().all(|operand| self.is_truth(operand)) => step,
+            Step::Unary(Unary::BitwiseNot, x) => {
+                self.constants.push(Constant::Whole(0));
+                Step::Binary(Binary::Eq, x, self.push(Step::Constant(self.constants.len() - 1)))
+            }
+            Step::Binary(Binary::BitwiseAnd, a, b) => Step::Binary(Binary::Mul, a, b),
+            Step::Binary(Binary::BitwiseOr, a, b) => Step::Binary(Binary::Maximum, a, b),
+            Step::Binary(Binary::BitwiseXor, a, b) => Step::Binary(Binary::Ne, a, b),
+            _ => step,
+        }
+    }
+
+    fn is_truth(&self, step: usize) -> bool {
+        self.truths.get(step) == Some(&true)
     }
 
     /// The steps of the two sides of a comparison. A constant is rounded to the type that the other side is stored in,
@@ -137,7 +196,7 @@ impl Lowering {
         };
         let rounded =
             self.stored(other).map(|dtype| dtype.round(value.value())).filter(|value| value.is_finite());
-        self.constants.push((rounded.map_or(value, Constant::Float), false));
+        self.constants.push(rounded.map_or(value, Constant::Float));
         [other, self.push(Step::Constant(self.constants.len() - 1))]
     }
 
@@ -155,7 +214,7 @@ impl Lowering {
     fn push(&mut self, step: Step) -> usize {
         let holds = |dtype: DType, at: usize| match self.steps.get(at) {
             Some(&Step::Constant(index)) => {
-                let value = self.constants[index].0.value();
+                let value = self.constants[index].value();
                 dtype.round(value) == value
             }
             _ => self.stored(at) == Some(dtype),
@@ -170,6 +229,14 @@ impl Lowering {
             }
             _ => None,
         };
+        self.truths.push(match step {
+            Step::Tensor(at) | Step::Lookup(at, ..) => self.tensors[at].dtype() == DType::Bool,
+            Step::Binary(Binary::Mul | Binary::Maximum | Binary::Minimum, a, b) | Step::Select(_, a, b) => {
+                self.is_truth(a) && self.is_truth(b)
+            }
+            Step::Binary(function, ..) => function.is_comparison(),
+            _ => false,
+        });
         self.stored.push(stored);
         self.steps.push(step);
         self.steps.len() - 1
@@ -180,7 +247,7 @@ impl Lowering {
 impl Hash for Formula {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.program.hash(state);
-        for (constant, _) in &self.constants {
+        for constant in &self.constants {
             match *constant {
                 Constant::Whole(value) => (true, value as u64).hash(state),
                 Constant::Float(value) => (false, value.to_bits()).hash(state),
@@ -193,9 +260,11 @@ impl Formula {
     /// That of `roots`. What they share is computed once.
     pub fn new<'a>(roots: impl IntoIterator<Item = &'a Expr>) -> Self {
         let mut lowering = Lowering::default();
-        let roots = roots.into_iter().map(|root| lowering.lower(root)).collect();
+        let roots: Arc<[_]> = roots.into_iter().map(|root| lowering.lower(root)).collect();
+        let is_truth = roots.first().is_some_and(|&root| lowering.is_truth(root));
         let Lowering { steps, tensors, constants, too_long, .. } = lowering;
         Self {
+            is_truth,
             too_long: too_long || steps.len() > MAX_STEPS,
             program: Program { steps: steps.into(), roots },
             tensors,
@@ -207,7 +276,13 @@ impl Formula {
     pub fn binary(function: Binary, a: &Tensor, b: &Tensor) -> Self {
         let steps = [Step::Tensor(0), Step::Tensor(1), Step::Binary(function, 0, 1)];
         let program = Program { steps: steps.into(), roots: [2].into() };
-        Self { program, tensors: vec![a.clone(), b.clone()], constants: Vec::new(), too_long: false }
+        Self {
+            program,
+            tensors: vec![a.clone(), b.clone()],
+            constants: Vec::new(),
+            is_truth: function.is_comparison(),
+            too_long: false,
+        }
     }
 
     /// Its steps, without its arguments.
@@ -259,8 +334,8 @@ impl Formula {
         })
     }
 
-    /// Checks it, and gives the shape that its tensors broadcast to and the widest of their types. With no
-    /// tensor but bools, that is `otherwise`.
+    /// Checks it, and gives the shape that its tensors broadcast to and the type that they promote to. With no
+    /// tensor but bools that is `otherwise`, and so it is for floats from integers, if it is a float type.
     pub fn check(&self, check: Check, otherwise: DType) -> Result<Output> {
         self.check_size(check)?;
         let is_indexed =
@@ -275,103 +350,17 @@ impl Formula {
                 reason: format!("shapes {shape:?} and {:?} do not broadcast", tensor.shape()),
             })?;
         }
-        let mut dtypes = self.tensors.iter().map(Tensor::dtype).filter(|&dtype| dtype != DType::Bool);
-        let first = dtypes.next().unwrap_or(otherwise);
-        let widest = dtypes.try_fold(first, |a, b| {
-            check.argument(a.is_float() == b.is_float(), || {
-                format!("{a} and {b} do not mix; cast one of them")
-            })?;
-            Ok(if a.size() > b.size() || a == b {
-                a
-            } else if a.size() < b.size() {
-                b
-            } else {
-                DType::F32
-            })
-        })?;
-        self.check_domain(check, widest.arithmetic())?;
-        Output::new(shape, widest)
-    }
-
-    fn check_domain(&self, check: Check, arithmetic: DType) -> Result<()> {
-        for &step in self.program.steps.iter() {
-            let domain = match step {
-                Step::Unary(function, _) => function.domain(),
-                Step::Binary(function, ..) => function.domain(),
-                Step::Uniform(_) => Domain::Floats,
-                _ => Domain::All,
-            };
-            let fits = match domain {
-                Domain::All => true,
-                Domain::Floats => arithmetic.is_float(),
-                Domain::Single => arithmetic == DType::F32,
-            };
-            check.argument(fits, || {
-                let name = match step {
-                    Step::Unary(function, _) => format!("{function:?}"),
-                    Step::Binary(function, ..) => format!("{function:?}"),
-                    _ => "uniform".into(),
-                };
-                format!("there is no `{}` in {arithmetic}; cast to f32 first", name.to_lowercase())
-            })?;
-        }
-        self.constants.iter().filter(|(_, seed)| !seed).try_for_each(|&(constant, _)| {
-            check.argument(bits(constant, arithmetic).is_some(), || {
-                format!("the constant {} is no {arithmetic}", constant.value())
-            })
-        })
+        Output::new(shape, self.check_types(check, otherwise)?)
     }
 
     /// Whether the first result is always 0 or 1, and so by default a bool.
     pub fn is_truth(&self) -> bool {
-        let mut truths = Vec::new();
-        for step in self.program.steps.iter() {
-            truths.push(match *step {
-                Step::Tensor(at) => self.tensors[at].dtype() == DType::Bool,
-                Step::Binary(Binary::Mul | Binary::Maximum | Binary::Minimum, a, b)
-                | Step::Select(_, a, b) => truths[a] && truths[b],
-                Step::Binary(function, ..) => function.is_comparison(),
-                _ => false,
-            });
-        }
-        truths.get(self.program.roots[0]) == Some(&true)
+        self.is_truth
     }
 
-    /// Two words for each constant.
-    pub fn words(&self, arithmetic: DType) -> impl Iterator<Item = u32> {
-        let of =
-            move |&(constant, seed)| bits(constant, if seed { DType::I64 } else { arithmetic }).unwrap_or(0);
-        self.constants.iter().map(of).flat_map(words)
-    }
-
-    /// The first result over `shape`, on the host. `product` has the values of [`Expr::product`].
-    pub fn reference(&self, shape: &[usize], product: &[f64]) -> Result<Vec<f64>> {
-        let inputs = self
-            .tensors
-            .iter()
-            .map(|tensor| tensor.broadcast_to(shape)?.to_f64())
-            .collect::<Result<Vec<_>>>()?;
-        let mut values = Vec::new();
-        let element = |at: usize| {
-            values.clear();
-            for step in self.program.steps.iter() {
-                values.push(match *step {
-                    Step::Tensor(input) => inputs[input][at],
-                    Step::Constant(index) => self.constants[index].0.value(),
-                    Step::Product => product[at],
-                    Step::Position => at as f64,
-                    Step::Coordinate(_) | Step::Lookup(..) => f64::NAN,
-                    Step::Uniform(index) => {
-                        host_uniform(bits(self.constants[index].0, DType::I64).unwrap_or(0), at as u64)
-                    }
-                    Step::Unary(function, x) => function.reference(values[x]),
-                    Step::Binary(function, a, b) => function.reference(values[a], values[b]),
-                    Step::Select(condition, a, b) => values[if values[condition] != 0.0 { a } else { b }],
-                });
-            }
-            values[self.program.roots[0]]
-        };
-        Ok((0..shape.iter().product()).map(element).collect())
+    /// The constant of this number, which is a seed.
+    pub(super) fn seed(&self, index: usize) -> u64 {
+        self.constants[index].whole(DType::I64).unwrap_or(0).cast_unsigned()
     }
 }
 
@@ -382,18 +371,13 @@ impl Constant {
             Self::Whole(value) => value as f64,
         }
     }
-}
 
-/// Its bits as `arithmetic`, unless that is an integer type which does not hold it.
-fn bits(constant: Constant, arithmetic: DType) -> Option<u64> {
-    let whole = match constant {
-        Constant::Whole(value) => Some(value),
-        Constant::Float(value) => Some(value as i64).filter(|&whole| whole as f64 == value),
-    };
-    match arithmetic {
-        DType::F64 => Some(constant.value().to_bits()),
-        DType::F32 => Some((constant.value() as f32).to_bits().into()),
-        DType::I64 => whole.map(|whole| whole as u64),
-        _ => i32::try_from(whole?).ok().map(|whole| u64::from(whole as u32)),
+    /// Its value, if the integer type `dtype` holds that.
+    pub(super) fn whole(self, dtype: DType) -> Option<i64> {
+        match self {
+            Self::Whole(value) => Some(value),
+            Self::Float(value) => Some(value as i64).filter(|&whole| whole as f64 == value),
+        }
+        .filter(|&whole| dtype.wrap(whole) == whole)
     }
 }

@@ -1,115 +1,135 @@
-//! The functions of an expression, and their exact values on the host.
+//! The functions of an expression, and the methods that apply them.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{activation::Activation, order::host_winner};
+use super::Expr;
+use crate::activation::Activation;
 
-/// A function of one value. NaN gives NaN, and so does a value outside the domain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Unary {
-    Neg,
-    Abs,
-    Relu,
-    Sqrt,
-    Rsqrt,
-    Exp,
-    Log,
-    Sin,
-    Cos,
-    Erf,
-    Tanh,
-    Sigmoid,
-    Silu,
-    Gelu,
-    GeluTanh,
+/// Past this, `softplus` is the identity.
+pub(super) const SOFTPLUS_THRESHOLD: f64 = 20.0;
+
+pub(super) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+pub(super) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+
+macro_rules! functions {
+    ($(#[$doc:meta])* $type:ident { $($(#[$own:meta])* $name:ident $function:ident),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[non_exhaustive]
+        pub enum $type {
+            $($(#[$own])* $function),*
+        }
+
+        impl $type {
+            /// All of them.
+            pub const ALL: &[Self] = &[$(Self::$function),*];
+
+            /// The name of each, which is PyTorch's.
+            pub const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+            /// Its name.
+            pub fn name(self) -> &'static str {
+                Self::NAMES[self as usize]
+            }
+        }
+
+        functions!(@$type $($name $function)*);
+    };
+    (@Unary neg Neg $($name:ident $function:ident)*) => {
+        impl Unary {
+            /// The name of each one's gradient.
+            pub const BACKWARD_NAMES: &[&str] = &["neg_backward", $(concat!(stringify!($name), "_backward")),*];
+        }
+
+        impl Expr {$(
+            #[doc = concat!("[`Unary::", stringify!($function), "`] of it.")]
+            pub fn $name(&self) -> Self {
+                self.unary(Unary::$function)
+            }
+        )*}
+    };
+    (@Binary add Add sub Sub mul Mul div Div $($name:ident $function:ident)*) => {
+        impl Expr {$(
+            #[doc = concat!("[`Binary::", stringify!($function), "`] of it and `other`.")]
+            pub fn $name(&self, other: impl Into<Expr>) -> Self {
+                self.binary(Binary::$function, other)
+            }
+        )*}
+    };
 }
 
-/// A function of two values. NaN gives NaN, but compares as unequal to all, and `pow` follows C.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Pow,
-    Maximum,
-    Minimum,
-    Eq,
-    Ne,
-    Lt,
-    Le,
-    Gt,
-    Ge,
+functions! {
+    /// A function of one value. NaN gives NaN, and so does a value outside the domain.
+    Unary {
+        neg Neg, abs Abs, relu Relu, sqrt Sqrt, rsqrt Rsqrt, exp Exp, log Log, sin Sin, cos Cos, erf Erf,
+        tanh Tanh, sigmoid Sigmoid, silu Silu, gelu Gelu, gelu_tanh GeluTanh, floor Floor, ceil Ceil,
+        /// Ties go to the even neighbour.
+        round Round,
+        trunc Trunc,
+        /// -1, 0 or 1. NaN gives 0, as in PyTorch.
+        sign Sign,
+        exp2 Exp2, expm1 Expm1, log2 Log2, log10 Log10, log1p Log1p, tan Tan, asin Asin, acos Acos, atan Atan,
+        sinh Sinh, cosh Cosh, asinh Asinh, acosh Acosh, atanh Atanh,
+        /// `log(1 + exp(x))`, or `x` past 20.
+        softplus Softplus,
+        log_sigmoid LogSigmoid, mish Mish,
+        /// With an `alpha` of 1.
+        elu Elu,
+        selu Selu, hardsigmoid Hardsigmoid, hardswish Hardswish,
+        /// Of integers, or the logical one of bools. It is also `!`.
+        bitwise_not BitwiseNot,
+    }
+}
+
+functions! {
+    /// A function of two values. NaN gives NaN, but compares as unequal to all, and `pow` follows C.
+    ///
+    /// Bit operations take integers and bools. Dividing an integer by zero is an error when the result is read, but with
+    /// `Div`, which gives a float.
+    Binary {
+        add Add, sub Sub, mul Mul, div Div,
+        /// An integer to a negative power is 0, unless it is 1 or -1.
+        pow Pow,
+        maximum Maximum, minimum Minimum, eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge,
+        /// The angle of the point `(other, self)`.
+        atan2 Atan2,
+        /// The exact quotient, rounded down: Python's `//`.
+        floor_divide FloorDivide,
+        /// The quotient, rounded towards zero: Rust's `/` of integers.
+        trunc_divide TruncDivide,
+        /// What `FloorDivide` leaves, with the sign of the divisor: Python's `%`.
+        remainder Remainder,
+        /// What a division towards zero leaves, with the sign of the dividend: Rust's `%`.
+        fmod Fmod,
+        bitwise_and BitwiseAnd, bitwise_or BitwiseOr, bitwise_xor BitwiseXor,
+        /// A shift that is negative, or past the width, shifts every bit out.
+        bitwise_left_shift BitwiseLeftShift,
+        /// It keeps the sign.
+        bitwise_right_shift BitwiseRightShift,
+    }
 }
 
 /// The types that a function is computed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Domain {
     All,
+    /// It converts integers.
     Floats,
-    /// Not every device has it in `f64`.
-    Single,
+    /// It refuses floats.
+    Integers,
 }
 
 impl Unary {
+    /// Those that take floats.
+    pub const OF_FLOATS: &[Self] = Self::ALL.split_at(Self::BitwiseNot as usize).0;
+
     pub(super) fn domain(self) -> Domain {
         match self {
-            Self::Neg | Self::Abs | Self::Relu => Domain::All,
-            Self::Sqrt | Self::Rsqrt => Domain::Floats,
-            _ => Domain::Single,
-        }
-    }
-
-    /// The exact value, on the host.
-    pub fn reference(self, x: f64) -> f64 {
-        match self {
-            Self::Neg => -x,
-            Self::Abs => x.abs(),
-            Self::Relu => Activation::Relu.reference(x),
-            Self::Sqrt => x.sqrt(),
-            Self::Rsqrt => x.sqrt().recip(),
-            Self::Exp => x.exp(),
-            Self::Log => x.ln(),
-            Self::Sin => x.sin(),
-            Self::Cos => x.cos(),
-            Self::Erf => libm::erf(x),
-            Self::Tanh => x.tanh(),
-            Self::Sigmoid => (1.0 + (-x).exp()).recip(),
-            Self::Silu => Activation::Silu.reference(x),
-            Self::Gelu => Activation::Gelu.reference(x),
-            Self::GeluTanh => Activation::GeluTanh.reference(x),
-        }
-    }
-
-    /// The exact slope at `x`, on the host.
-    pub fn reference_slope(self, x: f64) -> f64 {
-        use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, SQRT_2, TAU};
-        let sigmoid = |x| Self::Sigmoid.reference(x);
-        // Of `x * sigmoid(inner)`.
-        let gated = |inner: f64, slope: f64| sigmoid(inner) * (1.0 + x * slope * sigmoid(-inner));
-        match self {
-            Self::Neg => -1.0,
-            Self::Abs => f64::from(x > 0.0) - f64::from(x < 0.0),
-            Self::Relu => f64::from(x > 0.0),
-            Self::Sqrt => 0.5 / x.sqrt(),
-            Self::Rsqrt => -0.5 / x.sqrt() / x,
-            Self::Exp => x.exp(),
-            Self::Log => x.recip(),
-            Self::Sin => x.cos(),
-            Self::Cos => -x.sin(),
-            Self::Erf => FRAC_2_SQRT_PI * (-x * x).exp(),
-            Self::Tanh => x.cosh().powi(-2),
-            Self::Sigmoid => sigmoid(x) * sigmoid(-x),
-            Self::Silu => gated(x, 1.0),
-            Self::Gelu => libm::erfc(-x / SQRT_2) / 2.0 + x * (-x * x / 2.0).exp() / TAU.sqrt(),
-            Self::GeluTanh => {
-                let (linear, square) = (2.0 * FRAC_2_PI.sqrt(), 0.044715 * x * x);
-                gated(linear * x * (1.0 + square), linear * (1.0 + 3.0 * square))
-            }
+            Self::Neg | Self::Abs | Self::Relu | Self::Sign => Domain::All,
+            Self::Floor | Self::Ceil | Self::Round | Self::Trunc => Domain::All,
+            Self::BitwiseNot => Domain::Integers,
+            _ => Domain::Floats,
         }
     }
 }
@@ -128,11 +148,14 @@ impl Activation {
 }
 
 impl Binary {
+    /// Those that take floats.
+    pub const OF_FLOATS: &[Self] = Self::ALL.split_at(Self::BitwiseAnd as usize).0;
+
     pub(super) fn domain(self) -> Domain {
         match self {
-            Self::Div => Domain::Floats,
-            Self::Pow => Domain::Single,
-            _ => Domain::All,
+            Self::Div | Self::Atan2 => Domain::Floats,
+            _ if Self::OF_FLOATS.contains(&self) => Domain::All,
+            _ => Domain::Integers,
         }
     }
 
@@ -140,42 +163,8 @@ impl Binary {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
     }
 
-    /// The exact value, on the host.
-    pub fn reference(self, a: f64, b: f64) -> f64 {
-        match self {
-            Self::Add => a + b,
-            Self::Sub => a - b,
-            Self::Mul => a * b,
-            Self::Div => a / b,
-            Self::Pow => a.powf(b),
-            Self::Maximum => host_winner(a, b, true),
-            Self::Minimum => host_winner(a, b, false),
-            Self::Eq => f64::from(a == b),
-            Self::Ne => f64::from(a != b),
-            Self::Lt => f64::from(a < b),
-            Self::Le => f64::from(a <= b),
-            Self::Gt => f64::from(a > b),
-            Self::Ge => f64::from(a >= b),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Unary::*;
-
-    #[test]
-    fn slopes_match_central_differences() {
-        for function in
-            [Neg, Abs, Relu, Sqrt, Rsqrt, Exp, Log, Sin, Cos, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh]
-        {
-            for x in
-                [-4.5, -1.25, -0.1, 0.3, 1.0, 5.5].into_iter().filter(|&x| !function.reference(x).is_nan())
-            {
-                let difference = (function.reference(x + 1e-5) - function.reference(x - 1e-5)) / 2e-5;
-                let slope = function.reference_slope(x);
-                assert!((slope - difference).abs() < 1e-7 * (1.0 + slope.abs()), "{function:?} at {x}");
-            }
-        }
+    /// Whether integers have no result for a divisor of zero.
+    pub(super) fn is_division(self) -> bool {
+        matches!(self, Self::FloorDivide | Self::TruncDivide | Self::Remainder | Self::Fmod)
     }
 }

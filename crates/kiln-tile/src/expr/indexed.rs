@@ -1,18 +1,18 @@
 //! Formulas of an element's indices, which look tensors up at indices of their own making.
 //!
 //! Each step has a type. Indices, whole constants, integer tensors and truths are `i32`, and stay so under all that
-//! integers have. All else is `f32`.
+//! integers have but `pow`. All else is `f32`.
 
 use std::sync::Arc;
 
 use cubecl::prelude::*;
-use kiln_launch::{AnyView, Check, DType, Launch, MAX_NARROW, Result, Tensor};
+use kiln_launch::{AnyView, BY_ZERO, Check, DType, Launch, MAX_NARROW, Result, Tensor};
 
 use super::{
-    Constant, Expr, Formula, Node,
+    Binary, Constant, Expr, Formula, Node,
     formula::{MAX_INDICES, Program, Step},
     function::Domain,
-    kernel::choose,
+    kernel::is_zero,
     math::{binary, unary},
 };
 
@@ -56,7 +56,7 @@ fn span(tensor: &Tensor) -> usize {
 
 impl Formula {
     fn whole(&self, constant: usize) -> Option<i32> {
-        if let Constant::Whole(value) = self.constants[constant].0 { value.try_into().ok() } else { None }
+        if let Constant::Whole(value) = self.constants[constant] { value.try_into().ok() } else { None }
     }
 
     fn kinds(&self) -> Vec<Kind> {
@@ -71,9 +71,10 @@ impl Formula {
                 Step::Constant(index) => (self.whole(index).is_some(), 0),
                 Step::Coordinate(number) => (true, 1 << number.min(COORDINATES)),
                 Step::Product | Step::Position | Step::Uniform(_) => (false, PRODUCT),
-                Step::Unary(function, x) => (function.domain() == Domain::All && all(&[x]), any(&[x])),
+                Step::Unary(function, x) => (function.domain() != Domain::Floats && all(&[x]), any(&[x])),
                 Step::Binary(function, a, b) => (
-                    function.is_comparison() || function.domain() == Domain::All && all(&[a, b]),
+                    function.is_comparison()
+                        || function.domain() != Domain::Floats && function != Binary::Pow && all(&[a, b]),
                     any(&[a, b]),
                 ),
                 Step::Select(condition, a, b) => (all(&[a, b]), any(&[condition, a, b])),
@@ -94,7 +95,11 @@ impl Formula {
         self.check_leaves(check, true, false)?;
         let (kinds, inputs) = (self.kinds(), self.inputs().collect::<Vec<_>>());
         for &(name, tensor) in &inputs {
-            check.dtype(name, tensor, &[DType::FLOATS, &[DType::I32, DType::I8, DType::Bool]].concat())?;
+            check.dtype(
+                name,
+                tensor,
+                &[DType::FLOATS, &[DType::I32, DType::I8, DType::U8, DType::Bool]].concat(),
+            )?;
             check.limit(tensor.rank(), MAX_INDICES, || format!("the rank of `{name}`"))?;
             check.limit(span(tensor).max(tensor.numel()), MAX_NARROW, || format!("the size of `{name}`"))?;
         }
@@ -110,7 +115,7 @@ impl Formula {
                     format!("an index of `{name}` is a float; build it from indices, integers and integer tensors, with no `/`")
                 })
             }
-            _ => Ok(()),
+            _ => step.check_operands(check, step.operands().all(|operand| kinds[operand].is_whole)),
         })
     }
 
@@ -118,7 +123,7 @@ impl Formula {
     pub fn indexed_words(&self) -> impl Iterator<Item = u32> {
         (0..self.constants.len()).flat_map(|index| match self.whole(index) {
             Some(whole) => [whole.cast_unsigned(), 1],
-            None => [(self.constants[index].0.value() as f32).to_bits(), 0],
+            None => [(self.constants[index].value() as f32).to_bits(), 0],
         })
     }
 
@@ -161,7 +166,7 @@ impl Formula {
                         );
                         place.map_or(f64::NAN, |place| tables[at][place])
                     }
-                    Step::Constant(index) => formula.constants[index].0.value(),
+                    Step::Constant(index) => formula.constants[index].value(),
                     Step::Coordinate(number) => coordinates[number] as f64,
                     Step::Product => product,
                     Step::Unary(function, x) => function.reference(values[x]),
@@ -203,7 +208,7 @@ pub struct Indexed {
 pub struct Values<N: Size> {
     /// As `u32`, a whole number would lose its sign in SPIR-V.
     bits: Sequence<Vector<i32, N>>,
-    /// One more than the number of a tensor that the value was looked up outside of, or else zero.
+    /// One more than the number of a tensor that the value was looked up outside of, or than [`BY_ZERO`], or else zero.
     strays: Sequence<Vector<u32, N>>,
     /// The set of coordinates that were not given. Steps that depend on those have no values yet.
     #[cube(comptime)]
@@ -302,6 +307,10 @@ impl Indexed {
                 strays = max(values.strays[a], values.strays[b]);
                 if comptime!(is_whole && self.kinds[a].is_whole && self.kinds[b].is_whole) {
                     bits = binary::<i32, N>(values.bits[a], values.bits[b], function);
+                    if comptime!(function.is_division()) {
+                        let by_zero = Vector::new(comptime!(BY_ZERO as u32 + 1).runtime());
+                        strays = select_many(values.bits[b].equal(&Vector::new(0i32)), by_zero, strays);
+                    }
                 } else {
                     let result =
                         binary::<f32, N>(self.float::<N>(values, a), self.float::<N>(values, b), function);
@@ -309,17 +318,16 @@ impl Indexed {
                 }
             }
             Step::Select(condition, a, b) => {
-                let (yes, no) = (Vector::new(1.0f32), Vector::new(0.0f32));
-                let holds = choose::<f32, N>(self.float::<N>(values, condition), yes, no).equal(&yes);
+                let fails = is_zero::<f32, N>(self.float::<N>(values, condition));
                 strays =
-                    max(values.strays[condition], select_many(holds, values.strays[a], values.strays[b]));
+                    max(values.strays[condition], select_many(fails, values.strays[b], values.strays[a]));
                 bits = if is_whole {
-                    select_many(holds, values.bits[a], values.bits[b])
+                    select_many(fails, values.bits[b], values.bits[a])
                 } else {
                     Vector::reinterpret(select_many(
-                        holds,
-                        self.float::<N>(values, a),
+                        fails,
                         self.float::<N>(values, b),
+                        self.float::<N>(values, a),
                     ))
                 };
             }

@@ -1,22 +1,24 @@
-//! A formula inside a kernel, and the kernel that does nothing else.
+//! A formula inside a kernel.
 
-use std::borrow::Cow;
-
-use cubecl::prelude::*;
-use kiln_launch::{AnyView, AnyViewArg, AnyViewMut, Check, DType, Launch, Result, Tensor, launch};
+use cubecl::{intrinsic, prelude::*};
+use kiln_launch::{AnyView, AnyViewArg, DType, Result, Tensor};
 
 use super::{
-    Formula,
+    Binary, Formula,
     formula::{Program, Step},
     math::{binary, unary},
+    typing::{Class, Typing},
 };
 use crate::{
-    elementwise::{broadcast, merge_views, piece, pieces, row_count},
+    elementary::real::{Lanes, Width, bind_width},
     math::counting,
     order::is_nan,
-    random::uniform,
-    spread::Spread,
+    random::{uniform, words},
 };
+
+// They stand for a formula's two types.
+define_scalar!(Floating);
+define_scalar!(Whole);
 
 /// A [`Formula`] whose tensors are lists of rows of one shape.
 #[derive(CubeType, CubeLaunch)]
@@ -25,13 +27,35 @@ pub struct Fused {
     /// Two words for each constant.
     constants: Sequence<u32>,
     #[cube(comptime)]
-    program: Program,
+    pub(super) program: Program,
+    #[cube(comptime)]
+    typing: Typing,
 }
 
 impl Formula {
-    /// The launch argument, for a kernel that computes in `arithmetic`. `views` stand for its tensors.
+    /// The launch argument, for a kernel that takes its results as `arithmetic`. `views` stand for its tensors. Only
+    /// [`map`] reports an integer division by zero.
     pub fn fused(&self, views: Vec<AnyViewArg>, arithmetic: DType) -> FusedLaunch {
-        FusedLaunch::new(views.into_iter().collect(), self.words(arithmetic).collect(), self.program.clone())
+        let constants = self.words(arithmetic).into_iter().collect();
+        FusedLaunch::new(
+            views.into_iter().collect(),
+            constants,
+            self.program.clone(),
+            self.typing(arithmetic),
+        )
+    }
+
+    /// Two words for each constant.
+    pub fn words(&self, arithmetic: DType) -> Vec<u32> {
+        let (typing, mut bits) = (self.typing(arithmetic), vec![0; self.constants.len()]);
+        for (at, step) in self.program.steps.iter().enumerate() {
+            match *step {
+                Step::Constant(index) => bits[index] = typing.bits(self.constants[index], at).unwrap_or(0),
+                Step::Uniform(index) => bits[index] = self.seed(index),
+                _ => {}
+            }
+        }
+        bits.into_iter().flat_map(words).collect()
     }
 
     /// That for rows of `shape` in `f32`, with each tensor through `view`.
@@ -43,6 +67,62 @@ impl Formula {
         let views = self.tensors().iter().map(|tensor| view(tensor.broadcast_to(shape)?));
         Ok(self.fused(views.collect::<Result<_>>()?, DType::F32))
     }
+}
+
+/// The values of a formula's steps. Each is in one of the two lists, and has a zero in the other.
+#[derive(CubeType)]
+pub(super) struct Evaluated {
+    floats: Sequence<Lanes<Floating>>,
+    wholes: Sequence<Lanes<Whole>>,
+    /// The lanes in which an integer is divided by zero.
+    pub by_zero: Lanes<bool>,
+    #[cube(comptime)]
+    typing: Typing,
+}
+
+#[cube]
+impl Evaluated {
+    pub fn get<T: Numeric, N: Size>(&self, #[comptime] step: usize) -> Vector<T, N> {
+        if comptime!(self.typing.is_whole(step)) {
+            Vector::cast_from(self.wholes[step])
+        } else {
+            Vector::cast_from(self.floats[step])
+        }
+    }
+
+    fn is_zero(&self, #[comptime] step: usize) -> Lanes<bool> {
+        if comptime!(self.typing.is_whole(step)) {
+            self.wholes[step].equal(&Vector::new(Whole::from_int(0)))
+        } else {
+            is_zero::<Floating, Width>(self.floats[step])
+        }
+    }
+
+    /// Adds the next step, in the type that it has.
+    fn push<T: Numeric>(&mut self, value: Lanes<T>) {
+        let at = self.floats.len();
+        let class = comptime!(self.typing.classes[at]);
+        let (mut float, mut whole) = (Vector::new(Floating::from_int(0)), Vector::new(Whole::from_int(0)));
+        match class {
+            Class::Float => float = Vector::cast_from(value),
+            Class::Signed => whole = Vector::cast_from(value),
+            Class::Unsigned(most) => {
+                let most = Vector::new(Whole::from_int(comptime!(i64::from(most))));
+                whole = binary::<Whole, Width>(Vector::cast_from(value), most, Binary::BitwiseAnd);
+            }
+        }
+        self.floats.push(float);
+        self.wholes.push(whole);
+    }
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion uses it")]
+fn bind_types(#[comptime] typing: Typing) {
+    intrinsic!(|scope| {
+        scope.register_type::<Floating>(typing.floats.elem());
+        scope.register_type::<Whole>(typing.wholes.elem());
+    })
 }
 
 #[cube]
@@ -64,43 +144,94 @@ impl Fused {
         col: usize,
         product: Vector<T, N>,
     ) -> Vector<T, N> {
-        let results = self.results::<T, N>(starts, col, 0usize, product);
-        results[0usize]
+        let values = self.evaluate::<T, N>(starts, col, 0usize, product);
+        values.get::<T, N>(comptime!(self.program.roots[0]))
     }
 
-    /// All its results. `position` is that of the first lane.
+    /// All its results, if it has no product.
     pub fn results<T: Numeric, N: Size>(
+        &self,
+        starts: &Sequence<usize>,
+        col: usize,
+    ) -> Sequence<Vector<T, N>> {
+        let values = self.evaluate::<T, N>(starts, col, 0usize, Vector::new(T::from_int(0)));
+        let mut results = Sequence::<Vector<T, N>>::new();
+        #[unroll]
+        for at in 0..comptime!(self.program.roots.len()) {
+            results.push(values.get::<T, N>(comptime!(self.program.roots[at])));
+        }
+        results
+    }
+
+    /// `position` is that of the first lane.
+    pub(super) fn evaluate<T: Numeric, N: Size>(
         &self,
         starts: &Sequence<usize>,
         col: usize,
         position: usize,
         product: Vector<T, N>,
-    ) -> Sequence<Vector<T, N>> {
-        let mut values = Sequence::<Vector<T, N>>::new();
+    ) -> Evaluated {
+        bind_types(comptime!(self.typing.clone()));
+        bind_width::<N>();
+        self.steps(starts, col, position, Vector::cast_from(product))
+    }
+
+    fn steps(
+        &self,
+        starts: &Sequence<usize>,
+        col: usize,
+        position: usize,
+        product: Lanes<Floating>,
+    ) -> Evaluated {
+        let mut values = Evaluated {
+            floats: Sequence::new(),
+            wholes: Sequence::new(),
+            by_zero: Vector::new(false),
+            typing: comptime!(self.typing.clone()),
+        };
         #[unroll]
         for at in 0..comptime!(self.program.steps.len()) {
             let step = comptime!(self.program.steps[at]);
-            let value = match step {
-                Step::Tensor(input) => self.inputs[input].load::<T, N>(starts[input], col),
-                Step::Constant(index) => Vector::new(self.constant::<T>(index)),
-                // `Formula::check` refuses the last two.
-                Step::Product | Step::Coordinate(_) | Step::Lookup(..) => product,
-                Step::Position => {
-                    Vector::<T, N>::cast_from(counting::<N>(0usize)) + Vector::new(T::cast_from(position))
+            if comptime!(self.typing.takes_wholes(step, at)) {
+                let value = self.step::<Whole>(step, &values, starts, col, position, product);
+                values.push::<Whole>(value);
+                if comptime!(step.divisor().is_some()) {
+                    values.by_zero = values.by_zero.or(values.is_zero(comptime!(step.divisor().unwrap())));
                 }
-                Step::Uniform(index) => Vector::<T, N>::cast_from(self.random::<N>(index, position)),
-                Step::Unary(function, x) => unary::<T, N>(values[x], function),
-                Step::Binary(function, a, b) => binary::<T, N>(values[a], values[b], function),
-                Step::Select(condition, a, b) => choose::<T, N>(values[condition], values[a], values[b]),
-            };
-            values.push(value);
+            } else {
+                let value = self.step::<Floating>(step, &values, starts, col, position, product);
+                values.push::<Floating>(value);
+            }
         }
-        let mut results = Sequence::<Vector<T, N>>::new();
-        #[unroll]
-        for at in 0..comptime!(self.program.roots.len()) {
-            results.push(values[comptime!(self.program.roots[at])]);
+        values
+    }
+
+    fn step<T: Numeric>(
+        &self,
+        #[comptime] step: Step,
+        values: &Evaluated,
+        starts: &Sequence<usize>,
+        col: usize,
+        position: usize,
+        product: Lanes<Floating>,
+    ) -> Lanes<T> {
+        match step {
+            Step::Tensor(input) => self.inputs[input].load::<T, Width>(starts[input], col),
+            Step::Constant(index) => Vector::new(self.constant::<T>(index)),
+            // `Formula::check` refuses the last two.
+            Step::Product | Step::Coordinate(_) | Step::Lookup(..) => Vector::cast_from(product),
+            Step::Position => {
+                Lanes::<T>::cast_from(counting::<Width>(0usize)) + Vector::new(T::cast_from(position))
+            }
+            Step::Uniform(index) => Vector::cast_from(self.random::<Width>(index, position)),
+            Step::Unary(function, x) => unary::<T, Width>(values.get::<T, Width>(x), function),
+            Step::Binary(function, a, b) => {
+                binary::<T, Width>(values.get::<T, Width>(a), values.get::<T, Width>(b), function)
+            }
+            Step::Select(condition, a, b) => {
+                select_many(values.is_zero(condition), values.get::<T, Width>(b), values.get::<T, Width>(a))
+            }
         }
-        results
     }
 
     fn constant<T: Numeric>(&self, #[comptime] index: usize) -> T {
@@ -131,103 +262,8 @@ impl Fused {
     }
 }
 
+/// Which lanes are false as conditions. NaN is true.
 #[cube]
-pub(super) fn choose<T: Numeric, N: Size>(
-    condition: Vector<T, N>,
-    a: Vector<T, N>,
-    b: Vector<T, N>,
-) -> Vector<T, N> {
-    select_many(
-        is_nan::<T, N>(condition),
-        a,
-        select_many(condition.equal(&Vector::new(T::from_int(0))), b, a),
-    )
-}
-
-/// A formula, and where its results go.
-#[derive(CubeType, CubeLaunch)]
-pub struct Sweep {
-    fused: Fused,
-    outs: Sequence<AnyViewMut>,
-    rows: usize,
-}
-
-impl Formula {
-    /// The launch argument that writes each result to one of `outs`, which have one shape and are not empty.
-    pub fn sweep(&self, launch: &Launch, outs: &[&Tensor], arithmetic: DType) -> Result<SweepLaunch> {
-        let inputs = self.tensors().iter().map(|tensor| broadcast(tensor, outs[0]));
-        let mut views =
-            outs.iter().map(|&out| Ok(Cow::Borrowed(out))).chain(inputs).collect::<Result<Vec<_>>>()?;
-        let fits =
-            outs.len() == self.program.roots.len() && outs.iter().all(|out| out.shape() == outs[0].shape());
-        Check("map").shape(fits, || "each result needs an output, and all one shape".into())?;
-        merge_views(&mut views, 0)?;
-        let (written, read) = views.split_at(outs.len());
-        let fused =
-            self.fused(read.iter().map(|view| launch.any_rows(view)).collect::<Result<_>>()?, arithmetic);
-        let written = written.iter().map(|view| launch.any_rows_mut_of(view, launch.lanes()));
-        Ok(SweepLaunch::new(fused, written.collect::<Result<_>>()?, row_count(&views[0])))
-    }
-}
-
-/// Queues one kernel that writes each of the results of `formula` to one of `outs`. Those have one shape, to
-/// which its tensors broadcast, and may be among them.
-pub fn map(launch: &mut Launch, formula: &Formula, outs: &[&Tensor], arithmetic: DType) -> Result<()> {
-    map_all(launch, &[(formula, outs)], arithmetic)
-}
-
-/// Like [`map`], for several in as few launches as the device's limit on buffers allows.
-pub fn map_all(launch: &mut Launch, work: &[(&Formula, &[&Tensor])], arithmetic: DType) -> Result<()> {
-    /// CubeCL may take buffers of its own, for scalars and lengths, an update in place may get a guard, and a
-    /// checked launch has a flag.
-    const RESERVED: usize = 4;
-    let work: Vec<_> = work.iter().filter(|(_, outs)| outs[0].numel() > 0).collect();
-    let buffers = work.iter().map(|(formula, outs)| formula.tensors().len() + outs.len()).max().unwrap_or(1);
-    for together in work.chunks((launch.device().max_buffers.saturating_sub(RESERVED) / buffers).max(1)) {
-        let largest = together.iter().map(|(_, outs)| outs[0].numel()).max().unwrap_or(0);
-        let plan = Spread::plan(largest, launch.device().lanes(), launch.device());
-        launch.replan(&plan)?;
-        let sweeps = together.iter().map(|(formula, outs)| formula.sweep(launch, outs, arithmetic));
-        let (sweeps, elem) = (sweeps.collect::<Result<_>>()?, launch.device().storage_type(arithmetic)?);
-        // SAFETY: the views of a sweep have one shape, and the kernel stays inside it.
-        unsafe { launch!(launch, map_kernel::launch_unchecked, plan.lanes, sweeps, plan.variant, elem) };
-    }
-    Ok(())
-}
-
-/// Each unit takes its share of each sweep in turn.
-#[cube(launch_unchecked, address_type = "dynamic")]
-pub fn map_kernel<T: Numeric, N: Size>(
-    sweeps: &mut Sequence<Sweep>,
-    #[comptime] spread: Spread,
-    #[define(T)] _elem: ElemType,
-) {
-    #[unroll]
-    for number in 0..sweeps.len() {
-        run::<T, N>(&mut sweeps[number], spread);
-    }
-}
-
-#[cube]
-fn run<T: Numeric, N: Size>(sweep: &mut Sweep, #[comptime] spread: Spread) {
-    let len = sweep.outs[0usize].cols();
-    let items = pieces::<N>(sweep.rows, len, spread);
-    for item in range_stepped(items.start, items.end, items.step) {
-        let piece = piece::<N>(item, len, spread);
-        let starts = sweep.fused.starts(piece.row);
-        let mut targets = Sequence::<usize>::new();
-        #[unroll]
-        for at in 0..sweep.outs.len() {
-            targets.push(sweep.outs[at].start(piece.row));
-        }
-        for col in range_stepped(piece.start, piece.end, N::value()) {
-            let results =
-                sweep.fused.results::<T, N>(&starts, col, piece.row * len + col, Vector::new(T::from_int(0)));
-            #[unroll]
-            for at in 0..sweep.outs.len() {
-                let out = &mut sweep.outs[at];
-                out.store::<T, N>(targets[at], col, results[at]);
-            }
-        }
-    }
+pub(super) fn is_zero<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<bool, N> {
+    select_many(is_nan::<T, N>(value), Vector::new(T::from_int(1)), value).equal(&Vector::new(T::from_int(0)))
 }

@@ -8,32 +8,32 @@ mod function;
 mod indexed;
 mod kernel;
 pub(crate) mod math;
+mod reference;
 mod slope;
+mod sweep;
 mod text;
+mod typing;
 
-use std::{
-    f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, TAU},
-    fmt, ops,
-    sync::Arc,
-};
+use std::{f64::consts::TAU, fmt, ops, sync::Arc};
 
 pub use formula::{Formula, MAX_STEPS, MAX_TENSORS, NUMBERED, Program};
 pub use function::{Binary, Unary};
 pub use indexed::{COORDINATES, Indexed, IndexedLaunch, Values};
-pub use kernel::{Fused, FusedLaunch, map};
-pub use kernel::{Sweep, SweepLaunch, map_all, map_kernel};
+pub use kernel::{Fused, FusedLaunch};
 use kiln_launch::Tensor;
+pub use sweep::{Sweep, SweepLaunch, map, map_all, map_kernel};
+pub use typing::Typing;
 
 pub use crate::elementary::{log, tanh};
 
 /// A chain of elementwise steps over tensors whose shapes broadcast. Build one with `Expr::from(&tensor)`, the
 /// arithmetic operators and its methods; nothing runs until an operator is given it.
 ///
-/// Floats of up to 32 bits may be mixed, and are computed in `f32` with no rounding between steps. With an
-/// `f64` among them all is in `f64`, which has arithmetic, comparisons and square roots only. Integers are
-/// computed in `i32`, or with an `i64` in that; they wrap, and take neither division nor floats. A bool is 0 or
-/// 1 anywhere. Constants are arguments, so another value compiles nothing. One that is compared with a tensor is
-/// first rounded to the tensor's type, as in PyTorch.
+/// Types are promoted as in PyTorch: a step is of integers until it meets a float, `/` or a function such as `exp`. Floats
+/// are computed in `f32` with no rounding between steps, or with an `f64` among them in that. Integers are computed in
+/// `i32`, or with an `i64` or a `u32` in `i64`, and wrap there; a step of `u8` or `u32` wraps at its own width. A bool is
+/// 0 or 1 anywhere, and `&`, `|`, `^` and `!` of bools are logical. Constants are arguments, so another value compiles
+/// nothing. One that is compared with a tensor is first rounded to the tensor's type, as in PyTorch.
 #[derive(Clone)]
 pub struct Expr {
     node: Arc<Node>,
@@ -61,24 +61,6 @@ enum Constant {
     Whole(i64),
 }
 
-macro_rules! unary_methods {
-    ($($method:ident $function:ident),*) => {$(
-        #[doc = concat!("[`Unary::", stringify!($function), "`] of it.")]
-        pub fn $method(&self) -> Self {
-            self.unary(Unary::$function)
-        }
-    )*};
-}
-
-macro_rules! binary_methods {
-    ($($method:ident $function:ident),*) => {$(
-        #[doc = concat!("[`Binary::", stringify!($function), "`] of it and `other`.")]
-        pub fn $method(&self, other: impl Into<Expr>) -> Self {
-            self.binary(Binary::$function, other)
-        }
-    )*};
-}
-
 impl Expr {
     fn new(node: Node) -> Self {
         let depth = 1 + node.operands().iter().map(|operand| operand.depth).max().unwrap_or(0);
@@ -93,8 +75,8 @@ impl Expr {
         Self::new(Node::Product)
     }
 
-    /// The element's place in the result, in row-major order. It has the type that all is computed in, and
-    /// `f32` counts exactly only up to 2^24.
+    /// The element's place in the result, in row-major order. It is an integer if the expression has any, and else a
+    /// float, of which `f32` counts exactly only up to 2^24.
     pub fn position() -> Self {
         Self::new(Node::Position)
     }
@@ -180,47 +162,14 @@ impl Expr {
         Self::new(Node::Select([self.clone(), a.into(), b.into()]))
     }
 
-    unary_methods!(abs Abs, relu Relu, sqrt Sqrt, rsqrt Rsqrt, exp Exp, log Log, sin Sin, cos Cos, erf Erf);
-    unary_methods!(tanh Tanh, sigmoid Sigmoid, silu Silu, gelu Gelu, gelu_tanh GeluTanh);
-    binary_methods!(pow Pow, maximum Maximum, minimum Minimum, eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge);
+    /// It, but at least `low` and then at most `high`.
+    pub fn clamp(&self, low: impl Into<Expr>, high: impl Into<Expr>) -> Self {
+        self.maximum(low).minimum(high)
+    }
 
-    /// The gradient of this input of `function`, given `grad` for its result. At 0, `abs` and `relu` have slope 0.
-    pub fn backward(&self, function: Unary, grad: impl Into<Expr>) -> Self {
-        let (x, grad) = (self, grad.into());
-        // `sigmoid(x) * sigmoid(-x)`, in a form that keeps its tails.
-        let bell = |x: &Expr| {
-            let decay = (-x.abs()).exp();
-            &decay / ((&decay + 1.0) * (&decay + 1.0))
-        };
-        let slope = match function {
-            Unary::Neg => return -grad,
-            Unary::Relu => return x.le(0.0).select(0.0, grad),
-            Unary::Log => return grad / x,
-            Unary::Abs => x.gt(0.0) - x.lt(0.0),
-            Unary::Sqrt => x.rsqrt() * 0.5,
-            Unary::Rsqrt => x.rsqrt() * -0.5 / x,
-            Unary::Exp => x.exp(),
-            Unary::Sin => x.cos(),
-            Unary::Cos => -x.sin(),
-            Unary::Erf => (-(x * x)).exp() * FRAC_2_SQRT_PI,
-            Unary::Tanh => bell(&(x * 2.0)) * 4.0,
-            Unary::Sigmoid => bell(x),
-            Unary::Silu => {
-                let gate = x.sigmoid();
-                &gate * (x * (1.0 - &gate) + 1.0)
-            }
-            Unary::Gelu => {
-                ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5 + x * (x * x * -0.5).exp() * TAU.sqrt().recip()
-            }
-            Unary::GeluTanh => {
-                // The slope is 0 or 1 long before the cube overflows.
-                let x = &x.maximum(-100.0).minimum(100.0);
-                let (linear, square) = (2.0 * FRAC_2_PI.sqrt(), x * x * 0.044715);
-                let gate = (x * (&square + 1.0) * linear).sigmoid();
-                &gate * (x * (1.0 - &gate) * (square * 3.0 + 1.0) * linear + 1.0)
-            }
-        };
-        grad * slope
+    /// Itself where it is positive, and else times `slope`.
+    pub fn leaky_relu(&self, slope: f64) -> Self {
+        self.gt(0).select(self, self * slope)
     }
 }
 
@@ -260,52 +209,56 @@ conversions! {
     f32, value => f64::from(value).into();
     i64, value => Self::new(Node::Constant(Constant::Whole(value)));
     i32, value => i64::from(value).into();
+    u32, value => i64::from(value).into();
 }
 
 macro_rules! operators {
-    ($($method:ident $function:ident),*) => {$(
-        impl<R: Into<Expr>> ops::$function<R> for Expr {
+    ($($trait:ident $method:ident $function:ident $($left:ty)?),*) => {$(
+        impl<R: Into<Expr>> ops::$trait<R> for Expr {
             type Output = Expr;
             fn $method(self, other: R) -> Expr {
                 self.binary(Binary::$function, other)
             }
         }
 
-        impl<R: Into<Expr>> ops::$function<R> for &Expr {
+        impl<R: Into<Expr>> ops::$trait<R> for &Expr {
             type Output = Expr;
             fn $method(self, other: R) -> Expr {
                 self.binary(Binary::$function, other)
             }
         }
 
-        impl ops::$function<Expr> for f64 {
-            type Output = Expr;
-            fn $method(self, other: Expr) -> Expr {
-                Expr::from(self).binary(Binary::$function, other)
+        $(
+            impl ops::$trait<Expr> for $left {
+                type Output = Expr;
+                fn $method(self, other: Expr) -> Expr {
+                    Expr::from(self).binary(Binary::$function, other)
+                }
             }
-        }
 
-        impl ops::$function<&Expr> for f64 {
+            impl ops::$trait<&Expr> for $left {
+                type Output = Expr;
+                fn $method(self, other: &Expr) -> Expr {
+                    Expr::from(self).binary(Binary::$function, other)
+                }
+            }
+        )?
+    )*};
+}
+
+operators!(Add add Add f64, Sub sub Sub f64, Mul mul Mul f64, Div div Div f64);
+operators!(BitAnd bitand BitwiseAnd, BitOr bitor BitwiseOr, BitXor bitxor BitwiseXor);
+operators!(Shl shl BitwiseLeftShift, Shr shr BitwiseRightShift);
+
+macro_rules! prefixes {
+    ($($trait:ident $method:ident $function:ident $operand:ty),*) => {$(
+        impl ops::$trait for $operand {
             type Output = Expr;
-            fn $method(self, other: &Expr) -> Expr {
-                Expr::from(self).binary(Binary::$function, other)
+            fn $method(self) -> Expr {
+                self.unary(Unary::$function)
             }
         }
     )*};
 }
 
-operators!(add Add, sub Sub, mul Mul, div Div);
-
-impl ops::Neg for Expr {
-    type Output = Expr;
-    fn neg(self) -> Expr {
-        self.unary(Unary::Neg)
-    }
-}
-
-impl ops::Neg for &Expr {
-    type Output = Expr;
-    fn neg(self) -> Expr {
-        self.unary(Unary::Neg)
-    }
-}
+prefixes!(Neg neg Neg Expr, Neg neg Neg &Expr, Not not BitwiseNot Expr, Not not BitwiseNot &Expr);

@@ -9,7 +9,7 @@ use super::{Binary, Expr, Unary};
 
 impl Expr {
     /// Reads postfix words, as in `a b mul 0.5 add gelu`. A word is a function, `where`, a number, `product`,
-    /// `position`, `uniform:SEED`, `normal:SEED`, or else the name of a tensor, which is taken from `args`. `table@` looks
+    /// `position`, `uniform:SEED`, `normal:SEED`, or before all those the name of a tensor, which is taken from `args`. `table@` looks
     /// up `table` at the values before it.
     pub fn from_postfix(text: &str, args: &mut Args) -> Result<Self> {
         Self::from_postfix_with(text, args, &[])
@@ -17,15 +17,31 @@ impl Expr {
 
     /// The same, where the words of `names` have these values.
     pub fn from_postfix_with(text: &str, args: &mut Args, names: &[(&str, &Expr)]) -> Result<Self> {
+        Self::several_from_postfix(text, args, names).map(|[expr]| expr)
+    }
+
+    /// The same, where the words leave several values.
+    pub fn several_from_postfix<const N: usize>(
+        text: &str,
+        args: &mut Args,
+        names: &[(&str, &Expr)],
+    ) -> Result<[Self; N]> {
         let (mut stack, mut tensors) = (Vec::<Expr>::new(), BTreeMap::<&str, Tensor>::new());
-        let unbalanced =
-            || Error::Argument { op: "expression", reason: format!("`{text}` does not leave one value") };
+        let unbalanced = || Error::Argument {
+            op: "expression",
+            reason: format!(
+                "`{text}` does not leave {}",
+                if N == 1 { "one value".into() } else { format!("{N} values") }
+            ),
+        };
         for word in text.split_whitespace() {
             let mut pop = || stack.pop().ok_or_else(unbalanced);
             let name = StrDeserializer::<serde::de::value::Error>::new(word);
             let seed = |kind: &str| word.strip_prefix(kind)?.parse().ok();
             let value = if let Some(&(_, value)) = names.iter().find(|(name, _)| *name == word) {
                 value.clone()
+            } else if let Some(tensor) = args.optional_tensor(word).or_else(|| tensors.get(word).cloned()) {
+                Expr::from(&*tensors.entry(word).or_insert(tensor))
             } else if let Ok(function) = Unary::deserialize(name) {
                 pop()?.unary(function)
             } else if let Ok(function) = Binary::deserialize(name) {
@@ -53,17 +69,13 @@ impl Expr {
                             tensors.insert(name, args.tensor(name)?);
                         }
                         let tensor = &tensors[name];
-                        if name == word {
-                            Expr::from(tensor)
-                        } else {
-                            let first = stack.len().checked_sub(tensor.rank()).ok_or_else(unbalanced)?;
-                            Expr::lookup(tensor, stack.split_off(first))
-                        }
+                        let first = stack.len().checked_sub(tensor.rank()).ok_or_else(unbalanced)?;
+                        Expr::lookup(tensor, stack.split_off(first))
                     }
                 }
             };
             stack.push(value);
         }
-        stack.pop().filter(|_| stack.is_empty()).ok_or_else(unbalanced)
+        stack.try_into().map_err(|_| unbalanced())
     }
 }

@@ -6,7 +6,9 @@ use safetensors::{Dtype, View};
 
 use crate::{DType, Error, Result, Session, Tensor};
 
-const TYPES: [(DType, Dtype); 8] = [
+const TYPES: [(DType, Dtype); 10] = [
+    (DType::U8, Dtype::U8),
+    (DType::U32, Dtype::U32),
     (DType::F64, Dtype::F64),
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),

@@ -57,3 +57,59 @@ fn a_fill_converts_like_any_result() {
     assert_eq!(fill((-2.5).into(), DType::I32).to_vec::<i32>().unwrap(), [-2]);
     assert_eq!(fill(i64::MAX.into(), DType::I64).to_vec::<i64>().unwrap(), [i64::MAX]);
 }
+
+#[test]
+fn integers_and_floats_are_promoted_as_in_pytorch() -> kiln::Result<()> {
+    for s in SESSIONS.iter() {
+        let (bytes, words) =
+            (Expr::from(s.tensor(&[3u8, 200], [2])?), Expr::from(s.tensor(&[7u32, u32::MAX], [2])?));
+        let ints = Expr::from(s.tensor(&[16_777_217, -7], [2])?);
+        let halves = Expr::from(s.tensor(&[0.5, 2.0].map(half::bf16::from_f32), [2])?);
+        let cases = [
+            (&bytes - 4, DType::U8, [255.0, 196.0]),
+            ((&bytes * 2) >> 1, DType::U8, [3.0, 72.0]),
+            (!&bytes, DType::U8, [252.0, 55.0]),
+            (bytes.gt(-1) & !bytes.gt(100), DType::Bool, [1.0, 0.0]),
+            (&bytes / 8, DType::F32, [0.375, 25.0]),
+            (&bytes * 2.0, DType::F32, [6.0, 400.0]),
+            (&bytes * &halves, DType::BF16, [1.5, 400.0]),
+            (&bytes + &ints, DType::I32, [16_777_220.0, 193.0]),
+            ((&words * 2_654_435_761u32) >> 16, DType::U32, [21380.0, 25032.0]),
+            (&words + &ints, DType::I64, [16_777_224.0, 4_294_967_288.0]),
+            // The integer steps are exact before they meet a float.
+            ((&ints - 16_777_216) * 0.5, DType::F32, [0.5, -8_388_612.0]),
+            (halves.gt(1).select(0, &ints), DType::I32, [16_777_217.0, 0.0]),
+            (ints.floor_divide(2), DType::I32, [8_388_608.0, -4.0]),
+            (ints.sign() * 1e10 + 10_000_000_000i64, DType::F32, [2e10, 0.0]),
+        ];
+        for (expr, dtype, values) in cases {
+            let result = s.eval(&expr)?;
+            assert_eq!(
+                (result.dtype(), result.to_f64()?),
+                (dtype, values.to_vec()),
+                "{expr:?} on {}",
+                s.backend()
+            );
+        }
+        assert!(s.eval(&halves & 1).unwrap_err().to_string().contains("`bitwise_and` takes integers"));
+    }
+    Ok(())
+}
+
+#[test]
+fn dividing_an_integer_by_zero_is_an_error_that_spares_the_state() -> kiln::Result<()> {
+    for s in SESSIONS.iter() {
+        let (x, by) = (s.tensor(&[i32::MIN, 5, 6], [3])?, s.tensor(&[-1, 0, 4], [3])?);
+        let fails = |result: kiln::Tensor| matches!(result.wait(), Err(kiln::Error::DivisionByZero { .. }));
+        let quotient = Expr::from(&x).floor_divide(&by);
+        assert!(fails(s.eval(&quotient)?) && fails(s.eval(Expr::from(&x).fmod(0) * 0.5)?));
+        assert!(fails(s.run(&Reduce::new(Reduction::Sum, &quotient, [0]))?));
+        s.run_into(&Map::new(&quotient), &x)?;
+        assert!(fails(x.clone()));
+        assert_eq!(x.to_vec::<i32>()?, [i32::MIN, 5, 6]);
+        let safe = Expr::from(&x).floor_divide(Expr::from(&by).eq(0).select(1, &by));
+        assert_eq!(s.eval(&safe)?.to_vec::<i32>()?, [i32::MIN, 5, 1]);
+        assert_eq!(s.run(&Reduce::new(Reduction::Max, &safe, [0]))?.to_vec::<i32>()?, [5]);
+    }
+    Ok(())
+}

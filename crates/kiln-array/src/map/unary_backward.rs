@@ -6,11 +6,11 @@ use kiln_launch::{
 };
 use kiln_tile::expr::{Expr, Unary};
 
-use crate::{Map, map::UNARY};
+use crate::Map;
 
 /// The gradient of `x` through `function`, given `grad` for its result: [`Expr::backward`] by itself.
 ///
-/// It is computed from `x` in `f32`, and rounded once. NaN in `x` gives NaN, but for `neg`, `abs` and `relu`.
+/// It is computed from `x` in `f32` or `f64`, and rounded once. NaN in `x` gives NaN, unless the slope is constant between steps.
 #[derive(Clone, Debug)]
 pub struct UnaryBackward {
     function: Unary,
@@ -38,7 +38,7 @@ impl Op for UnaryBackward {
     }
 
     fn problem(&self) -> Result<Summary> {
-        Check(Self::NAME).float("x", &self.x)?;
+        Check(Self::NAME).dtype("x", &self.x, &[DType::FLOATS, &[DType::F64]].concat())?;
         Check(Self::NAME).like("grad", &self.grad, &Output::like(&self.x))?;
         Ok(Summary::new(Output::like(&self.x), 2 * self.x.numel()))
     }
@@ -54,23 +54,7 @@ impl Op for UnaryBackward {
 }
 
 impl Listed for UnaryBackward {
-    const ALIASES: &[&str] = &[
-        "neg_backward",
-        "abs_backward",
-        "relu_backward",
-        "sqrt_backward",
-        "rsqrt_backward",
-        "exp_backward",
-        "log_backward",
-        "sin_backward",
-        "cos_backward",
-        "erf_backward",
-        "tanh_backward",
-        "sigmoid_backward",
-        "silu_backward",
-        "gelu_backward",
-        "gelu_tanh_backward",
-    ];
+    const ALIASES: &[&str] = Unary::BACKWARD_NAMES.split_at(Unary::OF_FLOATS.len()).0;
 
     fn from_args(args: &mut Args) -> Result<Self> {
         let name: String = args.attr("function")?;
@@ -81,13 +65,17 @@ impl Listed for UnaryBackward {
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
-        let functions = if dtype == DType::F32 { UNARY } else { &["gelu"] };
-        let positive = || Fill::Values((1..=210).map(|at| f64::from(at) / 20.0).collect());
-        let fill = |function| {
-            if ["sqrt", "rsqrt", "log"].contains(&function) { positive() } else { Fill::Uniform(6.0) }
+        let functions = if dtype == DType::F32 { Unary::OF_FLOATS } else { &[Unary::Gelu] };
+        let fill = |function: Unary| match [-2.0, 2.0].map(|x| function.reference(x).is_nan()) {
+            [true, true] => Fill::Uniform(0.99),
+            [true, false] => Fill::Values((21..=230).map(|at| f64::from(at) / 20.0).collect()),
+            _ => Fill::Uniform(6.0),
         };
-        let one = |&function| {
-            Case::new().filled("x", dtype, [3, 70], fill(function)).another("grad").attr("function", function)
+        let one = |&function: &Unary| {
+            Case::new()
+                .filled("x", dtype, [3, 70], fill(function))
+                .another("grad")
+                .attr("function", function.name())
         };
         functions.iter().map(one).collect()
     }
