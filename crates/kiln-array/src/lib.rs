@@ -24,9 +24,9 @@ pub use flip::Flip;
 pub use gather::Gather;
 pub use index_select::IndexSelect;
 pub use kiln_tile::expr::{Binary, Expr, MAX_STEPS, MAX_TENSORS, Unary};
-#[doc(hidden)]
-pub use map::sum_to;
 pub use map::{Map, MapBackward, UnaryBackward};
+#[doc(hidden)]
+pub use map::{reference_gradient, sum_to};
 pub use pad::{Pad, PadBackward, Padding};
 pub use reduce::{Reduce, Reduction};
 pub use scan::{Cumprod, Cumsum, LinearScan, LinearScanBackward};

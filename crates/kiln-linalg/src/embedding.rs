@@ -13,9 +13,9 @@ use crate::{
     quantized::{GROUP, QUADS, decode::Group},
 };
 
-/// The rows `index` of `weight`, as [tokens, inputs] of any float type.
+/// The rows `index` of `weight`, as [.., inputs] of any float type.
 ///
-/// `index` is a list of i32 or i64. The weight may be packed or quantized, so one copy serves a model's first layer
+/// `index` has any shape, and is i32, i64 or u32. The weight may be packed or quantized, so one copy serves a model's first layer
 /// and its last. An index that is out of range touches no other memory, and is an error when the result is read.
 #[derive(Clone, Debug)]
 pub struct Embedding {
@@ -49,15 +49,14 @@ impl Op for Embedding {
     fn problem(&self) -> Result<Summary> {
         let (check, (inputs, _)) = (Check(Self::NAME), self.rhs()?.size());
         check.index("index", &self.index)?;
-        let [tokens] = check.dims("index", &self.index, ["tokens"])?;
         check.argument(DType::FLOATS.contains(&self.dtype), || {
             format!("the result cannot be {}; choose f32, f16 or bf16", self.dtype)
         })?;
-        Ok(Summary::new(Output::new(vec![tokens, inputs], self.dtype)?, 0).at_most())
+        Ok(Summary::new(Output::new([self.index.shape(), &[inputs]].concat(), self.dtype)?, 0).at_most())
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
-        copy_rows(launch, &self.rhs()?, Some(&self.index), out)
+        copy_rows(launch, &self.rhs()?, &self.index, out)
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
@@ -68,8 +67,8 @@ impl Op for Embedding {
     }
 }
 
-/// Queues a copy of the rows `index` of a weight into `out`, or else of all rows, part after part.
-pub(crate) fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: Option<&Tensor>, out: &Tensor) -> Result<()> {
+/// Queues a copy of the rows `index` of a weight into `out`.
+fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: &Tensor, out: &Tensor) -> Result<()> {
     let (inputs, outputs) = rhs.size();
     let panels = match rhs {
         Rhs::Panels(panels, _) => panels.clone(),
@@ -77,20 +76,18 @@ pub(crate) fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: Option<&Tensor>, 
     };
     let rows = out.numel() / inputs;
     let spread = Spread::tasks(launch, rows * inputs.div_ceil(GROUP), out.numel(), 1)?;
-    let fault = index.map(|_| launch.index_fault("index", outputs)).transpose()?;
-    let elems = [launch.elem(&panels)?, launch.elem(index.unwrap_or(out))?, launch.elem(out)?];
-    // SAFETY: `out` has the weight's inputs. It has its rows too, or else `fault` keeps each index among them.
+    let fault = launch.index_fault("index", outputs)?;
+    let elems = [launch.elem(&panels)?, launch.elem(index)?, launch.elem(out)?];
+    // SAFETY: `out` has the weight's inputs and a row for each index, which `fault` keeps among the weight's rows.
     unsafe {
         launch!(
             launch,
             rows_kernel::launch_unchecked,
             launch.matrices(&panels),
-            index.map(|index| launch.rows(index)).into(),
+            launch.rows(&index.unsqueeze(-1)?).scalar(),
             launch.rows_mut(out)?,
-            fault.into(),
+            fault,
             rows,
-            outputs,
-            panels.shape()[1],
             rhs.format(),
             spread,
             elems,
@@ -103,12 +100,10 @@ pub(crate) fn copy_rows(launch: &mut Launch, rhs: &Rhs, index: Option<&Tensor>, 
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn rows_kernel<W: Numeric, I: Numeric, E: Numeric>(
     panels: &View<W>,
-    index: &ComptimeOption<View<I>>,
+    index: &View<I>,
     out: &mut ViewMut<E>,
-    fault: &mut ComptimeOption<IndexFault>,
+    fault: &mut IndexFault,
     rows: usize,
-    outputs: usize,
-    parts: usize,
     #[comptime] format: Option<Quantization>,
     #[comptime] spread: Spread,
     #[define(W, I, E)] _elems: [ElemType; 3],
@@ -116,16 +111,9 @@ fn rows_kernel<W: Numeric, I: Numeric, E: Numeric>(
     let tasks = share(rows * out.len.div_ceil(GROUP), spread);
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (row, number) = (task % rows, task / rows);
-        let mut source = row;
-        #[comptime]
-        if let ComptimeOption::Some(index) = index {
-            #[comptime]
-            if let ComptimeOption::Some(fault) = fault {
-                source = fault.checked::<I>(index.get::<I>(index.start(0usize), row), row);
-            }
-        }
-        let (output, to) = (source % outputs, out.start(row));
-        let (top, lane) = (panels.start(output / panels.len * parts + source / outputs), output % panels.len);
+        let (output, to) =
+            (fault.checked::<I>(index.get::<I>(index.start(row), 0usize), row), out.start(row));
+        let (top, lane) = (panels.start(output / panels.len), output % panels.len);
         if comptime!(format.is_some()) {
             let group = Group::<Const<1>>::read::<W>(panels, top, lane, number, comptime!(format.unwrap()));
             for quad in 0..QUADS {
@@ -149,7 +137,7 @@ fn rows_kernel<W: Numeric, I: Numeric, E: Numeric>(
 
 impl Listed for Embedding {
     fn from_args(args: &mut Args) -> Result<Self> {
-        let weight = match Weight::from_block_args(Check(Self::NAME), args)? {
+        let weight = match Weight::from_block_args(Check(Self::NAME), args, false)? {
             Some(weight) => weight,
             None if args.optional_attr("packed")?.unwrap_or(false) => Weight::pack(&args.tensor("weight")?)?,
             None => Weight::from(&args.tensor("weight")?),
@@ -169,10 +157,16 @@ impl Listed for Embedding {
 
     fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
         let rows = draw.width();
-        case(Case::new().random("weight", dtype, [rows, draw.width()]), rows).attr("packed", draw.flag())
+        let weight = Case::new().random("weight", dtype, [rows, draw.width()]).attr("packed", draw.flag());
+        weight.filled(
+            "index",
+            draw.pick(&[DType::I32, DType::I64, DType::U32]),
+            draw.shape(0..=3),
+            Fill::Below(rows),
+        )
     }
 }
 
 fn case(weight: Case, rows: usize) -> Case {
-    weight.filled("index", DType::I32, [200], Fill::Below(rows))
+    weight.filled("index", DType::I32, [8, 25], Fill::Below(rows))
 }

@@ -2,9 +2,10 @@
 
 mod conv;
 mod embedding;
+mod expand;
+mod experts;
 mod gemm;
 mod linear;
-mod linear_backward;
 mod matmul;
 mod precision;
 mod quantized;
@@ -12,9 +13,9 @@ mod weight;
 
 pub use conv::{Conv, ConvBackward};
 pub use embedding::Embedding;
+pub use experts::Experts;
 pub use kiln_tile::activation::Activation;
-pub use linear::Linear;
-pub use linear_backward::LinearBackward;
+pub use linear::{Linear, LinearBackward};
 pub use matmul::Matmul;
 pub use precision::Precision;
 pub use quantized::Quantization;

@@ -93,6 +93,7 @@ impl Matmul {
             rhs,
             norm: None,
             scales: None,
+            choice: None,
             parts: 1,
             bias: None,
             residual: None,

@@ -14,6 +14,7 @@ pub mod expr;
 pub mod hopper;
 pub mod indices;
 pub mod lang;
+pub mod lookup;
 pub mod math;
 mod mean;
 pub mod mma;

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kiln::{
     DType, Session, Tensor, bf16, f16,
-    ops::{Quantization, Weight},
+    ops::{Experts, Quantization, Weight},
 };
 use memmap2::{Mmap, MmapOptions};
 
@@ -172,6 +172,14 @@ impl Stored {
         Ok(match self.encoding {
             Encoding::Floats(dtype) => Weight::from_mapped(session, &Arc::new(self.bytes), dtype, shape)?,
             Encoding::Blocks(format) => Weight::quantized(session, &self.bytes, format, shape)?,
+        })
+    }
+
+    /// Its matrices, as the experts of a layer of `shape`.
+    pub fn experts(self, session: &Session, shape: &[usize]) -> Result<Experts> {
+        Ok(match self.encoding {
+            Encoding::Floats(dtype) => Experts::from_mapped(session, &Arc::new(self.bytes), dtype, shape)?,
+            Encoding::Blocks(format) => Experts::quantized(session, &self.bytes, format, shape)?,
         })
     }
 

@@ -34,8 +34,51 @@ pub struct Gguf {
 }
 
 impl Gguf {
-    /// Reads the header at `path`, and checks that every tensor lies in the file and has a supported type.
+    /// Reads the header at `path`, and checks that every tensor lies in the file and has a supported type. If the file is one
+    /// of several parts, it reads all of them.
     pub fn open(path: &Path) -> Result<Self> {
+        let own = Self::open_part(path)?;
+        match own.metadata.get("split.count").and_then(Value::as_u64) {
+            Some(count @ 2..) => Self::open_parts(path, count)
+                .with_context(|| format!("{} is one of {count} parts", path.display())),
+            _ => Ok(own),
+        }
+    }
+
+    /// The first part has the keys, and each has some of the tensors.
+    fn open_parts(path: &Path, count: u64) -> Result<Self> {
+        let (name, ending) =
+            (path.file_name().unwrap_or_default().to_string_lossy(), format!("-of-{count:05}.gguf"));
+        let stem = name.strip_suffix(&ending).and_then(|numbered| numbered.rsplit_once('-'));
+        let (stem, _) =
+            stem.with_context(|| format!("the names of the parts must end as in `-00001{ending}`"))?;
+        let open = |number: u64| {
+            let part = Self::open_part(&path.with_file_name(format!("{stem}-{:05}{ending}", number + 1)))?;
+            let has = |key: &str, value: u64| part.metadata.get(key).is_some_and(|own| *own == value);
+            ensure!(
+                has("split.no", number) && has("split.count", count),
+                "{} is another part than its name says",
+                part.path.display()
+            );
+            Ok(part)
+        };
+        let mut whole = open(0)?;
+        for number in 1..count {
+            for (name, entry) in open(number)?.entries {
+                ensure!(
+                    whole.entries.insert(name.clone(), entry).is_none(),
+                    "two of them have the tensor `{name}`"
+                );
+            }
+        }
+        let (found, stated) =
+            (whole.entries.len(), whole.metadata.get("split.tensors.count").and_then(Value::as_u64));
+        let stated = stated.unwrap_or(found as u64);
+        ensure!(stated == found as u64, "they have {found} tensors, but the first says {stated}");
+        Ok(whole)
+    }
+
+    fn open_part(path: &Path) -> Result<Self> {
         let read = || {
             let file = File::open(path)?;
             Reader { size: file.metadata()?.len(), file: BufReader::new(file), at: 0, values: 0 }.header(path)

@@ -6,7 +6,7 @@ use kiln::{
     kernel::kiln_launch::{Gpu, MmaInput},
 };
 
-use crate::{Model, model::Layer};
+use crate::Model;
 
 impl Model {
     /// The type for its [`Arithmetic`](crate::Arithmetic): the `wanted` one, or else the device's default.
@@ -26,15 +26,13 @@ impl Model {
         let dtype =
             DType::FLOATS[self.broadcast(place.into_iter().map(|place| place as u32).collect())?[0] as usize];
         if gpu.is_some() && dtype != DType::F32 {
-            for projection in self.layers.iter_mut().flat_map(Layer::projections_mut) {
-                projection.weight = projection.weight.cast(dtype)?;
-            }
+            self.layers.iter_mut().try_for_each(|layer| layer.cast(dtype))?;
         }
         Ok(dtype)
     }
 
     fn half_type(&self, gpu: Gpu) -> Option<DType> {
-        let is_f16 = self.layers.first().is_some_and(|layer| layer.down.weight.dtype() == Some(DType::F16));
+        let is_f16 = self.layers.first().is_some_and(|layer| layer.output.weight.dtype() == Some(DType::F16));
         let dtype = if gpu.fragment(MmaInput::BF16).is_some() && !is_f16 { DType::BF16 } else { DType::F16 };
         (!gpu.is_software && self.session.device().storage_type(dtype).is_ok()).then_some(dtype)
     }

@@ -10,6 +10,7 @@ mod dtype;
 mod generation;
 mod load;
 mod matrix;
+mod mixture;
 mod model;
 mod pass;
 mod penalty;

@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kiln::{Session, Tensor, ops::Weight};
+use kiln::{
+    DType, Session, Tensor,
+    ops::{Experts, Weight},
+};
 use kiln_multi::Communicator;
 
 use crate::Config;
@@ -40,17 +43,31 @@ pub(crate) struct Layer {
     pub head_norms: Option<[Tensor; 2]>,
     pub output: Projection,
     pub mlp_norm: Tensor,
-    pub gate_up: GateUp,
-    pub down: Projection,
+    pub mlp: Mlp,
+}
+
+/// A layer's feed-forward part. The two halves of a gated unit are one weight, unless they differ in their encodings.
+pub(crate) enum Mlp {
+    Dense { gate_up: Vec<Projection>, down: Projection },
+    Sparse { router: Weight, gate_up: Vec<Experts>, down: Experts },
 }
 
 impl Layer {
-    pub fn projections_mut(&mut self) -> impl Iterator<Item = &mut Projection> {
-        let gate_up = match &mut self.gate_up {
-            GateUp::Fused(both) => std::slice::from_mut(&mut **both),
-            GateUp::Apart(both) => &mut both[..],
-        };
-        self.qkv.iter_mut().chain(gate_up).chain([&mut self.output, &mut self.down])
+    /// Rounds its float weights to `dtype`, but for a router's.
+    pub fn cast(&mut self, dtype: DType) -> Result<()> {
+        let mut projections: Vec<_> = self.qkv.iter_mut().chain([&mut self.output]).collect();
+        match &mut self.mlp {
+            Mlp::Dense { gate_up, down } => projections.extend(gate_up.iter_mut().chain([down])),
+            Mlp::Sparse { gate_up, down, .. } => {
+                for experts in gate_up.iter_mut().chain([down]) {
+                    *experts = experts.cast(dtype)?;
+                }
+            }
+        }
+        for projection in projections {
+            projection.weight = projection.weight.cast(dtype)?;
+        }
+        Ok(())
     }
 }
 
@@ -61,13 +78,6 @@ pub(crate) struct Projection {
     pub columns: Range<usize>,
 }
 
-/// The two parts of a gated unit.
-pub(crate) enum GateUp {
-    Fused(Box<Projection>),
-    /// They differ in their encodings.
-    Apart(Box<[Projection; 2]>),
-}
-
 impl Model {
     /// Its sizes and options.
     pub fn config(&self) -> &Config {
@@ -76,19 +86,25 @@ impl Model {
 
     /// How much its linear layers hold, on this rank.
     pub fn size(&self) -> Size {
-        let Config { layers, hidden, intermediate, heads, key_heads, head_dim, vocabulary, .. } = self.config;
-        let projections = self.layers.iter().flat_map(|layer| {
-            let gate_up = match &layer.gate_up {
-                GateUp::Fused(both) => std::slice::from_ref(&**both),
-                GateUp::Apart(both) => &both[..],
+        let Config { hidden, intermediate, heads, key_heads, head_dim, vocabulary, .. } = self.config;
+        let mut size = Size { layer_weights: 0, head_weights: vocabulary * hidden, bytes: self.head.bytes() };
+        let bytes = |projection: &Projection| projection.weight.bytes();
+        let [experts, chosen, features] =
+            self.config.mixture.as_ref().map_or([1; 3], |own| [own.experts, own.chosen, own.intermediate]);
+        for layer in &self.layers {
+            let (rows, mlp_bytes) = match &layer.mlp {
+                Mlp::Dense { gate_up, down } => {
+                    (3 * intermediate, gate_up.iter().chain([down]).map(bytes).sum())
+                }
+                Mlp::Sparse { router, gate_up, down } => {
+                    let all: usize = gate_up.iter().chain([down]).map(Experts::bytes).sum();
+                    (experts + 3 * chosen * features, router.bytes() + all / experts * chosen)
+                }
             };
-            layer.qkv.iter().chain(gate_up).chain([&layer.output, &layer.down])
-        });
-        Size {
-            layer_weights: layers * hidden * (2 * (heads + key_heads) * head_dim + 3 * intermediate),
-            head_weights: vocabulary * hidden,
-            bytes: projections.map(|projection| projection.weight.bytes()).sum::<usize>() + self.head.bytes(),
+            size.layer_weights += hidden * (2 * (heads + key_heads) * head_dim + rows);
+            size.bytes += mlp_bytes + layer.qkv.iter().chain([&layer.output]).map(bytes).sum::<usize>();
         }
+        size
     }
 
     /// Gives every rank the first rank's `prompt`. Their own may differ, since a chat template can read the clock.

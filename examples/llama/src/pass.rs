@@ -6,15 +6,15 @@
 use kiln::{
     DType, Recording, Result, Tensor,
     ops::{
-        Activation, Attention, Cast, Embedding, Expr, IndexSelect, Linear, PageTable, PagedAttention,
+        Activation, Add, Attention, Cast, Embedding, Expr, IndexSelect, Linear, PageTable, PagedAttention,
         Precision, RmsNorm, Rope,
     },
 };
 use kiln_multi::{Communicator, ReduceOp};
 
 use crate::{
-    Config, Model,
-    model::{GateUp, Layer, Projection},
+    Config, Model, mixture,
+    model::{Layer, Mlp, Projection},
 };
 
 /// The tokens in a page.
@@ -85,6 +85,7 @@ pub(crate) struct Workspace<'a> {
     gathered: Tensor,
     /// Activations, as [token, feature].
     buffers: [Tensor; 6],
+    mixture: Option<mixture::Buffers>,
     logits: Tensor,
     cos: Tensor,
     sin: Tensor,
@@ -121,6 +122,12 @@ impl<'a> Workspace<'a> {
             pools,
             gathered: pool(capacity.length)?,
             buffers: try_map(&widths, |&width| session.empty([capacity.tokens, width], dtype))?,
+            mixture: model
+                .config
+                .mixture
+                .as_ref()
+                .map(|own| mixture::Buffers::new(session, own, [capacity.tokens, hidden], dtype))
+                .transpose()?,
             logits: session.empty([capacity.sequences, vocabulary], DType::F32)?,
             cos,
             sin,
@@ -148,13 +155,12 @@ impl<'a> Workspace<'a> {
         let [x, y, qkv, queries, mixed, gated] = &try_map(&self.buffers, |rows| rows.slice(0, 0..count))?;
 
         let (mut recording, mut parts) = (session.recording(), Vec::new());
-        let mut add = |recording: &mut Recording, projection: Linear, residual: &Tensor, out: &Tensor| {
-            let is_first = ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0);
-            recording.push(if is_first { projection.residual(residual) } else { projection }, out)?;
+        // Each rank has a partial sum, and the first has the residual in its own.
+        let is_first = ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0);
+        let mut all_reduce = |recording: &mut Recording, sum: &Tensor| {
             if ranks.is_some() {
-                parts.push((std::mem::replace(recording, session.recording()), out.clone()));
+                parts.push((std::mem::replace(recording, session.recording()), sum.clone()));
             }
-            Ok::<_, kiln::Error>(())
         };
         recording.push(Embedding::new(embedding, ids, x.dtype()), x)?;
         for (layer, pool) in layers.iter().zip(&self.pools) {
@@ -164,20 +170,10 @@ impl<'a> Workspace<'a> {
             }
             self.turn(&mut recording, layer, [qkv, queries, mixed], [positions, slots], pool)?;
             self.attend(&mut recording, queries, pool, &keys, mixed)?;
-            add(&mut recording, self.project(&layer.output, mixed), x, y)?;
-
-            let normed = |part| self.project(part, y).rms_norm(&layer.mlp_norm, config.eps);
-            match &layer.gate_up {
-                GateUp::Fused(both) => {
-                    recording.push(normed(both).activation(Activation::Silu).gated(), gated)?
-                }
-                GateUp::Apart(both) => {
-                    let [gate, up] = &**both;
-                    recording.push(normed(gate).activation(Activation::Silu), gated)?;
-                    recording.push(normed(up).then(Expr::product() * gated), gated)?;
-                }
-            }
-            add(&mut recording, self.project(&layer.down, gated), y, x)?;
+            recording.push(self.project(&layer.output, mixed).residual(is_first.then_some(x)), y)?;
+            all_reduce(&mut recording, y);
+            self.feed_forward(&mut recording, layer, [y, gated, x], is_first)?;
+            all_reduce(&mut recording, x);
         }
         let logits = self.logits.slice(0, 0..sequences)?;
         let mut last = x.slice(0, count - sequences..count)?;
@@ -194,6 +190,50 @@ impl<'a> Workspace<'a> {
     pub fn head(&self, hidden: &Tensor) -> Linear {
         let Model { head, norm, config, .. } = self.model;
         Linear::new(hidden, head).rms_norm(norm, config.eps).precision(self.arithmetic.precision)
+    }
+
+    /// Takes `x` to `out`, with or without the `residual`.
+    fn feed_forward(
+        &self,
+        recording: &mut Recording,
+        layer: &Layer,
+        [x, gated, out]: [&Tensor; 3],
+        residual: bool,
+    ) -> Result<()> {
+        let (eps, precision) = (self.model.config.eps, self.arithmetic.precision);
+        let gate = |recording: &mut Recording, halves: Vec<Linear>, gated: &Tensor| {
+            let is_fused = halves.len() == 1;
+            halves.into_iter().enumerate().try_for_each(|(at, half)| {
+                let half = half.rms_norm(&layer.mlp_norm, eps);
+                let half = match at {
+                    0 if is_fused => half.activation(Activation::Silu).gated(),
+                    0 => half.activation(Activation::Silu),
+                    _ => half.then(Expr::product() * gated),
+                };
+                recording.push(half, gated)
+            })
+        };
+        match &layer.mlp {
+            Mlp::Dense { gate_up, down } => {
+                gate(recording, gate_up.iter().map(|half| self.project(half, x)).collect(), gated)?;
+                recording.push(self.project(down, gated).residual(residual.then_some(x)), out)
+            }
+            Mlp::Sparse { router, gate_up, down } => {
+                let own = self
+                    .mixture
+                    .as_ref()
+                    .expect("a model with experts has their buffers")
+                    .first(x.shape()[0])?;
+                own.route(recording, x, &layer.mlp_norm, eps, router)?;
+                let (rows, through) = (x.unsqueeze(1)?, |x, weights| {
+                    Linear::experts(x, &own.experts, weights).precision(precision)
+                });
+                gate(recording, gate_up.iter().map(|half| through(&rows, half)).collect(), &own.gated)?;
+                recording.push(through(&own.gated, down), &own.results)?;
+                recording.push(own.mix()?, out)?;
+                if residual { recording.push(Add::new(out, x), out) } else { Ok(()) }
+            }
+        }
     }
 
     fn project(&self, projection: &Projection, x: &Tensor) -> Linear {

@@ -59,12 +59,7 @@ pub fn sum_to(launch: &mut Launch, terms: Expr, shape: &[usize], out: &Tensor) -
 }
 
 /// On the host: the gradient of `tensor` through `expr`, given `grad` over `shape`.
-pub(crate) fn reference_gradient(
-    expr: &Expr,
-    tensor: &Tensor,
-    shape: &[usize],
-    grad: &[f64],
-) -> Result<Vec<f64>> {
+pub fn reference_gradient(expr: &Expr, tensor: &Tensor, shape: &[usize], grad: &[f64]) -> Result<Vec<f64>> {
     let slopes = Formula::new([&expr.slope_in(tensor)]).reference(shape, &[], DType::F64)?;
     let (own, mut sums) = (Layout::contiguous(tensor.shape())?, vec![0.0; tensor.numel()]);
     let strides =

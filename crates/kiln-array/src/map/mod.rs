@@ -4,9 +4,9 @@ mod backward;
 mod cases;
 mod unary_backward;
 
+pub(crate) use backward::GRADS;
 pub use backward::MapBackward;
-pub use backward::sum_to;
-pub(crate) use backward::{GRADS, reference_gradient};
+pub use backward::{reference_gradient, sum_to};
 use kiln_launch::{Check, DType, Op, OpLaunch, Output, Result, Steps, Summary, Tensor};
 use kiln_tile::expr::{Expr, Formula, NUMBERED, map};
 pub use unary_backward::UnaryBackward;

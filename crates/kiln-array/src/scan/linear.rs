@@ -45,8 +45,9 @@ impl LinearScan {
     pub(super) fn axis(&self, check: Check) -> Result<Axis> {
         self.formula.check_leaves(check, false, false)?;
         let mut input = Formula::new([&(&self.terms[0] * &self.terms[1])]).check(check, DType::F32)?;
-        check.argument(input.dtype.is_float(), || {
-            format!("`a` and `b` are {}, but must be floats", input.dtype)
+        let has_floats = self.formula.tensors().iter().any(|tensor| tensor.dtype().is_float());
+        check.argument(has_floats && input.dtype.is_float(), || {
+            "`a` or `b` must have a tensor of floats".into()
         })?;
         check.argument(!self.formula.divides_integers(DType::F32), || {
             "a scan cannot divide integers; use `Map`".into()

@@ -50,6 +50,7 @@ pub(super) fn launch(
         lhs,
         norm: None,
         scales: None,
+        choice: None,
         rhs,
         parts: 1,
         bias: None,

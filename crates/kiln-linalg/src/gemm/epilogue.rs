@@ -7,12 +7,16 @@ use kiln_tile::{
     expr::{Formula, Fused},
 };
 
-use super::Operands;
+use super::{
+    Operands,
+    routing::{Routing, routing},
+};
 
 /// The result of a GEMM, with the steps that are fused into its stores.
 #[derive(CubeType, CubeLaunch)]
 pub struct Epilogue<E: Numeric, B: Numeric> {
-    /// What each row's accumulators are multiplied by first.
+    pub routing: Routing,
+    /// What each slot's accumulators are multiplied by first.
     scales: ComptimeOption<View<f32>>,
     bias: ComptimeOption<View<B>>,
     residual: ComptimeOption<View<E>>,
@@ -26,30 +30,31 @@ pub struct Epilogue<E: Numeric, B: Numeric> {
 
 #[cube]
 impl<E: Numeric, B: Numeric> Epilogue<E, B> {
-    /// Finishes the accumulators from `col` on of row number `row`, and writes them to `out`. `first` and
+    /// Finishes the accumulators from `col` on of a [slot](Routing), and writes them to `out`. `first` and
     /// `last` are the accumulators of the first and the last part, which may be the same.
     pub fn store<N: Size>(
         &self,
         out: &mut ViewMut<E>,
-        row: usize,
+        slot: usize,
         col: usize,
         first: Vector<f32, N>,
         last: Vector<f32, N>,
     ) {
-        out.store::<f32, N>(out.start(row), col, self.finish::<N>(row, col, first, last));
+        out.store::<f32, N>(out.start(self.routing.row(slot)), col, self.finish::<N>(slot, col, first, last));
     }
 
     /// What [`store`](Self::store) writes.
     pub fn finish<N: Size>(
         &self,
-        row: usize,
+        slot: usize,
         col: usize,
         first: Vector<f32, N>,
         last: Vector<f32, N>,
     ) -> Vector<f32, N> {
-        let mut value = activate::<N>(self.biased::<N>(first, 0usize, row, col), self.activation);
+        let row = self.routing.row(slot);
+        let mut value = activate::<N>(self.biased::<N>(first, 0usize, slot, col), self.activation);
         if comptime!(self.parts > 1) {
-            value *= self.biased::<N>(last, 1usize, row, col);
+            value *= self.biased::<N>(last, 1usize, slot, col);
         }
         #[comptime]
         if let ComptimeOption::Some(residual) = &self.residual {
@@ -62,15 +67,15 @@ impl<E: Numeric, B: Numeric> Epilogue<E, B> {
         value
     }
 
-    fn biased<N: Size>(&self, acc: Vector<f32, N>, part: usize, row: usize, col: usize) -> Vector<f32, N> {
+    fn biased<N: Size>(&self, acc: Vector<f32, N>, part: usize, slot: usize, col: usize) -> Vector<f32, N> {
         let mut value = acc;
         #[comptime]
         if let ComptimeOption::Some(scales) = &self.scales {
-            value *= Vector::new(scales.get::<f32>(scales.start(0usize), row));
+            value *= Vector::new(scales.get::<f32>(scales.start(0usize), slot));
         }
         #[comptime]
         if let ComptimeOption::Some(bias) = &self.bias {
-            value += bias.load::<N>(bias.start(part), col);
+            value += bias.load::<N>(bias.start(self.routing.expert_of(slot) * self.parts + part), col);
         }
         value
     }
@@ -105,6 +110,7 @@ impl Operands {
         let then =
             self.then.as_ref().map(|then| then.epilogue(&shape, |tensor| launch.any_rows_of(&tensor, lanes)));
         Ok(EpilogueLaunch::new(
+            routing(launch, self.choice.as_ref()),
             self.scales.as_ref().map(|scales| launch.rows_of(scales, 1)).into(),
             bias.into(),
             residual.into(),

@@ -7,6 +7,7 @@ pub(crate) mod gpu;
 mod plan;
 mod prologue;
 mod reference;
+pub(crate) mod routing;
 
 use cpu::{blocked, int8, stream};
 use cubecl::ir::ElemType;
@@ -20,6 +21,7 @@ use kiln_tile::{
 };
 pub use plan::Kernel;
 pub(crate) use prologue::Norm;
+use routing::Choice;
 
 use crate::{Activation, Precision, Quantization, weight::Panels};
 
@@ -39,6 +41,8 @@ pub(crate) struct Operands {
     /// What is left of a norm whose weights are in `lhs` already: an `f32` for each row.
     pub scales: Option<Tensor>,
     pub rhs: Rhs,
+    /// Which matrix of `rhs` each row takes, if they are experts.
+    pub choice: Option<Choice>,
     pub parts: usize,
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
@@ -51,9 +55,9 @@ pub(crate) struct Operands {
 /// Operand B.
 #[derive(Clone)]
 pub(crate) enum Rhs {
-    /// [batch.., k, n], or if gated [part, k, n].
+    /// [batch.., k, n], or if gated [expert.., part, k, n].
     Matrices(Tensor),
-    /// One matrix as [panel, part, k, lane], or with words of quantized weights in place of k.
+    /// [expert.., panel, part, k, lane], or with words of quantized weights in place of k.
     Panels(Tensor, Panels),
 }
 
@@ -73,7 +77,7 @@ impl Rhs {
         }
     }
 
-    fn tensor(&self) -> &Tensor {
+    pub fn tensor(&self) -> &Tensor {
         let (Self::Matrices(tensor) | Self::Panels(tensor, _)) = self;
         tensor
     }
@@ -102,8 +106,11 @@ impl Order {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     pub(crate) output: Output,
+    /// With experts, these two are what is likely, until the rows are sorted.
     batch: usize,
     m: usize,
+    /// The number of experts, if there are any.
+    pub(crate) experts: Option<usize>,
     k: usize,
     n: usize,
     parts: usize,
@@ -149,8 +156,10 @@ impl Problem {
     /// Their sums are exact too, which an expression needs, since it can magnify any rounding.
     pub(crate) fn sample(&self, input: &str) -> Option<Fill> {
         let may_round = self.half_input().is_some() && (self.eps.is_some() || self.order.format().is_some());
-        if input == "weight" && self.order.format().is_some() {
-            return Some(crate::quantized::cases::sample_words(may_round));
+        if input == "experts" {
+            return self.experts.map(Fill::Below);
+        } else if let Some(format) = self.order.format().filter(|_| input == "weight") {
+            return Some(crate::quantized::cases::sample_words(format, may_round));
         } else if may_round {
             return Some(Fill::Values(
                 (0..1009u32).map(|at| f64::from(at * at % 1009 % 5) / 2.0 - 1.0).collect(),
@@ -162,6 +171,11 @@ impl Problem {
     /// The number of multiply-adds.
     fn work(&self) -> usize {
         self.output.numel() * self.k * self.parts
+    }
+
+    /// The most rows that one matrix of B can have.
+    fn tallest(&self) -> usize {
+        if self.experts.is_some() && self.m > 1 { self.output.numel() / self.n.max(1) } else { self.m }
     }
 
     /// The number of rows that the kernels for few rows take at once.
@@ -177,7 +191,7 @@ impl Operands {
     }
 
     fn rows_shape(&self) -> &[usize] {
-        &self.lhs.shape()[..self.lhs.rank() - 1]
+        self.choice.as_ref().map_or(&self.lhs.shape()[..self.lhs.rank() - 1], |choice| choice.experts.shape())
     }
 
     /// The types of A, the norm's weight, B and the bias.
@@ -199,7 +213,12 @@ impl Operands {
                 (b.shape()[..b.rank() - 2].iter().product::<usize>() / self.parts, order)
             }
         };
-        let m = self.rows_shape().iter().product::<usize>() / batch.max(1);
+        let (rows, experts) =
+            (self.rows_shape().iter().product::<usize>(), self.choice.as_ref().map(|choice| choice.count));
+        let (batch, m) = experts.map_or((batch, rows / batch.max(1)), |count| {
+            let tokens = rows / self.rows_shape().last().map_or(1, |&chosen| chosen.max(1));
+            (count.min(rows), tokens.min(rows.div_ceil(count.max(1)) + 1))
+        });
         let (lhs, rhs) = (self.lhs.dtype(), self.rhs.tensor().dtype());
         let output = Output::new(shape, if lhs == DType::I8 { DType::I32 } else { lhs })?;
         let reduced = (lhs == DType::F32 && self.precision == Precision::Reduced).then_some(MmaInput::TF32);
@@ -210,6 +229,7 @@ impl Operands {
             _ => MmaInput::exact(lhs).or(reduced).filter(|_| lhs == rhs),
         };
         let suits_tma = self.lhs.context().device().has_tma()
+            && experts.is_none()
             && !order.is_in_panels()
             && self.maps([64; 3], None)?.iter().all(|map| map.suits_hardware());
         let (activation, eps) = (self.activation, self.norm.as_ref().map(|norm| norm.eps));
@@ -217,6 +237,7 @@ impl Operands {
             output,
             batch,
             m,
+            experts,
             k,
             n,
             parts: self.parts,
@@ -257,6 +278,24 @@ impl Operands {
         out: &Tensor,
     ) -> Result<()> {
         let out = &out.reshape(self.result_shape())?;
+        let Some(choice) = &self.choice else { return self.launch_sorted(launch, problem, kernel, out) };
+        let choice = choice.sorted(launch, kernel.block_rows(problem))?;
+        let (batch, m) = choice.table.as_ref().map_or((0, 0), |table| (table.blocks, table.height));
+        Self { choice: Some(choice), ..self.clone() }.launch_sorted(
+            launch,
+            &Problem { batch, m, ..problem.clone() },
+            kernel,
+            out,
+        )
+    }
+
+    fn launch_sorted(
+        &self,
+        launch: &mut Launch,
+        problem: &Problem,
+        kernel: &Kernel,
+        out: &Tensor,
+    ) -> Result<()> {
         match *kernel {
             Kernel::Cores(blocks) => blocked::launch(launch, self, problem, blocks, None, out),
             Kernel::Stream(tile_rows) => stream::launch(launch, self, problem, tile_rows, out),

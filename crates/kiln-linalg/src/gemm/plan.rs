@@ -19,7 +19,7 @@ const MAX_FEW_ROWS: usize = 16;
 const MAX_DP4A_ROWS: usize = 8;
 
 /// The same for `stream`, which has a micro-kernel tile. It is the first guess up to half of them.
-const MAX_STREAMED_ROWS: usize = 64;
+pub(super) const MAX_STREAMED_ROWS: usize = 64;
 
 /// The kernels of a GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -129,6 +129,17 @@ impl Kernel {
     /// The names of all but the first four, which take quantized weights.
     pub(crate) const FOR_TENSORS: &[&str] = Self::NAMES.split_at(4).1;
 
+    /// The rows that it takes of one expert at a time.
+    pub(super) fn block_rows(self, problem: &Problem) -> usize {
+        match self {
+            Self::Cores(blocks) => blocks.rows,
+            Self::Bytes(blocks) => blocks.rows,
+            Self::Stream(_) => stream::block_rows(problem),
+            Self::Tiles(blocks, _) => blocks.sizes.rows,
+            _ => problem.row_group(),
+        }
+    }
+
     /// Whether it rounds normalized inputs and dequantized weights to the half type of A.
     pub(crate) fn rounds(self) -> bool {
         match self {
@@ -185,11 +196,16 @@ impl Problem {
                 if self.m <= FEW_ROWS {
                     return few;
                 }
-                many.extend(expanded::plan(self, device, many.iter().any(|plan| plan.variant.rounds())));
+                let rounds = many.iter().any(|plan| plan.variant.rounds());
+                many.extend(expanded::plan(self, device, rounds).filter(|_| self.experts.is_none()));
                 few
             }
             None if self.m > MAX_FEW_ROWS => return many,
-            None => columns::plan(self, device, gpu).into_iter().chain(dots::plans(self, device)).collect(),
+            None => columns::plan(self, device, gpu)
+                .filter(|_| self.experts.is_none())
+                .into_iter()
+                .chain(dots::plans(self, device))
+                .collect(),
         };
         if self.m <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
     }

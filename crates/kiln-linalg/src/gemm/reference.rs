@@ -19,13 +19,18 @@ impl Operands {
             rhs.iter_mut().for_each(|weight| *weight = round(*weight as f32, self.lhs.dtype()));
         }
         let shape = self.result_shape();
-        let bias = self.bias.as_ref().map_or(Ok(vec![0.0; parts * n]), |bias| bias.to_f64())?;
+        let bias = self.bias.as_ref().map_or(Ok(Vec::new()), |bias| bias.to_f64())?;
+        let experts = self.choice.as_ref().map(|choice| choice.experts.to_f64()).transpose()?;
+        let expert = |row: usize| experts.as_ref().map(|experts| experts[row] as usize);
         let product = |part: usize| {
-            let mut acc = bias[part * n..][..n].repeat(shape.iter().product::<usize>() / n);
+            let first =
+                |at: usize| bias.get((expert(at / n).unwrap_or(0) * parts + part) * n + at % n).copied();
+            let mut acc: Vec<_> = (0..shape.iter().product()).map(|at| first(at).unwrap_or(0.0)).collect();
             for (block, acc) in acc.chunks_mut(ROWS * n).enumerate() {
                 for at in 0..k {
                     for (row, acc) in (block * ROWS..).zip(acc.chunks_mut(n)) {
-                        let (a, line) = (lhs[row * k + at], &rhs[((row / m * parts + part) * k + at) * n..]);
+                        let matrix = expert(row).unwrap_or_else(|| row / m);
+                        let (a, line) = (lhs[row * k + at], &rhs[((matrix * parts + part) * k + at) * n..]);
                         acc.iter_mut().zip(line).for_each(|(sum, b)| *sum += a * b);
                     }
                 }
@@ -68,9 +73,11 @@ impl Rhs {
         let Self::Panels(panels, Panels { outputs, inputs, format, .. }) = self else {
             return self.tensor().to_f64();
         };
-        let [count, parts, words, lanes] = std::array::from_fn(|dim| panels.shape()[dim]);
+        let panels = if panels.rank() == 4 { panels.unsqueeze(0)? } else { panels.clone() };
+        let [experts, count, parts, words, lanes] = std::array::from_fn(|dim| panels.shape()[dim]);
+        let parts = experts * parts;
         let Some(format) = format else {
-            let rows = panels.permute([1, 2, 0, 3])?.to_f64()?;
+            let rows = panels.permute([0, 2, 3, 1, 4])?.to_f64()?;
             return Ok(rows
                 .chunks((count * lanes).max(1))
                 .flat_map(|row| &row[..*outputs])
@@ -78,7 +85,7 @@ impl Rhs {
                 .collect());
         };
         let (rows, mut values) =
-            (panels.permute([1, 0, 3, 2])?.to_vec::<i32>()?, vec![0.0; parts * inputs * outputs]);
+            (panels.permute([0, 2, 1, 4, 3])?.to_vec::<i32>()?, vec![0.0; parts * inputs * outputs]);
         for (part, output) in (0..parts).flat_map(|part| (0..*outputs).map(move |output| (part, output))) {
             let row = bytemuck::cast_slice(&rows[(part * count * lanes + output) * words..]);
             (0..*inputs).for_each(|at| {

@@ -11,17 +11,19 @@ use crate::{
 impl Listed for Linear {
     const VARIANTS: &[&str] = Kernel::FOR_FLOATS;
     const UNREACHED: &[(&str, &str)] = Kernel::UNREACHED;
-    const ALIASES: &[&str] = &["linear_quantized"];
+    const ALIASES: &[&str] = &["linear_quantized", "expert_linear"];
 
     fn from_args(args: &mut Args) -> Result<Self> {
         args.optional_alias(Self::ALIASES)?;
         let (x, packed) = (args.tensor("x")?, args.optional_attr("packed")?.unwrap_or(false));
-        let (weight, unpacked) = match Weight::from_block_args(Check(Self::NAME), args)? {
+        let experts = args.optional_tensor("experts");
+        let is_stack = experts.is_some();
+        let (weight, unpacked) = match Weight::from_block_args(Check(Self::NAME), args, is_stack)? {
             Some(weight) => (weight, None),
             None if packed => {
-                args.tensor("weight").and_then(|rows| Ok((Weight::pack(&rows)?, Some(rows))))?
+                args.tensor("weight").and_then(|rows| Ok((Weight::packed(&rows, is_stack)?, Some(rows))))?
             }
-            None => (Weight::from(&args.tensor("weight")?), None),
+            None => (Weight::plain(&args.tensor("weight")?, is_stack), None),
         };
         let norm = match args.optional_tensor("norm_weight") {
             Some(weight) => Some(Norm { weight, eps: args.attr("eps")? }),
@@ -29,6 +31,7 @@ impl Listed for Linear {
         };
         Ok(Self {
             x,
+            experts,
             norm,
             then: crate::then_from_args(args)?,
             gated: args.optional_attr("gated")?.unwrap_or(false),
@@ -83,6 +86,7 @@ impl Listed for Linear {
         // With one input, the weight runs along its outputs.
         cases.push(layer(dtype, dtype, &[3, 1], 40));
         cases.extend(quantized_cases(dtype));
+        cases.extend(expert_cases(dtype));
         let extremes = vec![f64::NAN, -100.0, -20.625, -1.0, 0.0, 0.5, 45.0, 100.0];
         cases.extend(ACTIVATIONS.map(|activation| {
             Case::new()
@@ -122,6 +126,10 @@ impl Listed for Linear {
         if draw.flag() {
             case = gated(case);
         }
+        if draw.size(0..=3) == 3 && case.inputs[0].shape.len() == 3 {
+            let (count, chosen) = (draw.size(1..=6), case.inputs[0].shape[1]);
+            case = routed(case, count, chosen);
+        }
         case.attr("activation", draw.pick(&ACTIVATIONS)).attr("packed", draw.flag())
     }
 
@@ -144,6 +152,10 @@ impl Listed for Linear {
             layer(DType::F32, DType::F32, &[512, 576], 3072),
             layer(DType::F32, DType::BF16, &[512, 576], 3072).attr("packed", true),
         ];
+        let experts = |tokens| {
+            routed(layer(DType::F32, DType::F32, &[tokens, 1, 1024], 512), 64, 8).attr("packed", true)
+        };
+        cases.extend([1, 512].map(experts));
         for &format in Quantization::ALL {
             for (rows, outputs) in [(1, 32768), (256, 2048)] {
                 let case = quantized(DType::F32, format, &[rows, 2048], &[outputs]);
@@ -152,6 +164,33 @@ impl Listed for Linear {
         }
         cases
     }
+}
+
+/// `layer`, whose `x` is [tokens, 1 or chosen, inputs], with `count` experts. The last of several gets no token.
+pub(super) fn routed(mut layer: Case, count: usize, chosen: usize) -> Case {
+    let stacked = layer.inputs.iter_mut().filter(|input| ["weight", "blocks", "bias"].contains(&input.name));
+    stacked.for_each(|input| input.shape.insert(0, count));
+    let tokens = layer.inputs[0].shape[0];
+    layer.filled("experts", DType::I32, [tokens, chosen], Fill::Below((count - 1).max(1)))
+}
+
+fn expert_cases(dtype: DType) -> Vec<Case> {
+    let fused = |tokens| {
+        let case =
+            layer(dtype, dtype, &[tokens, 1, 72], 40).random("bias", dtype, [40]).attr("activation", "silu");
+        let case = gated(normed(case, dtype)).random("residual", dtype, [tokens, 2, 40]);
+        routed(case.random("x0", DType::F32, [tokens, 2, 1]).attr("then", "product x0 mul"), 5, 2)
+    };
+    let mut cases = vec![fused(1), fused(5).attr("packed", true), fused(170).attr("packed", true)];
+    cases.push(routed(layer(dtype, dtype, &[300, 3, 40], 24), 3, 3));
+    let format = if dtype == DType::F32 { Quantization::Q4_K } else { Quantization::MXFP4 };
+    for tokens in [1, 7, 90] {
+        let mut case = quantized(dtype, format, &[tokens, 1, 256], &[4 * 2, 20]).attr("gated", true);
+        case.inputs[1].shape[0] = 2;
+        let case = routed(case, 4, 2);
+        cases.extend((dtype == DType::F32).then(|| rounded(case.clone())).into_iter().chain([case]));
+    }
+    cases
 }
 
 fn quantized_cases(dtype: DType) -> Vec<Case> {
@@ -181,7 +220,7 @@ fn quantized_cases(dtype: DType) -> Vec<Case> {
 }
 
 /// `outputs` are all but the last dimension of the weight.
-fn quantized(dtype: DType, format: Quantization, x: &[usize], outputs: &[usize]) -> Case {
+pub(super) fn quantized(dtype: DType, format: Quantization, x: &[usize], outputs: &[usize]) -> Case {
     format.case(Case::new().random("x", dtype, x), &[outputs, &x[x.len() - 1..]].concat())
 }
 
@@ -204,12 +243,12 @@ fn normed(layer: Case, weight: DType) -> Case {
     layer.random("norm_weight", weight, [inputs]).attr("eps", 0.01)
 }
 
-fn gated(mut layer: Case) -> Case {
+pub(super) fn gated(mut layer: Case) -> Case {
     let doubled = layer.inputs.iter_mut().filter(|input| ["weight", "bias"].contains(&input.name));
     doubled.for_each(|input| input.shape.insert(0, 2));
     layer.attr("gated", true)
 }
 
-fn layer(dtype: DType, weight: DType, x: &[usize], outputs: usize) -> Case {
+pub(super) fn layer(dtype: DType, weight: DType, x: &[usize], outputs: usize) -> Case {
     Case::new().random("x", dtype, x).random("weight", weight, [outputs, x[x.len() - 1]])
 }

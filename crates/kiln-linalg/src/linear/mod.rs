@@ -1,14 +1,22 @@
 //! Linear layers, with their norm, bias, activation and residual fused in.
 
+mod backward;
+mod backward_cases;
 mod cases;
+mod expert_gradient;
+
+pub use backward::LinearBackward;
 
 use kiln_launch::{Check, Cost, Device, Fill, Op, OpLaunch, Output, Plan, Result, Rounded, Tensor};
 use kiln_tile::expr::{Expr, Formula};
 
 use crate::{
-    Activation, Precision, Weight,
-    gemm::{Kernel, Norm, Operands, Problem, check_then},
+    Activation, Experts, Precision, Weight,
+    gemm::{Kernel, Norm, Operands, Problem, check_then, routing::Choice},
 };
+
+/// The most rows of a result of experts. Their places in blocks then fit an `i32`.
+const MAX_PAIRS: usize = 1 << 28;
 
 /// `activation(norm(x) @ weight.T + bias) + residual`, in one kernel.
 ///
@@ -20,14 +28,15 @@ use crate::{
 /// weights to that type. Each rounding moves a term of a sum by up to 2^-8 of its size in bf16, and 2^-11 in f16.
 #[derive(Clone, Debug)]
 pub struct Linear {
-    pub(crate) x: Tensor,
+    x: Tensor,
+    experts: Option<Tensor>,
     norm: Option<Norm>,
-    pub(crate) weight: Weight,
+    weight: Weight,
     /// What a case's weight was packed from, so that the reference checks the packing too.
     unpacked: Option<Tensor>,
-    pub(crate) bias: Option<Tensor>,
+    bias: Option<Tensor>,
     residual: Option<Tensor>,
-    pub(crate) activation: Activation,
+    activation: Activation,
     then: Option<Formula>,
     gated: bool,
     precision: Precision,
@@ -39,6 +48,7 @@ impl Linear {
         let activation = Activation::Identity;
         Self {
             x: x.clone(),
+            experts: None,
             norm: None,
             weight: weight.into(),
             unpacked: None,
@@ -49,6 +59,16 @@ impl Linear {
             gated: false,
             precision: Precision::Full,
         }
+    }
+
+    /// A mixture of experts: each token through each of its `experts`, which are [.., chosen] of i32, i64 or u32. `x` is
+    /// [.., 1 or chosen, inputs], the result [.., chosen, outputs], and a bias has a first dimension of experts. `weights`
+    /// is a `&Tensor` of [experts, outputs, inputs], or [`&Experts`](Experts).
+    ///
+    /// The tokens are sorted by expert on the device, so the call can be recorded, and an expert's weights are read once for
+    /// all its tokens that fit a block. An expert out of range is an error when the result is read.
+    pub fn experts(x: &Tensor, experts: &Tensor, weights: impl Into<Experts>) -> Self {
+        Self { experts: Some(experts.clone()), ..Self::new(x, &weights.into().0) }
     }
 
     /// First applies an RMS norm to the rows of `x`, with one `weight` of any float type for each
@@ -90,13 +110,9 @@ impl Linear {
         Self { precision, ..self }
     }
 
-    /// Whether it is only a product, a bias and an activation, with a weight that is not packed.
-    pub(crate) fn is_plain(&self) -> bool {
-        self.norm.is_none()
-            && self.residual.is_none()
-            && self.then.is_none()
-            && !self.gated
-            && self.weight.tensor().rank() == 2
+    /// The shape of its weight, without the inputs.
+    fn outputs_shape(&self, outputs: usize) -> Vec<usize> {
+        self.weight.experts().into_iter().chain(self.gated.then_some(2)).chain([outputs]).collect()
     }
 
     fn operands(&self) -> Result<Operands> {
@@ -109,8 +125,28 @@ impl Linear {
                 false => format!("`weight` has shape [2, {outputs}, {inputs}], but must be [outputs, inputs] unless it is gated"),
             }
         })?;
+        let choice = self.experts.clone().zip(self.weight.experts()).map(|(experts, count)| Choice {
+            experts,
+            count,
+            table: None,
+        });
+        let mut lhs = self.x.clone();
+        if let Some(Choice { experts, .. }) = &choice {
+            let (shape, rank) = (self.x.shape(), experts.rank());
+            check.index("experts", experts)?;
+            check.limit(experts.numel(), MAX_PAIRS, || format!("a choice of {} experts", experts.numel()))?;
+            let fits = rank > 0
+                && shape.len() == rank + 1
+                && shape[..rank - 1] == experts.shape()[..rank - 1]
+                && [1, experts.shape()[rank - 1]].contains(&shape[rank - 1]);
+            check.shape(fits, || {
+                format!("`experts` has shape {:?} and `x` {shape:?}, but they must be [.., chosen] and [.., 1 or chosen, inputs]", experts.shape())
+            })?;
+            lhs = lhs.broadcast_to([experts.shape(), &shape[rank..]].concat())?;
+        }
         Ok(Operands {
-            lhs: self.x.clone(),
+            lhs,
+            choice,
             norm: self.norm.clone(),
             scales: None,
             rhs,
@@ -135,6 +171,7 @@ impl Op for Linear {
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         let mut inputs = vec![("x", &self.x), ("weight", self.weight.tensor())];
+        inputs.extend(self.experts.iter().map(|experts| ("experts", experts)));
         inputs.extend(self.norm.iter().map(|norm| ("norm_weight", &norm.weight)));
         inputs.extend(self.bias.iter().map(|bias| ("bias", bias)));
         inputs.extend(self.residual.iter().map(|residual| ("residual", residual)));
@@ -158,14 +195,18 @@ impl Op for Linear {
         }
         if let Some(bias) = &self.bias {
             check.float("bias", bias)?;
-            check.has_shape("bias", bias, &[2, outputs][usize::from(!self.gated)..])?;
+            check.has_shape("bias", bias, &self.outputs_shape(outputs))?;
         }
         if let Some(residual) = &self.residual {
             check.dtype("residual", residual, &[self.x.dtype()])?;
             check.broadcast("residual", residual, &shape)?;
         }
         self.then.iter().try_for_each(|then| check_then(check, then, &shape, self.x.dtype()))?;
-        operands.problem(shape, self.inputs().iter().map(|(_, input)| input.bytes()).sum())
+        // Of many experts, few may be read.
+        let unread = self.experts.as_ref().zip(self.weight.experts()).map_or(0, |(experts, count)| {
+            self.weight.bytes() / count.max(1) * count.saturating_sub(experts.numel())
+        });
+        operands.problem(shape, self.inputs().iter().map(|(_, input)| input.bytes()).sum::<usize>() - unread)
     }
 
     fn output(problem: &Problem) -> Output {
@@ -190,6 +231,10 @@ impl Op for Linear {
         problem.cost()
     }
 
+    fn cost_is_exact(problem: &Problem) -> bool {
+        problem.experts.is_none()
+    }
+
     fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
         problem.settings()
     }
@@ -201,7 +246,7 @@ impl Op for Linear {
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
         let mut operands = self.operands()?;
         if let Some(source) = &self.unpacked {
-            operands.rhs = Weight::from(source).rhs(Check(Self::NAME))?.0;
+            operands.rhs = Weight::plain(source, self.experts.is_some()).rhs(Check(Self::NAME))?.0;
         }
         operands.reference(problem, false)
     }

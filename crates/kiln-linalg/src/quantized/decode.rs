@@ -4,10 +4,9 @@ use cubecl::{frontend::comptime::hardware_properties, prelude::*};
 use half::f16;
 use kiln_launch::View;
 
-use super::{
-    QUADS, Quantization,
-    words::{NIBBLES, ONES},
-};
+use kiln_tile::lookup::look_up;
+
+use super::{Factors, Header, QUADS, Quantization, words::ONES};
 
 /// One group of the rows from `col` on of a panel.
 #[derive(CubeType)]
@@ -15,9 +14,9 @@ pub(crate) struct Group<N: Size> {
     /// The address of its first word of numbers.
     start: usize,
     col: usize,
-    scale: Vector<f32, N>,
-    /// The offset, or else the scale of its second run.
-    other: Vector<f32, N>,
+    /// Those of its first run and of its last.
+    scales: (Vector<f32, N>, Vector<f32, N>),
+    offsets: (Vector<f32, N>, Vector<f32, N>),
     #[cube(comptime)]
     format: Quantization,
 }
@@ -51,51 +50,36 @@ impl<N: Size> Group<N> {
         col: usize,
         #[comptime] format: Quantization,
     ) -> Group<N> {
-        let shift = Vector::new((index % 2 * 16) as u32);
-        if comptime!(format.has_factors()) {
-            let factors = factors >> shift;
-            let other = if comptime!(format.runs() == 2) {
-                low_half::<N>(first)
-            } else {
-                -low_half::<N>(first >> Vector::new(16u32))
-            };
-            let scale = low_half::<N>(first) * low_byte::<N>(factors);
-            Group::<N> {
-                start,
-                col,
-                scale,
-                other: other * low_byte::<N>(factors >> Vector::new(8u32)),
-                format,
-            }
-        } else {
-            let scale = low_half::<N>(first >> shift);
-            Group::<N> { start, col, scale, other: scale, format }
-        }
+        let sharers = comptime!(format.sharers());
+        let own = factors >> Vector::new((index % sharers * comptime!(32 / sharers)) as u32);
+        let (scale, offset) = scale_and_offset::<N>(first, own, format);
+        let (last_scale, last_offset) = scale_and_offset::<N>(first, own >> Vector::new(8u32), format);
+        Group::<N> { start, col, scales: (scale, last_scale), offsets: (offset, last_offset), format }
     }
 
     /// Its quad number `quad`.
     pub fn quad<W: Numeric>(&self, words: &View<W>, quad: usize) -> Vector<u32, N> {
-        let upper = comptime!(self.format.bits() - 4);
-        if comptime!(upper == 4) {
-            self.word::<W>(words, quad)
-        } else {
-            let low = self.word::<W>(words, quad % 4);
-            let high = if comptime!(upper > 0) { self.word::<W>(words, 4 + quad * upper / 8) } else { low };
-            quad_of::<N>(low, high, quad, upper)
-        }
+        let (lower, upper) = comptime!((self.format.planes()[0], self.format.planes()[1]));
+        let low = self.word::<W>(words, quad % lower);
+        let high = if comptime!(upper > 0) { self.word::<W>(words, lower + quad % upper) } else { low };
+        quad_of::<N>(low, high, quad, comptime!(self.format))
     }
 
     /// The scale of quad number `quad`.
     pub fn scale(&self, quad: usize) -> Vector<f32, N> {
-        if comptime!(self.format.runs() == 2) { select(quad < 4, self.scale, self.other) } else { self.scale }
+        if comptime!(self.format.runs() == 2) {
+            select(quad < 4, self.scales.0, self.scales.1)
+        } else {
+            self.scales.0
+        }
     }
 
     /// The offset of quad number `quad`.
     pub fn offset(&self, quad: usize) -> Vector<f32, N> {
-        if comptime!(self.format.zero().is_some()) {
-            self.scale(quad) * Vector::new(comptime!(-self.format.zero().unwrap_or(0) as f32))
+        if comptime!(self.format.runs() == 2) {
+            select(quad < 4, self.offsets.0, self.offsets.1)
         } else {
-            self.other
+            self.offsets.0
         }
     }
 
@@ -172,17 +156,10 @@ impl<N: Size> HeldGroup<N> {
 
     /// Its quad number `quad`.
     pub fn quad(&self, #[comptime] quad: usize) -> Vector<u32, N> {
-        let upper = comptime!(self.group.format.bits() - 4);
-        if comptime!(upper == 4) {
-            self.words[quad]
-        } else {
-            quad_of::<N>(
-                self.words[comptime!(quad % 4)],
-                self.words[comptime!(4 + quad * upper / 8)],
-                quad,
-                upper,
-            )
-        }
+        let (lower, upper) = comptime!((self.group.format.planes()[0], self.group.format.planes()[1]));
+        let (low, high) =
+            (self.words[comptime!(quad % lower)], self.words[comptime!(lower + quad % upper.max(1))]);
+        quad_of::<N>(low, high, quad, comptime!(self.group.format))
     }
 
     /// The words of one row's group, for [`Block::decode`](kiln_tile::lang::Block::decode).
@@ -242,23 +219,66 @@ fn addresses<W: Numeric>(
 /// The word of that header which has the group's factors.
 #[cube]
 fn factors_word(index: usize, #[comptime] format: Quantization) -> usize {
-    1 + index % comptime!(format.span_groups()) / 2
+    1 + index % comptime!(format.span_groups()) / comptime!(format.sharers())
 }
 
-/// Quad number `quad`, from the word with its low nibbles and the one with the `upper` bits above those.
+/// Those of a run, from the `first` word of its span's header, and a word that starts with its `own` part of that.
+#[cube]
+fn scale_and_offset<N: Size>(
+    first: Vector<u32, N>,
+    own: Vector<u32, N>,
+    #[comptime] format: Quantization,
+) -> (Vector<f32, N>, Vector<f32, N>) {
+    let header = comptime!(format.header());
+    if comptime!(format.zero().is_some()) {
+        let scale = if comptime!(header == Header::Halves) {
+            low_half::<N>(own)
+        } else if comptime!(header == Header::Exponents) {
+            // The two least are subnormal.
+            let (exponent, one) = (own & Vector::new(0xffu32), Vector::new(1u32));
+            let (normal, tiny) =
+                ((exponent - one) << Vector::new(23u32), (exponent + one) << Vector::new(21u32));
+            Vector::<f32, N>::reinterpret(select_many(exponent.greater_than(&one), normal, tiny))
+        } else {
+            low_half::<N>(first) * low_byte::<N>(own)
+        };
+        (scale, scale * Vector::new(comptime!(-format.zero().unwrap_or(0) as f32)))
+    } else {
+        let (scale, offset) = (low_half::<N>(first), low_half::<N>(first >> Vector::new(16u32)));
+        if comptime!(header == Header::Affine) {
+            (scale, offset)
+        } else {
+            let width = comptime!(if header == Header::Factors(Factors::Nibbles) { 4u32 } else { 8u32 });
+            let mask = Vector::new(comptime!((1u32 << width) - 1));
+            (scale * to_float::<N>(own & mask), -offset * to_float::<N>((own >> Vector::new(width)) & mask))
+        }
+    }
+}
+
+/// Quad number `quad`, from the words that have it in the two planes.
 #[cube]
 fn quad_of<N: Size>(
     low: Vector<u32, N>,
     high: Vector<u32, N>,
     quad: usize,
-    #[comptime] upper: usize,
+    #[comptime] format: Quantization,
 ) -> Vector<u32, N> {
-    let mut numbers = (low >> Vector::new((quad / 4 * 4) as u32)) & Vector::new(NIBBLES);
+    let (lower, upper) = comptime!((format.planes()[0], format.planes()[1]));
+    let mut numbers = if comptime!(lower == 8) { low } else { field::<N>(low, quad, lower) };
     if comptime!(upper > 0) {
-        let above = high >> Vector::new((quad * upper % 8) as u32);
-        numbers |= (above & Vector::new(comptime!(((1u32 << upper) - 1) * ONES))) << Vector::new(4u32);
+        numbers |= field::<N>(high, quad, upper) << Vector::new(comptime!(lower as u32));
     }
-    numbers
+    if comptime!(format.table().is_some()) {
+        look_up::<N>(comptime!(format.table().unwrap()), numbers)
+    } else {
+        numbers
+    }
+}
+
+#[cube]
+fn field<N: Size>(word: Vector<u32, N>, quad: usize, #[comptime] width: usize) -> Vector<u32, N> {
+    (word >> Vector::new((quad / width * width) as u32))
+        & Vector::new(comptime!(((1u32 << width) - 1) * ONES))
 }
 
 /// Words as signed numbers.

@@ -15,7 +15,7 @@ use pliron_llvm::{
 use super::{CpuOp, Intrinsic};
 
 impl Intrinsic {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::PrefetchOnce,
         Self::PrefetchNear,
         Self::PrefetchFar,
@@ -23,12 +23,15 @@ impl Intrinsic {
         Self::MultiplyBytes,
         Self::MultiplyHalves,
         Self::SignBytes,
+        Self::ShuffleBytes,
     ];
 
     /// The most words that one instruction takes on this processor.
     fn most_words(self) -> u32 {
         #[cfg(target_arch = "x86_64")]
-        if self == Self::DotBytes && is_x86_feature_detected!("avx512vnni") {
+        if self == Self::DotBytes && is_x86_feature_detected!("avx512vnni")
+            || self == Self::ShuffleBytes && is_x86_feature_detected!("avx512bw")
+        {
             return 16;
         }
         8
@@ -42,6 +45,8 @@ impl Intrinsic {
             Self::MultiplyBytes => (either("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw"), &[8, 8], 16),
             Self::MultiplyHalves => (either("sse2.pmadd.wd", "avx2.pmadd.wd"), &[16, 16], 32),
             Self::SignBytes => (either("ssse3.psign.b.128", "avx2.psign.b"), &[8, 8], 8),
+            Self::ShuffleBytes if words == 16 => ("llvm.x86.avx512.pshuf.b.512".into(), &[8, 8], 8),
+            Self::ShuffleBytes => (either("ssse3.pshuf.b.128", "avx2.pshuf.b"), &[8, 8], 8),
             Self::PrefetchOnce | Self::PrefetchNear | Self::PrefetchFar => {
                 ("llvm.prefetch.p0".into(), &[], 0)
             }

@@ -69,6 +69,8 @@ enum Intrinsic {
     MultiplyHalves,
     /// `psignb`: each byte times the sign of another.
     SignBytes,
+    /// `pshufb`: for each byte, the one of that number among the sixteen of its 128 bits.
+    ShuffleBytes,
 }
 
 impl Intrinsic {
@@ -145,6 +147,24 @@ fn binary<N: Size>(#[comptime] which: Intrinsic, a: Vector<u32, N>, b: Vector<u3
     operands.push(a);
     operands.push(b);
     call::<N>(which, operands)
+}
+
+/// Whether [`shuffle_bytes()`] may be used, on vectors of `N` words.
+#[cube]
+pub(crate) fn shuffles_bytes<N: Size>() -> comptime_type!(bool) {
+    let (native, lanes) = (is_native(), N::value());
+    comptime!(native && lanes >= 8 && ByteDot::of_host() != ByteDot::Widened)
+}
+
+/// For each byte of `indices`, which is below 16, the byte of that number in `table`.
+#[cube]
+pub(crate) fn shuffle_bytes<N: Size>(#[comptime] table: [u32; 4], indices: Vector<u32, N>) -> Vector<u32, N> {
+    let mut words = Vector::<u32, N>::empty();
+    #[unroll]
+    for lane in 0..N::value() {
+        words.insert(lane, comptime!(table[lane % 4]));
+    }
+    binary::<N>(Intrinsic::ShuffleBytes, words, indices)
 }
 
 /// What [`dot_bytes()`] takes from each unsigned byte of `bits` bits before it multiplies.

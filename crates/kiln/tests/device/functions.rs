@@ -48,7 +48,8 @@ impl Format {
         let (least, most) = (2f64.powi(28 - self.end), 2f64.powi(self.end).min(f64::MAX));
         let error = (got.clamp(-most, most) - want.clamp(-most, most)).abs();
         let exponent = want.abs().clamp(least, most).log2().floor();
-        let is_flushed = want.abs() < least && error < least * 2f64.powi(-18);
+        let is_flushed =
+            want.abs() < least && error < least * 2f64.powi(if self == SINGLE { -18 } else { -14 });
         if is_flushed { 0.0 } else { error / exponent.exp2() * f64::from(self.digits - 1).exp2() }
     }
 

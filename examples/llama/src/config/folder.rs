@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kiln_hub::Source;
 use serde_json::{Map, Value, json};
 
-use super::{Config, Family, Fields, generation::Decoding};
+use super::{Config, Family, Fields, Mixture, generation::Decoding};
 use crate::rope::{Angles, Scaling};
 
 const FILE: &str = "config.json";
@@ -55,6 +55,7 @@ fn parse(fields: Fields, decoding: Decoding) -> Result<Config> {
         Family::Llama => (2048, None),
         Family::Mistral => (131_072, Some(8)),
         Family::Qwen2 | Family::Qwen3 => (32_768, Some(32)),
+        Family::Qwen3Moe => (32_768, Some(4)),
     };
     let context = fields.size("max_position_embeddings", Some(context))?;
     fields.check_full_attention(family, context)?;
@@ -66,7 +67,8 @@ fn parse(fields: Fields, decoding: Decoding) -> Result<Config> {
     let flag = |name| fields.optional(name).map(|flag| flag.unwrap_or(false));
     // Null means as many as there are heads, whatever the default.
     let key_heads = key_heads.filter(|_| !fields.0.contains_key(names[1])).unwrap_or(heads);
-    let attention_bias = matches!(family, Family::Llama | Family::Qwen3) && flag("attention_bias")?;
+    let attention_bias =
+        matches!(family, Family::Llama | Family::Qwen3 | Family::Qwen3Moe) && flag("attention_bias")?;
     let config = Config {
         vocabulary: fields.size("vocab_size", None)?,
         context: if has_default_window { MISTRAL_WINDOW } else { context },
@@ -76,7 +78,7 @@ fn parse(fields: Fields, decoding: Decoding) -> Result<Config> {
         generation_refusal: decoding.refusal,
         layers: fields.size("num_hidden_layers", None)?,
         hidden,
-        intermediate: fields.size("intermediate_size", None)?,
+        intermediate: fields.size("intermediate_size", (family == Family::Qwen3Moe).then_some(6144))?,
         heads,
         key_heads: fields.size(names[1], Some(key_heads))?,
         head_dim: fields.size(names[2], Some(if family == Family::Qwen3 { 128 } else { hidden / heads }))?,
@@ -87,18 +89,38 @@ fn parse(fields: Fields, decoding: Decoding) -> Result<Config> {
         output_bias: attention_bias,
         mlp_bias: family == Family::Llama && flag("mlp_bias")?,
         family,
+        mixture: if family == Family::Qwen3Moe { fields.mixture()? } else { None },
     };
     config.checked(names)
 }
 
 impl Fields<'_> {
+    fn mixture(self) -> Result<Option<Mixture>> {
+        // transformers 5 writes the second name.
+        let all = ["num_experts", "num_local_experts"][usize::from(self.0.contains_key("num_local_experts"))];
+        if self.optional(all)? == Some(0u32) {
+            return Ok(None);
+        }
+        let mixture = Mixture {
+            experts: self.size(all, Some(128))?,
+            chosen: self.size("num_experts_per_tok", Some(8))?,
+            intermediate: self.size("moe_intermediate_size", Some(768))?,
+            normalizes: self.optional("norm_topk_prob")?.unwrap_or(false),
+            step: self.size("decoder_sparse_step", Some(1))?,
+            dense: self.optional("mlp_only_layers")?.unwrap_or_default(),
+        };
+        mixture.checked([all, "num_experts_per_tok"]).map(Some)
+    }
+
     /// Requires every token to see all tokens before it. A window that holds the whole `context` hides none.
     fn check_full_attention(self, family: Family, context: usize) -> Result<()> {
         let name = "sliding_window";
         let window: Option<usize> = match family {
             Family::Llama | Family::Mistral => self.optional(name)?,
             // A Qwen names a window that it does not use.
-            Family::Qwen2 | Family::Qwen3 => self.only("use_sliding_window", json!(false)).map(|()| None)?,
+            Family::Qwen2 | Family::Qwen3 | Family::Qwen3Moe => {
+                self.only("use_sliding_window", json!(false)).map(|()| None)?
+            }
         };
         if let Some(window) = window.filter(|&window| window < context) {
             bail!(

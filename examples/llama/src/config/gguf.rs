@@ -5,7 +5,7 @@ use kiln::DType;
 use kiln_hub::{Encoding, Gguf};
 use serde_json::{Value, json};
 
-use super::{Config, Family, Fields};
+use super::{Config, Family, Fields, Mixture};
 use crate::rope::{Angles, Scaling};
 
 /// The tensor by whose elements RoPE's frequencies are divided.
@@ -22,11 +22,7 @@ fn parse(file: &Gguf) -> Result<Config> {
     let fields = Fields(file.metadata());
     let architecture: &str = fields.required("general.architecture")?;
     let (family, key) = (Family::named(architecture)?, |name: &str| format!("{architecture}.{name}"));
-    let shards = fields.optional::<u64>("split.count")?.unwrap_or(1);
-    ensure!(shards <= 1, "it is one of {shards} shards; merge them with llama-gguf-split");
-    for name in
-        ["expert_count", "attention.sliding_window", "attention.max_alibi_bias", "attention.clamp_kqv"]
-    {
+    for name in ["attention.sliding_window", "attention.max_alibi_bias", "attention.clamp_kqv"] {
         fields.only(&key(name), json!(0))?;
     }
     fields.only(&key("attention.causal"), json!(true))?;
@@ -39,6 +35,10 @@ fn parse(file: &Gguf) -> Result<Config> {
     fields.only(&key("rope.dimension_count"), json!(head_dim))?;
     let Some(&[vocabulary @ (1..), _]) = file.shape("token_embd.weight") else {
         bail!("it has no matrix `token_embd.weight`")
+    };
+    let mixture = match family {
+        Family::Qwen3Moe => Some(mixture(fields, key)?),
+        _ => fields.only(&key("expert_count"), json!(0)).map(|()| None)?,
     };
     let has = |name| file.shape(name).is_some();
     let config = Config {
@@ -64,8 +64,26 @@ fn parse(file: &Gguf) -> Result<Config> {
         output_bias: has("blk.0.attn_output.bias"),
         mlp_bias: has("blk.0.ffn_up.bias"),
         family,
+        mixture,
     };
     config.checked(names.each_ref().map(String::as_str))
+}
+
+/// As in llama.cpp, every layer is one, and the chosen experts' weights add up to 1.
+fn mixture(fields: Fields, key: impl Fn(&str) -> String) -> Result<Mixture> {
+    fields.only(&key("expert_weights_scale"), json!(1))?;
+    let names = ["expert_count", "expert_used_count"].map(&key);
+    let chosen = fields.size(&names[1], None)?;
+    let share = Some(fields.size(&key("feed_forward_length"), None)? / chosen).filter(|&share| share > 0);
+    let mixture = Mixture {
+        experts: fields.size(&names[0], None)?,
+        chosen,
+        intermediate: fields.size(&key("expert_feed_forward_length"), share)?,
+        normalizes: true,
+        step: 1,
+        dense: Vec::new(),
+    };
+    mixture.checked(names.each_ref().map(String::as_str))
 }
 
 fn stops(fields: Fields) -> Result<Vec<u32>> {

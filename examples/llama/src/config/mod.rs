@@ -40,15 +40,45 @@ pub struct Config {
     pub(crate) output_bias: bool,
     pub(crate) mlp_bias: bool,
     pub(crate) family: Family,
+    pub(crate) mixture: Option<Mixture>,
 }
 
-/// The architectures. They differ only in their defaults, but that Qwen3 normalizes each query and key.
+/// The layers that are mixtures of experts.
+#[derive(Clone, Debug)]
+pub(crate) struct Mixture {
+    pub experts: usize,
+    /// The experts that each token goes through.
+    pub chosen: usize,
+    /// The features of an expert's gated unit.
+    pub intermediate: usize,
+    /// Whether the weights of a token's experts add up to 1. Otherwise those of all experts do.
+    pub normalizes: bool,
+    /// The last of each `step` layers is one, unless it is among the `dense`.
+    pub step: usize,
+    pub dense: Vec<usize>,
+}
+
+impl Mixture {
+    /// Checks the number of experts and of the chosen, which have these `names`.
+    fn checked(self, [all, chosen]: [&str; 2]) -> Result<Self> {
+        ensure!(
+            self.chosen <= self.experts,
+            "`{chosen}` ({}) is above `{all}` ({})",
+            self.chosen,
+            self.experts
+        );
+        Ok(self)
+    }
+}
+
+/// The architectures. They differ only in their defaults, but that both Qwen3 normalize each query and key, and one has experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
     Llama,
     Mistral,
     Qwen2,
     Qwen3,
+    Qwen3Moe,
 }
 
 impl Family {
@@ -58,8 +88,9 @@ impl Family {
             "mistral" => Self::Mistral,
             "qwen2" => Self::Qwen2,
             "qwen3" => Self::Qwen3,
+            "qwen3_moe" | "qwen3moe" => Self::Qwen3Moe,
             _ => bail!(
-                "the architecture `{name}` is not supported; `llama`, `mistral`, `qwen2` and `qwen3` are"
+                "the architecture `{name}` is not supported; `llama`, `mistral`, `qwen2`, `qwen3` and `qwen3_moe` are"
             ),
         })
     }
@@ -80,6 +111,13 @@ impl Config {
             Some(refusal) => bail!("{refusal}"),
             None => Ok(()),
         }
+    }
+
+    /// The experts of layer number `layer`, if it has any.
+    pub(crate) fn mixture_of(&self, layer: usize) -> Option<&Mixture> {
+        self.mixture
+            .as_ref()
+            .filter(|own| (layer + 1).is_multiple_of(own.step) && !own.dense.contains(&layer))
     }
 
     /// The context in words, for messages.

@@ -28,7 +28,9 @@ impl Class {
         let is_sentencepiece = tokenizer["model"]["merges"].is_array() && !all.any(is_byte_level);
         Ok(match (family, name.map(|name| name.trim_end_matches("Fast"))) {
             (Some("mistral"), _) => Self::Generic,
-            (Some("qwen2"), _) | (Some("qwen3"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe"), None) | (_, Some("Qwen2Tokenizer")) => {
+                Self::Qwen2
+            }
             (_, Some("LlamaTokenizer")) if is_sentencepiece => Self::Llama,
             (_, Some("CodeLlamaTokenizer")) if is_sentencepiece => Self::CodeLlama,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,

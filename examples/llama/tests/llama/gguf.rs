@@ -11,7 +11,10 @@ use crate::{
     reference::plain_frequencies,
     refused, report,
     results::agrees_from,
-    tiny::{HEAD_DIM, HEADS, HIDDEN, INTERMEDIATE, KEY_HEADS, LAYERS, Tiny, VOCABULARY},
+    tiny::{
+        CHOSEN, EXPERTS, HEAD_DIM, HEADS, HIDDEN, INTERMEDIATE, KEY_HEADS, LAYERS, OF_EXPERT, Tiny,
+        VOCABULARY,
+    },
 };
 
 const F32: u32 = 0;
@@ -66,7 +69,7 @@ fn encode(values: &[f32], kind: u32) -> Vec<u8> {
 impl File {
     /// `tiny`, in a mix of types that keeps the values and the gate apart from their neighbours in its first layer.
     fn of(tiny: &Tiny) -> Self {
-        let family = tiny.config["model_type"].as_str().unwrap();
+        let family = &*tiny.config["model_type"].as_str().unwrap().replace('_', "");
         let mut keys = json!({ "general.architecture": family });
         let sizes = json!({
             "block_count": LAYERS, "embedding_length": HIDDEN, "feed_forward_length": INTERMEDIATE, "context_length": 600,
@@ -78,6 +81,16 @@ impl File {
             .unwrap()
             .iter()
             .for_each(|(key, size)| keys[format!("{family}.{key}")] = size.clone());
+        let mut weights = tiny.weights.clone();
+        if family == "qwen3moe" {
+            let sizes = [("count", EXPERTS), ("used_count", CHOSEN), ("feed_forward_length", OF_EXPERT)];
+            sizes.into_iter().for_each(|(key, size)| keys[format!("{family}.expert_{key}")] = size.into());
+            weights = tiny.stacked(&[
+                ("gate_exps.weight", &["gate"]),
+                ("up_exps.weight", &["up"]),
+                ("down_exps.weight", &["down"]),
+            ]);
+        }
         let mut tokens: Vec<_> =
             "<unk> <s> </s> ▁ a b ▁a ab ▁ab ba <0xC3> <0xA9>".split(' ').map(String::from).collect();
         tokens.extend((tokens.len()..VOCABULARY).map(|id| format!("▁t{id}")));
@@ -88,7 +101,7 @@ impl File {
         let file = Self { keys, tensors: Vec::new() }.with("tokenizer.ggml.", tokenizer);
         let tensor = |(name, (shape, values)): (&String, &(Vec<usize>, Vec<kiln::bf16>))| {
             let renames = "model.embed_tokens token_embd lm_head output model.norm output_norm model.layers blk \
-                input_layernorm attn_norm post_attention_layernorm ffn_norm self_attn. attn_ mlp. ffn_ o_proj output _proj. .";
+                input_layernorm attn_norm post_attention_layernorm ffn_norm self_attn. attn_ mlp.gate. ffn_gate_inp. mlp. ffn_ o_proj output _proj. .";
             let renames: Vec<_> = renames.split_whitespace().collect();
             let name = renames.chunks(2).fold(name.clone(), |name, pair| name.replace(pair[0], pair[1]));
             let (row, is_woven) = (values.len() / shape[0], name.contains("_q.") || name.contains("_k."));
@@ -98,14 +111,14 @@ impl File {
             };
             let kind = match (shape.len(), &*name) {
                 (1, _) => F32,
-                (_, "blk.0.ffn_gate.weight") => F16,
+                (_, "blk.0.ffn_gate.weight" | "blk.0.ffn_gate_exps.weight") => F16,
                 (_, "blk.0.attn_v.weight" | "token_embd.weight" | "output.weight") => Q8_0,
                 _ => Q4_0,
             };
             let values: Vec<_> = (0..values.len()).map(|at| values[source(at)].to_f32()).collect();
             (name, shape.clone(), kind, encode(&values, kind))
         };
-        Self { tensors: tiny.weights.iter().map(tensor).collect(), ..file }
+        Self { tensors: weights.iter().map(tensor).collect(), ..file }
     }
 
     fn with(mut self, prefix: &str, keys: Value) -> Self {
@@ -145,7 +158,8 @@ fn open(path: &Path, bytes: &[u8]) -> anyhow::Result<Source> {
 #[test]
 fn a_file_of_mixed_types_gives_the_logits_of_its_checkpoint() {
     let biased = json!({ "attention_bias": true, "mlp_bias": true, "tie_word_embeddings": true });
-    for options in [biased, json!({ "model_type": "qwen2" }), json!({ "model_type": "qwen3" })] {
+    let experts = json!({ "model_type": "qwen3_moe", "norm_topk_prob": true });
+    for options in [biased, experts, json!({ "model_type": "qwen2" }), json!({ "model_type": "qwen3" })] {
         let tiny = Tiny::new(options).on_grid(4);
         let (mut file, divisors) = (File::of(&tiny), [1.0, 1.0, 2.0, 4.0, 8.0, 8.0]);
         file.tensors.push(("rope_freqs.weight".into(), vec![6], F32, encode(&divisors, F32)));
@@ -160,6 +174,28 @@ fn a_file_of_mixed_types_gives_the_logits_of_its_checkpoint() {
             DType::F32,
         );
     }
+}
+
+#[test]
+fn a_file_in_parts_opens_by_any_of_them() {
+    let tiny = Tiny::new(json!({})).on_grid(4);
+    let (whole, path) =
+        (File::of(&tiny), |number: usize| tiny.path(&format!("my-model-{number:05}-of-00003.gguf")));
+    let part = |number: usize, tensors: &[_]| {
+        let keys = json!({ "no": number, "count": 3, "tensors.count": whole.tensors.len() });
+        File { keys: if number == 0 { whole.keys.clone() } else { json!({}) }, tensors: tensors.to_vec() }
+            .with("split.", keys)
+            .bytes()
+    };
+    let (head, tail) = whole.tensors.split_at(7);
+    fs::write(path(1), part(0, &[])).unwrap();
+    let refusal = |number, bytes: &[u8]| format!("{:#}", open(&path(number), bytes).err().unwrap());
+    assert!(refusal(2, &part(1, head)).contains("my-model-00003-of-00003.gguf"));
+    assert!(refusal(3, &part(1, head)).contains("another part"));
+    assert!(refusal(3, &part(2, head)).contains("two of them have"));
+    assert!(refusal(3, &part(2, &tail[1..])).contains("but the first says"));
+    let source = open(&path(3), &part(2, tail)).unwrap();
+    agrees_from(&source, None, &tiny, plain_frequencies(1e4), &[9, 1], DType::F32);
 }
 
 #[test]
@@ -248,13 +284,13 @@ fn a_damaged_or_unsupported_file_is_refused_with_the_cause() {
         ),
         (patched(tensor, &[9]), "9 dimensions"),
         (patched(tensor + 12, &huge), "beyond the file's size"),
-        (patched(tensor + 20, &[10]), "`token_embd.weight`: its type is Q2_K"),
+        (patched(tensor + 20, &[16]), "`token_embd.weight`: its type is IQ2_XXS"),
         (patched(tensor + 20, &[12]), "no whole Q4_K blocks"),
         (patched(tensor + 24, &[0xff; 8]), "`token_embd.weight` ends at"),
         (patched(tensor + 24, &[0; 8]), "overlap"),
         (keyed(json!({ "general.alignment": 0 })), "`general.alignment`"),
         (keyed(json!({ "general.architecture": "gemma" })), "`gemma`"),
-        (keyed(json!({ "split.count": 2 })), "2 shards"),
+        (keyed(json!({ "split.count": 2 })), "`-00001-of-00002.gguf`"),
         (keyed(json!({ "llama.expert_count": 8 })), "`llama.expert_count`"),
         (keyed(json!({ "llama.rope.scaling.type": "yarn" })), "`yarn`"),
         (keyed(json!({ "llama.block_count": 4_000_000_000u32 })), "no tensor `blk.2."),

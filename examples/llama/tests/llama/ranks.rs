@@ -34,7 +34,9 @@ fn on_devices(
 
 #[test]
 fn ranks_hold_a_share_each_and_give_the_tokens_of_the_reference() {
-    for (tiny, quantize) in [(tiny("qwen3"), None), (tiny("llama").on_grid(8), Some(Quantize::Q8_0))] {
+    for (tiny, quantize) in
+        [(tiny("qwen3"), None), (tiny("qwen3_moe"), None), (tiny("llama").on_grid(8), Some(Quantize::Q8_0))]
+    {
         let (whole, expected) =
             (on_devices(&tiny, 1, quantize).remove(0).unwrap().1, tiny.greedy(&[3, 1, 4], 6));
         for (ranks, most) in [(2, 0.75), (3, 0.5)] {

@@ -1,6 +1,6 @@
 //! The small model on the host, in `f64`, sharing no code with the real one.
 
-use crate::tiny::{HEAD_DIM, HIDDEN, LAYERS, Tiny};
+use crate::tiny::{CHOSEN, HEAD_DIM, HIDDEN, LAYERS, Tiny};
 
 /// RoPE's frequency for each pair of features.
 pub type Frequencies = [f64; HEAD_DIM / 2];
@@ -58,21 +58,25 @@ impl Tiny {
                 let normed = self.norm(&format!("model.layers.{layer}.input_layernorm"), &x);
                 let [q, k, v] =
                     ["self_attn.q", "self_attn.k", "self_attn.v"].map(|name| project(name, &normed));
-                let [q, k] =
-                    [("q", q), ("k", k)].map(|(part, heads)| match self.config["model_type"] == "qwen3" {
+                let [q, k] = [("q", q), ("k", k)].map(|(part, heads)| {
+                    match self.config["model_type"].as_str().unwrap().starts_with("qwen3") {
                         true => {
                             let name = format!("model.layers.{layer}.self_attn.{part}_norm");
                             heads.chunks(HEAD_DIM).flat_map(|head| self.norm(&name, head)).collect()
                         }
                         false => heads,
-                    });
+                    }
+                });
                 cache.push([turn(k, position, frequencies), v]);
                 add(&mut x, &project("self_attn.o", &attend(&turn(q, position, frequencies), cache)), 1.0);
 
                 let normed = self.norm(&format!("model.layers.{layer}.post_attention_layernorm"), &x);
-                let pairs = project("mlp.gate", &normed).into_iter().zip(project("mlp.up", &normed));
-                let gated: Vec<_> = pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
-                add(&mut x, &project("mlp.down", &gated), 1.0);
+                for (unit, weight) in self.route(layer, &normed) {
+                    let [gate, up] = ["gate", "up"].map(|part| project(&format!("{unit}.{part}"), &normed));
+                    let gated: Vec<_> =
+                        gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+                    add(&mut x, &project(&format!("{unit}.down"), &gated), weight);
+                }
             }
             self.linear(head, &self.norm("model.norm", &x))
         };
@@ -95,6 +99,19 @@ impl Tiny {
             tokens.push((0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32);
         }
         tokens.split_off(prompt.len())
+    }
+
+    /// The gated units that `x` goes through in a layer, and their weights.
+    fn route(&self, layer: usize, x: &[f64]) -> Vec<(String, f64)> {
+        let router = format!("model.layers.{layer}.mlp.gate");
+        if !self.weights.contains_key(&format!("{router}.weight")) {
+            return vec![("mlp".into(), 1.0)];
+        }
+        let mut odds: Vec<_> = self.linear(&router, x).into_iter().map(f64::exp).enumerate().collect();
+        odds.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let counted = if self.config["norm_topk_prob"] == true { &odds[..CHOSEN] } else { &odds };
+        let total: f64 = counted.iter().map(|(_, own)| own).sum();
+        odds[..CHOSEN].iter().map(|(expert, own)| (format!("mlp.experts.{expert}"), own / total)).collect()
     }
 
     fn values(&self, name: &str) -> Option<Vec<f64>> {

@@ -54,6 +54,21 @@ pub fn agrees_from(
 }
 
 #[test]
+fn a_mixture_of_experts_holds_however_its_checkpoint_has_them() {
+    let with_a_dense_layer = Tiny::new(json!({ "model_type": "qwen3_moe", "mlp_only_layers": [0] }));
+    agrees(&with_a_dense_layer, plain_frequencies(1e4), &[1, 70, 1], DType::F32);
+
+    let mut tiny = Tiny::new(json!({ "model_type": "qwen3_moe", "norm_topk_prob": true })).on_grid(8);
+    let stacked =
+        tiny.stacked(&[("experts.gate_up_proj", &["gate", "up"]), ("experts.down_proj", &["down"])]);
+    let apart = std::mem::replace(&mut tiny.weights, stacked);
+    tiny.save("model.safetensors", |_| true);
+    tiny.weights = apart;
+    let source = Source::open(tiny.name()).unwrap();
+    agrees_from(&source, Some(Quantize::Q8_0), &tiny, plain_frequencies(1e4), &[9, 1], DType::F32);
+}
+
+#[test]
 fn logits_hold_however_the_tokens_are_fed() {
     agrees(&Tiny::new(json!({})), plain_frequencies(1e4), &[1, 2, 530, 1, 9], DType::F32);
 }

@@ -17,6 +17,10 @@ pub const KEY_HEADS: usize = 2;
 /// Not `HIDDEN / HEADS`, so that the two are never confused.
 pub const HEAD_DIM: usize = 12;
 
+pub const EXPERTS: usize = 6;
+pub const CHOSEN: usize = 2;
+pub const OF_EXPERT: usize = 96;
+
 pub struct Tiny {
     pub config: Value,
     /// The shape and the values of each tensor.
@@ -33,6 +37,14 @@ impl Tiny {
             "num_key_value_heads": KEY_HEADS, "head_dim": HEAD_DIM, "max_position_embeddings": 600,
             "rms_norm_eps": 1e-3,
         });
+        if options["model_type"] == "qwen3_moe" {
+            let sizes = [
+                ("num_experts", EXPERTS),
+                ("num_experts_per_tok", CHOSEN),
+                ("moe_intermediate_size", OF_EXPERT),
+            ];
+            sizes.into_iter().for_each(|(name, size)| config[name] = size.into());
+        }
         config.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let mut rng = StdRng::seed_from_u64(0);
         let fill = |(name, shape): (String, Vec<usize>)| {
@@ -72,6 +84,24 @@ impl Tiny {
         }
         self.save("model.safetensors", |_| true);
         self
+    }
+
+    /// Its weights, with each layer's experts in one tensor of each of these names, which holds these parts of each.
+    pub fn stacked(&self, stacks: &[(&str, &[&str])]) -> BTreeMap<String, (Vec<usize>, Vec<bf16>)> {
+        let mut weights = self.weights.clone();
+        for (layer, (name, parts)) in
+            (0..LAYERS).flat_map(|layer| stacks.iter().map(move |stack| (layer, stack)))
+        {
+            let names = (0..EXPERTS).flat_map(|expert| {
+                parts
+                    .iter()
+                    .map(move |part| format!("model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight"))
+            });
+            let (shapes, values): (Vec<_>, Vec<_>) = names.map(|name| weights.remove(&name).unwrap()).unzip();
+            let shape = vec![EXPERTS, parts.len() * shapes[0][0], shapes[0][1]];
+            weights.insert(format!("model.layers.{layer}.mlp.{name}"), (shape, values.concat()));
+        }
+        weights
     }
 
     /// The same model in two files and an index.
@@ -134,17 +164,29 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
         ("mlp.up", INTERMEDIATE, HIDDEN),
         ("mlp.down", HIDDEN, INTERMEDIATE),
     ];
-    for layer in (0..LAYERS).map(|index| format!("model.layers.{index}")) {
+    for index in 0..LAYERS {
+        let layer = format!("model.layers.{index}");
+        let is_sparse = config["model_type"] == "qwen3_moe" && config["mlp_only_layers"] != json!([index]);
+        if is_sparse {
+            shapes.push((format!("{layer}.mlp.gate.weight"), vec![EXPERTS, HIDDEN]));
+            for (part, shape) in
+                [("gate", [OF_EXPERT, HIDDEN]), ("up", [OF_EXPERT, HIDDEN]), ("down", [HIDDEN, OF_EXPERT])]
+            {
+                shapes.extend((0..EXPERTS).map(|expert| {
+                    (format!("{layer}.mlp.experts.{expert}.{part}_proj.weight"), shape.to_vec())
+                }));
+            }
+        }
         shapes.extend(
             ["input", "post_attention"]
                 .map(|norm| (format!("{layer}.{norm}_layernorm.weight"), vec![HIDDEN])),
         );
-        if config["model_type"] == "qwen3" {
+        if config["model_type"] == "qwen3" || config["model_type"] == "qwen3_moe" {
             shapes.extend(
                 ["q", "k"].map(|part| (format!("{layer}.self_attn.{part}_norm.weight"), vec![HEAD_DIM])),
             );
         }
-        for (name, outputs, inputs) in projections {
+        for (name, outputs, inputs) in projections.into_iter().take(if is_sparse { 4 } else { 7 }) {
             shapes.push((format!("{layer}.{name}_proj.weight"), vec![outputs, inputs]));
             let has_bias = config["model_type"] == "qwen2" && name.ends_with(['q', 'k', 'v']);
             if has_bias || config[if name.starts_with("mlp") { "mlp_bias" } else { "attention_bias" }] == true

@@ -46,7 +46,7 @@ pub struct Blocks {
     /// The rows of a micro-kernel tile.
     tile_rows: usize,
     /// The rows of a block: a multiple of `tile_rows`.
-    rows: usize,
+    pub(crate) rows: usize,
     /// The columns of a block: a multiple of the lanes.
     cols: usize,
     /// The length of a slice of K: a multiple of the lanes.
@@ -90,6 +90,12 @@ pub(crate) fn blocks(problem: &Problem, cpu: Cpu, lanes: usize, tile_rows: usize
         .flat_map(|rows| cuts(n, MAX_COLS, pair).map(move |cols| (rows, cols)))
         .min_by_key(time)
         .unwrap_or((tile_rows, pair));
+    // Some experts get many more rows than others, and a block costs only what it holds.
+    let rows = if problem.experts.is_some() {
+        problem.tallest().clamp(1, max_rows).next_multiple_of(tile_rows)
+    } else {
+        rows
+    };
     let tasks = batch * m.div_ceil(rows) * n.div_ceil(cols);
     if tasks > grid.units && problem.work() / lanes / cpu.cores >= LONG_WORK {
         grid.units = tasks.min(balanced_grid(cpu.cores, usize::MAX).units);
@@ -149,7 +155,11 @@ pub(crate) fn launch(
 
 /// The transposes of the left matrices, if those have no norm and run down their columns.
 fn columns(operands: &Operands, problem: &Problem) -> Option<Tensor> {
-    let columns = operands.lhs.transpose(-1, -2).ok().filter(|_| operands.norm.is_none())?;
+    let columns = operands
+        .lhs
+        .transpose(-1, -2)
+        .ok()
+        .filter(|_| operands.norm.is_none() && operands.choice.is_none())?;
     let (&height, &step) = columns.shape().last().zip(columns.layout().strides().last())?;
     (height == problem.m && height > 1 && step == 1 && problem.k > 1).then_some(columns)
 }
@@ -187,15 +197,16 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
 
     let (down, across) = (m.div_ceil(block_rows), n.div_ceil(block_cols));
     let slices = max(k.div_ceil(block_k), 1usize);
-    let tasks = share(batch * down * across, Spread::Cores);
+    let routing = &epilogue.routing;
+    let tasks = share(routing.batch(batch) * down * across, Spread::Cores);
     for task in tasks.start..tasks.end {
         let matrix = task / (down * across);
         let top = task % down * block_rows;
-        let (first_row, rows) = (matrix * m + top, min(block_rows, m - top));
+        let (first_row, rows) = (matrix * m + top, min(block_rows, routing.height(matrix, m) - top));
         let first_col = task / down % across * block_cols;
         let (tiles, panels) = (rows.div_ceil(tile_rows), min(block_cols, n - first_col).div_ceil(lanes));
         for row in 0..rows {
-            let scale = prologue.scale::<E, N>(lhs, lhs.start(first_row + row), Team::Core);
+            let scale = prologue.scale::<E, N>(lhs, lhs.start(routing.row(first_row + row)), Team::Core);
             scratch.set(scales_at * lanes + row, scale);
         }
         for index in 0..slices {
@@ -211,11 +222,17 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                     if comptime!(by_columns) {
                         pack_columns::<E, N>(lhs, &block, &slice, scratch, workspace);
                     } else {
-                        pack_lhs::<E, G, N>(lhs, prologue, &block, &slice, scratch);
+                        pack_lhs::<E, G, N>(lhs, prologue, routing, &block, &slice, scratch);
                     }
                 }
             }
-            let all = Panels { matrix, first: first_col / lanes, parts, order };
+            let all = Panels {
+                matrix: routing.matrix(matrix),
+                count: n / lanes,
+                first: first_col / lanes,
+                parts,
+                order,
+            };
             let is_last = index + 1 == slices;
             for panel in 0..panels {
                 let source = all.source::<W, N>(rhs, panel, start, len);
@@ -233,7 +250,11 @@ fn cores_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                     let height = min(tile_rows, rows - row);
                     if finishes {
                         for own in 0..height {
-                            prefetch_for::<E, N>(&*out, out.start(first_row + row + own) + col, 0usize);
+                            prefetch_for::<E, N>(
+                                &*out,
+                                out.start(routing.row(first_row + row + own)) + col,
+                                0usize,
+                            );
                         }
                     }
                     let places = Places {

@@ -67,8 +67,8 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     #[comptime] long: bool,
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
-    let groups = m.div_ceil(group);
-    let tasks = share(batch * out.len * groups, Spread::Cores);
+    let (routing, groups) = (&epilogue.routing, m.div_ceil(group));
+    let tasks = share(routing.batch(batch) * out.len * groups, Spread::Cores);
     let parts = comptime!(epilogue.parts);
     let mut finished = Array::<f32>::new(comptime!(parts * group));
     let (mut starts, mut scales) = (Array::<usize>::new(group), Array::<f32>::new(group));
@@ -76,19 +76,20 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         let matrix = task / (out.len * groups);
         let col = task / groups % out.len;
         let top = task % groups * group;
-        let (first_row, rows) = (matrix * m + top, min(group, m - top));
+        let (first_row, rows) = (matrix * m + top, min(group, routing.height(matrix, m) - top));
         if task == tasks.start || groups > 1 || col == 0 {
             // If the rows run out, the last one repeats.
             #[unroll]
             for row in 0..group {
-                starts[row] = lhs.start(first_row + min(row.runtime(), rows - 1));
+                starts[row] = lhs.start(routing.row(first_row + min(row.runtime(), rows - 1)));
             }
             for row in 0..rows {
-                scales[row] = prologue.scale::<E, N>(lhs, lhs.start(first_row + row), Team::Core);
+                scales[row] =
+                    prologue.scale::<E, N>(lhs, lhs.start(routing.row(first_row + row)), Team::Core);
             }
         }
         for part in 0..parts {
-            let column = columns.start(matrix * parts + part) + col * columns.pitch;
+            let column = columns.start(routing.matrix(matrix) * parts + part) + col * columns.pitch;
             let mut acc = zeros::<N>(group);
             let mut carries = Carries::<N>::new(group, long);
             for k in range_stepped(0, lhs.len, N::value()) {

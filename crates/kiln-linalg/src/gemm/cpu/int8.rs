@@ -10,7 +10,7 @@ use kiln_tile::{
     cpu::{byte_bias, dot_bytes, dot_many_bytes},
     math::{Fold, counting, fold_lanes},
     registers::{fitting_tile_rows, zeros},
-    spread::{Spread, core_grid, share},
+    spread::{Spread, balanced_grid, core_grid, share},
     team::Team,
 };
 use serde::{Deserialize, Serialize};
@@ -42,7 +42,7 @@ type Whole = Const<GROUP>;
 pub struct Blocks {
     tile_rows: usize,
     /// The rows of a block: a multiple of `tile_rows`.
-    rows: usize,
+    pub(crate) rows: usize,
     how: ByteDot,
 }
 
@@ -52,7 +52,9 @@ pub(crate) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Ker
         return None;
     }
     let (m, records) = (problem.m.max(1), problem.k / GROUP * RECORD);
-    let grid = core_grid(cpu.cores, problem.work());
+    // Experts differ in their work, which more units even out.
+    let grid =
+        if problem.experts.is_some() && m > 1 { balanced_grid } else { core_grid }(cpu.cores, problem.work());
     // A row has two registers of integers and two of floats.
     let held = (cpu.registers.saturating_sub(8) / 4).max(1);
     let tile_rows = match cpu.byte_dot {
@@ -63,6 +65,11 @@ pub(crate) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Ker
     // Cores that have rows of their own do not round the same ones. That pays once a block has many tiles.
     let owners = grid.units.min(m / (16 * tile_rows.min(held))).max(1);
     let rows = m.div_ceil(m.div_ceil(most).next_multiple_of(owners)).next_multiple_of(tile_rows);
+    let rows = if problem.experts.is_some() {
+        problem.tallest().clamp(1, most).next_multiple_of(tile_rows)
+    } else {
+        rows
+    };
     let own = rows.next_multiple_of(GROUP)
         + (rows * records).next_multiple_of(GROUP)
         + problem.parts * rows * lanes;
@@ -90,6 +97,7 @@ pub(crate) fn launch(
             operands.epilogue(launch, launch.lanes())?,
             launch.rows_mut(out)?,
             launch.scratch()?,
+            problem.batch,
             problem.m,
             blocks.rows,
             blocks.tile_rows,
@@ -109,6 +117,7 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     epilogue: &Epilogue<E, B>,
     out: &mut ViewMut<E>,
     scratch: &mut Scratch,
+    batch: usize,
     m: usize,
     block_rows: usize,
     #[comptime] tile_rows: usize,
@@ -125,16 +134,18 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     let records_at = scales_at + block_rows.div_ceil(GROUP) * GROUP;
     let acc_at = (records_at + (block_rows * groups * RECORD).div_ceil(GROUP) * GROUP) / lanes;
 
-    let tasks = share(m.div_ceil(block_rows) * across, Spread::Cores);
+    let (routing, down) = (&epilogue.routing, m.div_ceil(block_rows));
+    let tasks = share(routing.batch(batch) * down * across, Spread::Cores);
     for task in tasks.start..tasks.end {
-        let (first_row, panel) = (task / across * block_rows, task % across);
-        let rows = min(block_rows, m - first_row);
-        let tiles = rows.div_ceil(tile_rows);
-        let end = rhs.start(min(panel + tasks.end - task, across) * parts);
+        let (matrix, skipped, panel) =
+            (task / across / down, task / across % down * block_rows, task % across);
+        let (first_row, rows) = (matrix * m + skipped, min(block_rows, routing.height(matrix, m) - skipped));
+        let (tiles, first_panel) = (rows.div_ceil(tile_rows), routing.matrix(matrix) * across);
+        let end = rhs.start((first_panel + min(panel + tasks.end - task, across)) * parts);
         if task == tasks.start || panel == 0 {
             // The last row repeats to fill its tile.
             for row in 0..tiles * tile_rows {
-                let from = lhs.start(first_row + min(row, rows - 1));
+                let from = lhs.start(routing.row(first_row + min(row, rows - 1)));
                 scratch.set(scales_at + row, prologue.scale::<E, Whole>(lhs, from, Team::Core));
                 let to = records_at + (row / tile_rows * groups * tile_rows + row % tile_rows) * RECORD;
                 for col in range_stepped(0, lhs.len, GROUP) {
@@ -144,7 +155,7 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
             }
         }
         for part in 0..parts {
-            let top = rhs.start(panel * parts + part);
+            let top = rhs.start((first_panel + panel) * parts + part);
             for tile in 0..tiles {
                 let prefetcher = Prefetcher::new::<W>(rhs, top, end, tile, tiles, lhs.len, order);
                 let own = settled(records_at + tile * groups * tile_rows * RECORD);
@@ -198,7 +209,7 @@ fn record(
         let own = select_many(runs.equal(&Vector::new(comptime!(run as u32))), numbers, Vector::new(0u32));
         let sum = i32::reinterpret(fold_lanes::<u32, Whole>(own, Fold::Sum));
         if comptime!(format.zero().is_some()) {
-            let factor = comptime!(byte_bias(how, format.bits()) - format.zero().unwrap_or(0));
+            let factor = comptime!(byte_bias(how, format.number_bits()) - format.zero().unwrap_or(0));
             scratch.set(at + OFFSETS + run, f32::reinterpret(sum * factor));
         } else {
             scratch.set(at + OFFSETS + run, f32::cast_from(sum) * scale);
@@ -239,8 +250,9 @@ fn multiply<W: Numeric, N: Size>(
                 for row in 0..tile_rows {
                     let bytes = word::<N>(scratch, at + comptime!(row * RECORD + quad));
                     // SAFETY: `how` is the device's, and `N` its plan's.
-                    counts[row] =
-                        unsafe { dot_bytes::<N>(counts[row], numbers, bytes, comptime!(format.bits()), how) };
+                    counts[row] = unsafe {
+                        dot_bytes::<N>(counts[row], numbers, bytes, comptime!(format.number_bits()), how)
+                    };
                 }
             }
             #[unroll]
@@ -288,8 +300,9 @@ fn multiply_by_rows<W: Numeric, N: Size>(
                 }
                 let first = first_count::<N>(scratch, at, run, format);
                 // SAFETY: `how` is the device's, and `N` its plan's.
-                let count =
-                    unsafe { dot_many_bytes::<N>(first, &numbers, &bytes, comptime!(format.bits()), how) };
+                let count = unsafe {
+                    dot_many_bytes::<N>(first, &numbers, &bytes, comptime!(format.number_bits()), how)
+                };
                 acc[row] = add_run::<N>(acc[row], count, scratch, at, &group, run, format);
             }
         }
@@ -323,12 +336,13 @@ fn add_run<N: Size>(
     run: usize,
     #[comptime] format: Quantization,
 ) -> Vector<f32, N> {
-    let scale = group.scale(run * comptime!(QUADS / format.runs())) * Vector::new(scratch.get(at + SCALE));
+    let quad = run * comptime!(QUADS / format.runs());
+    let scale = group.scale(quad) * Vector::new(scratch.get(at + SCALE));
     let scaled = fma(to_float::<N>(count), scale, sum);
     if comptime!(format.zero().is_some()) {
         scaled
     } else {
-        fma(group.offset(0usize), Vector::new(scratch.get(at + OFFSETS)), scaled)
+        fma(group.offset(quad), Vector::new(scratch.get(at + OFFSETS + run)), scaled)
     }
 }
 

@@ -10,7 +10,7 @@ use kiln_tile::{
     registers::transpose,
 };
 
-use crate::gemm::{Order, prologue::Prologue};
+use crate::gemm::{Order, prologue::Prologue, routing::Routing};
 use crate::quantized::{GROUP, QUADS, decode::Group};
 
 /// How many rows ahead A is prefetched.
@@ -61,13 +61,15 @@ pub(crate) fn size_of_elem<W: Numeric>() -> comptime_type!(usize) {
 pub(crate) fn pack_lhs<E: Numeric, G: Numeric, N: Size>(
     lhs: &View<E>,
     prologue: &Prologue<G>,
+    routing: &Routing,
     rows: &Rows,
     slice: &Slice,
     scratch: &mut Scratch,
 ) {
     for row in 0..rows.count.div_ceil(rows.tile) * rows.tile {
-        let (from, to) = (lhs.start(rows.first + min(row, rows.count - 1)), rows.place(row, slice));
-        let later = lhs.start(rows.first + min(row + LEAD_ROWS, rows.count - 1));
+        let (from, to) =
+            (lhs.start(routing.row(rows.first + min(row, rows.count - 1))), rows.place(row, slice));
+        let later = lhs.start(routing.row(rows.first + min(row + LEAD_ROWS, rows.count - 1)));
         for chunk in 0..slice.chunks {
             let col = slice.start + chunk * N::value();
             prefetch_for::<E, N>(lhs, later + col, 0usize);
@@ -158,6 +160,8 @@ pub(crate) fn pack_windows<E: Numeric, N: Size>(
 #[derive(CubeType)]
 pub(crate) struct Panels {
     pub matrix: usize,
+    /// The panels in a matrix.
+    pub count: usize,
     pub first: usize,
     #[cube(comptime)]
     pub parts: usize,
@@ -171,7 +175,7 @@ impl Panels {
     pub fn start<W: Numeric, N: Size>(&self, rhs: &View<W>, index: usize) -> (usize, usize) {
         let panel = self.first + index;
         if comptime!(self.order.is_in_panels()) {
-            (rhs.start(panel), 0usize.runtime())
+            (rhs.start(self.matrix * self.count + panel), 0usize.runtime())
         } else {
             (rhs.start(self.matrix * self.parts + panel % self.parts), panel / self.parts * N::value())
         }

@@ -17,7 +17,9 @@ use super::{
     packing::{Panels, Rows, Slice, pack_lhs},
     prefetch::Prefetcher,
 };
-use crate::gemm::{Kernel, Operands, Order, Problem, epilogue::Epilogue, prologue::Prologue};
+use crate::gemm::{
+    Kernel, Operands, Order, Problem, epilogue::Epilogue, plan::MAX_STREAMED_ROWS, prologue::Prologue,
+};
 use crate::{
     Quantization,
     quantized::{GROUP, QUADS, decode::Group},
@@ -42,6 +44,11 @@ fn run(order: Order) -> usize {
     if order.is_in_panels() { PANEL_RUN } else { RUN }
 }
 
+/// The rows of A that a core packs at once.
+pub(crate) fn block_rows(problem: &Problem) -> usize {
+    problem.tallest().min(MAX_STREAMED_ROWS.min(MAX_LHS / 2 / problem.k.max(1)).max(problem.m))
+}
+
 pub(crate) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Kernel>> {
     // Widening quantized weights takes registers, and as long as four rows.
     let (spare, overhead) = if problem.order.format().is_some() { (12, 4) } else { (0, 2) };
@@ -49,7 +56,7 @@ pub(crate) fn plan(problem: &Problem, cpu: Cpu, lanes: usize) -> Option<Plan<Ker
         fitting_tile_rows(problem.m, tile_rows(cpu.registers - spare.min(cpu.registers / 4)), overhead);
     // More units would cut a plain matrix's rows into shorter runs, which stream from memory more slowly.
     let grid = if problem.order.is_in_panels() { balanced_grid } else { core_grid };
-    let (rows, grid) = (problem.m.next_multiple_of(tile_rows), grid(cpu.cores, problem.work()));
+    let (rows, grid) = (block_rows(problem).next_multiple_of(tile_rows), grid(cpu.cores, problem.work()));
     let lhs = rows.saturating_mul(problem.k.next_multiple_of(lanes));
     let has_highs = !problem.order.is_in_panels() && problem.k > PLAIN_SLICES * SLICE.min(lanes);
     let acc = || rows * problem.parts * run(problem.order) * if has_highs { 2 } else { 1 };
@@ -103,9 +110,9 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
 ) {
     let lanes = N::value();
     let parts = comptime!(epilogue.parts);
-    let (tiles, across) = (m.div_ceil(tile_rows), out.len.div_ceil(lanes));
+    let (routing, across) = (&epilogue.routing, out.len.div_ceil(lanes));
     let all = Slice { start: 0usize, len: lhs.len, chunks: lhs.len.div_ceil(lanes) };
-    let (rows, scales_at) = (tiles * tile_rows, scratch.own_start::<N>());
+    let (rows, scales_at) = (m.div_ceil(tile_rows) * tile_rows, scratch.own_start::<N>());
     let lhs_at = scales_at + rows.div_ceil(lanes);
     let acc_at = lhs_at + rows * all.chunks;
     let highs_at = acc_at + rows * comptime!(parts * run(order) / lanes);
@@ -115,21 +122,23 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         comptime!(if tile_rows <= SMALL_TILE { SLICE.min(lanes) } else { lanes }).runtime()
     };
 
-    let tasks = share(batch * across, Spread::Cores);
-    let end = rhs.start(tasks.end * parts);
+    let tasks = share(routing.batch(batch) * across, Spread::Cores);
     let mut task = tasks.start;
     while task < tasks.end {
         let (matrix, first) = (task / across, task % across);
         let count = min(min(comptime!(run(order) / lanes), across - first), tasks.end - task);
+        let (height, expert) = (routing.height(matrix, m), routing.matrix(matrix));
+        let end = rhs.start((expert * across + min(first + tasks.end - task, across)) * parts);
+        let tiles = height.div_ceil(tile_rows);
         if task == tasks.start || first == 0 {
-            for row in 0..m {
-                let scale = prologue.scale::<E, N>(lhs, lhs.start(matrix * m + row), Team::Core);
+            for row in 0..height {
+                let scale = prologue.scale::<E, N>(lhs, lhs.start(routing.row(matrix * m + row)), Team::Core);
                 scratch.set(scales_at * lanes + row, scale);
             }
-            let block = Rows { first: matrix * m, count: m, at: lhs_at, tile: tile_rows };
-            pack_lhs::<E, G, N>(lhs, prologue, &block, &all, scratch);
+            let block = Rows { first: matrix * m, count: height, at: lhs_at, tile: tile_rows };
+            pack_lhs::<E, G, N>(lhs, prologue, routing, &block, &all, scratch);
         }
-        let panels = Panels { matrix, first: first * parts, parts, order };
+        let panels = Panels { matrix: expert, count: across * parts, first: first * parts, parts, order };
         let slices = max(lhs.len, 1usize).div_ceil(k_len);
         for slice in 0..slices {
             carry_slices::<N>(scratch, highs_at, acc_at, count * parts * rows, slice, slices);
@@ -167,7 +176,7 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                 }
             }
         }
-        for row in 0..m {
+        for row in 0..height {
             let scale = Vector::new(scratch.get(scales_at * lanes + row));
             for panel in 0..count {
                 let at = acc_at + panel * parts * rows + row;

@@ -69,11 +69,19 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size, R: Size>
 ) {
     let (height, team, parts) = (R::value(), comptime!(readers.team), comptime!(epilogue.parts));
     let (bands, across) = (m.div_ceil(height), out.len.div_ceil(COLUMNS));
-    let (tasks, k_len) = (team::rows(batch * across * bands, team), team::columns::<N>(lhs.len, team));
+    let routing = &epilogue.routing;
+    let (tasks, k_len) =
+        (team::rows(routing.batch(batch) * across * bands, team), team::columns::<N>(lhs.len, team));
     for task in range_stepped(tasks.start, tasks.end, tasks.step) {
         let (matrix, left, top) =
             (task / (across * bands), task / bands % across * COLUMNS, task % bands * height);
-        let mut rows = FewRows::<R>::new::<E>(lhs, matrix * m + top, min(height, m - top));
+        let mut rows = FewRows::<R>::new::<E>(
+            lhs,
+            routing,
+            matrix * m + top,
+            min(height, routing.height(matrix, m) - top),
+        );
+        let expert = routing.matrix(matrix);
         let mut acc = zeros::<Columns>(comptime!(parts * height));
         let mut carries = Carries::<Columns>::new(comptime!(parts * height), comptime!(readers.is_long));
         for k in range_stepped(k_len.start, k_len.end, k_len.step) {
@@ -82,7 +90,7 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size, R: Size>
             for line in 0..comptime!(parts * COLUMNS) {
                 let (part, col) = comptime!((line / COLUMNS, line % COLUMNS));
                 let start =
-                    columns.start(matrix * parts + part) + min(left + col, out.len - 1) * columns.pitch;
+                    columns.start(expert * parts + part) + min(left + col, out.len - 1) * columns.pitch;
                 let weights = columns.load::<N>(start, k);
                 #[unroll]
                 for row in 0..height {
@@ -100,7 +108,7 @@ fn dots_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size, R: Size>
             carries.count::<Vector<f32, Columns>>(&mut acc, N::value());
         }
         carries.finish::<Vector<f32, Columns>>(&mut acc);
-        let scales = rows.scales::<E, G, N>(lhs, prologue, 1usize, readers);
+        let scales = rows.scales::<E, G, N>(lhs, prologue, routing, 1usize, readers);
         #[unroll]
         for at in 0..comptime!(parts * height) {
             let sums = team::reduce_each::<f32, Columns>(acc[at], Fold::Sum, team, comptime!(readers.plane));

@@ -13,7 +13,7 @@ use kiln_tile::{
     team::Team,
 };
 
-use super::quantized::{Columns, PanelSums, SPLITS};
+use super::quantized::{Columns, PanelSums, PanelTask, SPLITS};
 use crate::{
     Quantization,
     gemm::{Operands, Problem, epilogue::Epilogue, prologue::Prologue},
@@ -22,7 +22,6 @@ use crate::{
         decode::HeldGroup,
         int8::{Rounding, rounding},
     },
-    weight::GPU_PANEL,
 };
 
 /// The words of a record, which are read in fours: the quads of each half of its group, and then its scale and the sum of each half.
@@ -36,10 +35,11 @@ pub(crate) fn launch(
     format: Quantization,
     out: &Tensor,
 ) -> Result<()> {
-    let records = launch.temporary(&[problem.m, problem.k / GROUP * RECORD], DType::I32)?;
+    let rows = out.numel() / problem.n;
+    let records = launch.temporary(&[rows, problem.k / GROUP * RECORD], DType::I32)?;
     let [elem, norm, _, bias] = operands.elems(launch)?;
     launch.scope(|launch| {
-        launch.regrid(cube_grid(problem.m))?;
+        launch.regrid(cube_grid(rows))?;
         // SAFETY: there is a record for each group of each row.
         unsafe {
             launch!(
@@ -48,7 +48,7 @@ pub(crate) fn launch(
                 launch.rows(&operands.lhs),
                 operands.prologue(|tensor| launch.rows(tensor)),
                 launch.rows_mut(&records)?,
-                problem.m,
+                rows,
                 [elem, norm],
             );
         }
@@ -63,6 +63,7 @@ pub(crate) fn launch(
             launch.matrices(operands.rhs.tensor()),
             operands.epilogue(launch, 1)?,
             launch.rows_mut(out)?.scalar(),
+            problem.batch,
             problem.m,
             problem.row_group(),
             problem.k / GROUP > PLAIN_TERMS / 2 * SPLITS,
@@ -124,6 +125,7 @@ fn dp4a_kernel<E: Numeric, B: Numeric>(
     rhs: &View<i32>,
     epilogue: &Epilogue<E, B>,
     out: &mut ViewMut<E>,
+    batch: usize,
     m: usize,
     #[comptime] height: usize,
     #[comptime] long: bool,
@@ -131,11 +133,11 @@ fn dp4a_kernel<E: Numeric, B: Numeric>(
     #[define(E, B)] _elems: [ElemType; 2],
 ) {
     let parts = comptime!(epilogue.parts);
-    let (mut sums, bands) = (PanelSums::new(parts, height), m.div_ceil(height));
-    for task in range_stepped(CUBE_POS, out.len.div_ceil(GPU_PANEL) * bands, CUBE_COUNT) {
-        let (panel, first_row) = (task / bands, task % bands * height);
+    let (mut sums, routing) = (PanelSums::new(parts, height), &epilogue.routing);
+    for number in range_stepped(CUBE_POS, PanelTask::count(routing, batch, m, out.len, height), CUBE_COUNT) {
+        let task = PanelTask::new(routing, number, m, out.len, height);
         for part in 0..parts {
-            let top = rhs.start(panel * parts + part);
+            let top = rhs.start(task.source * parts + part);
             let mut acc = zeros::<Columns>(height);
             let mut carries = Carries::<Columns>::new(height, long);
             for index in range_stepped(sums.split, records.len / RECORD, SPLITS) {
@@ -145,7 +147,7 @@ fn dp4a_kernel<E: Numeric, B: Numeric>(
                     acc[row] += product(
                         &held,
                         records,
-                        records.start(min(first_row + row, m - 1)),
+                        records.start(routing.row(task.first_row + min(row.runtime(), task.rows - 1))),
                         index * RECORD,
                         format,
                     );
@@ -155,14 +157,7 @@ fn dp4a_kernel<E: Numeric, B: Numeric>(
             carries.finish::<Vector<f32, Columns>>(&mut acc);
             sums.put(part, &acc);
         }
-        sums.store::<E, B, Const<1>>(
-            epilogue,
-            out,
-            panel,
-            first_row,
-            min(height, m - first_row),
-            Vector::new(1.0f32),
-        );
+        sums.store::<E, B, Const<1>>(epilogue, out, &task, Vector::new(1.0f32));
     }
 }
 
@@ -188,7 +183,7 @@ fn product(
             #[unroll]
             for own in 0..4usize {
                 // The instruction takes signed bytes, so those that fill one lose their zero here.
-                let sign = Vector::new(comptime!(if format.bits() == 8 { 0x8080_8080u32 } else { 0 }));
+                let sign = Vector::new(comptime!(if format.number_bits() == 8 { 0x8080_8080u32 } else { 0 }));
                 let numbers =
                     Vector::<i32, Columns>::reinterpret(held.quad(comptime!(4 * half + own)) ^ sign);
                 #[unroll]
@@ -197,7 +192,7 @@ fn product(
                 }
             }
         }
-        let zero = comptime!(format.zero().filter(|_| format.bits() < 8).unwrap_or(0));
+        let zero = comptime!(format.zero().filter(|_| format.number_bits() < 8).unwrap_or(0));
         let centred = Vector::<f32, Columns>::cast_from(dots - Vector::new(zero * sum));
         total = fma(held.group.scale(4 * run), centred, total);
         if comptime!(format.zero().is_none()) {

@@ -5,7 +5,7 @@ use kiln_launch::{Check, DType, Device, Launch, Plan, Result, Tensor, Variant};
 use kiln_tile::spread::cube_grid;
 
 use crate::{
-    embedding::copy_rows,
+    expand::expand,
     gemm::{Kernel, Operands, Precision, Problem, Rhs},
 };
 
@@ -27,9 +27,11 @@ pub(crate) fn launch(
     out: &Tensor,
 ) -> Result<()> {
     let Problem { parts, k, n, .. } = *problem;
-    let columns = launch.temporary(&[k, parts * n], if rounds { out.dtype() } else { DType::F32 })?;
-    copy_rows(launch, &operands.rhs, None, &columns.transpose(0, 1)?)?;
-    let rhs = if parts == 1 { columns } else { columns.reshape([k, parts, n])?.transpose(0, 1)? };
+    let rhs = launch.temporary(
+        &[parts, k, n][usize::from(parts == 1)..],
+        if rounds { out.dtype() } else { DType::F32 },
+    )?;
+    expand(launch, operands.rhs.tensor(), operands.rhs.format(), 0..k, &rhs)?;
     let operands = Operands { rhs: Rhs::Matrices(rhs), precision: Precision::Full, ..operands.clone() };
     let problem = operands.problem(problem.output.shape.clone(), 0)?;
     let mut plans = problem.plans(launch.device());

@@ -10,7 +10,7 @@ use kiln_tile::{
     team::{self, Team},
 };
 
-use crate::gemm::prologue::Prologue;
+use crate::gemm::{prologue::Prologue, routing::Routing};
 
 /// Who takes some rows, and how its members add up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,11 +32,11 @@ pub(super) struct FewRows<R: Size> {
 
 #[cube]
 impl<R: Size> FewRows<R> {
-    pub fn new<E: Numeric>(lhs: &View<E>, first: usize, count: usize) -> FewRows<R> {
+    pub fn new<E: Numeric>(lhs: &View<E>, routing: &Routing, first: usize, count: usize) -> FewRows<R> {
         let mut starts = Array::<usize>::new(R::value());
         #[unroll]
         for row in 0..R::value() {
-            starts[row] = lhs.start(first + min(row.runtime(), count - 1));
+            starts[row] = lhs.start(routing.row(first + min(row.runtime(), count - 1)));
         }
         FewRows::<R> { first, count, starts, squares: Vector::new(0.0f32) }
     }
@@ -69,6 +69,7 @@ impl<R: Size> FewRows<R> {
         &self,
         lhs: &View<E>,
         prologue: &Prologue<G>,
+        routing: &Routing,
         #[comptime] times: usize,
         #[comptime] readers: Readers,
     ) -> Vector<f32, R> {
@@ -86,7 +87,7 @@ impl<R: Size> FewRows<R> {
                 scales.insert(row, inverse_root_mean(sum, lhs.len, prologue.eps));
             }
             for row in 0..select(needs_pass, self.count, 0usize) {
-                let scale = prologue.scale::<E, N>(lhs, lhs.start(self.first + row), team);
+                let scale = prologue.scale::<E, N>(lhs, lhs.start(routing.row(self.first + row)), team);
                 scales = select_many(
                     counting::<R>(0usize).equal(&Vector::new(row as u32)),
                     Vector::new(scale),

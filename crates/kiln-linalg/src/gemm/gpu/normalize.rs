@@ -37,15 +37,18 @@ pub(crate) fn round(value: f32, dtype: DType) -> f64 {
 }
 
 impl Operands {
-    /// The same GEMM with `scales` in place of any norm, and then with an A of `dtype`.
+    /// The same GEMM with `scales` in place of any norm, and then with an A of `dtype`. With experts, A is copied into blocks.
     pub(crate) fn normalized(&self, launch: &mut Launch, dtype: DType) -> Result<Self> {
+        let source =
+            self.choice.as_ref().map_or(Ok(self.lhs.clone()), |choice| choice.gather(launch, &self.lhs))?;
         if self.norm.is_none() {
-            return Ok(self.clone());
+            return Ok(Self { lhs: source, ..self.clone() });
         }
-        let (rows, k) = (self.rows_shape().iter().product(), self.rhs.size().0);
+        let (rows_shape, k) = (&source.shape()[..source.rank() - 1], self.rhs.size().0);
+        let rows = rows_shape.iter().product();
         // TMA needs rows that start at multiples of 16 bytes.
         let pitch = k.next_multiple_of(16 / dtype.size());
-        let lhs = launch.temporary(&[self.rows_shape(), &[pitch]].concat(), dtype)?.slice(-1, 0..k)?;
+        let lhs = launch.temporary(&[rows_shape, &[pitch]].concat(), dtype)?.slice(-1, 0..k)?;
         let scales = launch.temporary(&[rows], DType::F32)?;
         launch.scope(|launch| {
             let plan = Team::plans(rows, k, launch.device()).swap_remove(0);
@@ -57,7 +60,7 @@ impl Operands {
                     launch,
                     normalize_kernel::launch_unchecked,
                     launch.lanes(),
-                    launch.rows(&self.lhs),
+                    launch.rows(&source),
                     self.prologue(|tensor| launch.rows(tensor)),
                     launch.rows_mut(&lhs)?,
                     launch.rows_mut_of(&scales, 1)?,

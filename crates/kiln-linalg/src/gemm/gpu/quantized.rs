@@ -15,7 +15,7 @@ use kiln_tile::{
 use super::few_rows::{FewRows, Readers, pick};
 use crate::{
     Quantization,
-    gemm::{Kernel, Operands, Problem, epilogue::Epilogue, prologue::Prologue},
+    gemm::{Kernel, Operands, Problem, epilogue::Epilogue, prologue::Prologue, routing::Routing},
     quantized::{GROUP, decode::HeldGroup},
     weight::GPU_PANEL,
 };
@@ -29,7 +29,7 @@ const ACROSS: usize = GPU_PANEL / COLUMNS;
 pub(super) const SPLITS: usize = CUBE_UNITS / ACROSS;
 
 pub(crate) fn plan(problem: &Problem, variant: Kernel) -> Plan<Kernel> {
-    let tasks = problem.n.div_ceil(GPU_PANEL) * problem.m.div_ceil(problem.row_group());
+    let tasks = problem.batch * problem.n.div_ceil(GPU_PANEL) * problem.m.div_ceil(problem.row_group());
     Plan { variant, grid: cube_grid(tasks), lanes: COLUMNS, scratch: 0 }
 }
 
@@ -58,6 +58,7 @@ pub(crate) fn launch(
             launch.matrices(operands.rhs.tensor()),
             operands.epilogue(launch, 1)?,
             launch.rows_mut(out)?.scalar(),
+            problem.batch,
             problem.m,
             readers,
             format,
@@ -65,6 +66,36 @@ pub(crate) fn launch(
         );
     }
     Ok(())
+}
+
+/// A few rows against a panel.
+#[derive(CubeType)]
+pub(super) struct PanelTask {
+    /// The panel's number in its matrix, and among those of all experts.
+    panel: usize,
+    pub source: usize,
+    pub first_row: usize,
+    pub rows: usize,
+}
+
+#[cube]
+impl PanelTask {
+    pub fn count(routing: &Routing, batch: usize, m: usize, n: usize, #[comptime] height: usize) -> usize {
+        routing.batch(batch) * n.div_ceil(GPU_PANEL) * m.div_ceil(height)
+    }
+
+    pub fn new(routing: &Routing, number: usize, m: usize, n: usize, #[comptime] height: usize) -> PanelTask {
+        let (bands, panels) = (m.div_ceil(height), n.div_ceil(GPU_PANEL));
+        let (matrix, panel, top) =
+            (number / bands / panels, number / bands % panels, number % bands * height);
+        let rows = min(height, routing.height(matrix, m) - top);
+        PanelTask {
+            panel,
+            source: routing.matrix(matrix) * panels + panel,
+            first_row: matrix * m + top,
+            rows,
+        }
+    }
 }
 
 /// A cube's accumulators, as [part, row, split, column].
@@ -98,16 +129,15 @@ impl PanelSums {
         }
     }
 
-    /// Adds them up, a result for each unit, and stores `rows` rows from `first_row` on.
+    /// Adds them up, a result for each unit, and stores it.
     pub fn store<E: Numeric, B: Numeric, R: Size>(
         &self,
         epilogue: &Epilogue<E, B>,
         out: &mut ViewMut<E>,
-        panel: usize,
-        first_row: usize,
-        rows: usize,
+        task: &PanelTask,
         scales: Vector<f32, R>,
     ) {
+        let (panel, first_row, rows) = (task.panel, task.first_row, task.rows);
         let (row, col) = (UNIT_POS as usize / GPU_PANEL, UNIT_POS as usize % GPU_PANEL);
         sync_cube();
         if row < rows && panel * GPU_PANEL + col < out.len {
@@ -133,18 +163,19 @@ fn panel_kernel<E: Numeric, G: Numeric, B: Numeric, N: Size, R: Size>(
     rhs: &View<i32>,
     epilogue: &Epilogue<E, B>,
     out: &mut ViewMut<E>,
+    batch: usize,
     m: usize,
     #[comptime] readers: Readers,
     #[comptime] format: Quantization,
     #[define(E, G, B)] _elems: [ElemType; 3],
 ) {
     let (lanes, height, parts) = (N::value(), R::value(), comptime!(epilogue.parts));
-    let (mut sums, bands) = (PanelSums::new(parts, height), m.div_ceil(height));
-    for task in range_stepped(CUBE_POS, out.len.div_ceil(GPU_PANEL) * bands, CUBE_COUNT) {
-        let (panel, first_row) = (task / bands, task % bands * height);
-        let mut rows = FewRows::<R>::new::<E>(lhs, first_row, min(height, m - first_row));
+    let (mut sums, routing) = (PanelSums::new(parts, height), &epilogue.routing);
+    for number in range_stepped(CUBE_POS, PanelTask::count(routing, batch, m, out.len, height), CUBE_COUNT) {
+        let task = PanelTask::new(routing, number, m, out.len, height);
+        let mut rows = FewRows::<R>::new::<E>(lhs, routing, task.first_row, task.rows);
         for part in 0..parts {
-            let top = rhs.start(panel * parts + part);
+            let top = rhs.start(task.source * parts + part);
             let mut acc = zeros::<Columns>(height);
             let mut carries = Carries::<Columns>::new(height, comptime!(readers.is_long));
             for index in range_stepped(sums.split, lhs.len / GROUP, SPLITS) {
@@ -167,7 +198,7 @@ fn panel_kernel<E: Numeric, G: Numeric, B: Numeric, N: Size, R: Size>(
             carries.finish::<Vector<f32, Columns>>(&mut acc);
             sums.put(part, &acc);
         }
-        let scales = rows.scales::<E, G, N>(lhs, prologue, comptime!(parts * ACROSS), readers);
-        sums.store::<E, B, R>(epilogue, out, panel, first_row, rows.count, scales);
+        let scales = rows.scales::<E, G, N>(lhs, prologue, routing, comptime!(parts * ACROSS), readers);
+        sums.store::<E, B, R>(epilogue, out, &task, scales);
     }
 }

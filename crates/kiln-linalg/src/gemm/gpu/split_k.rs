@@ -62,7 +62,7 @@ impl SplitK {
 
 impl Problem {
     pub(crate) fn is_splittable(&self) -> bool {
-        self.parts == 1 && !self.is_exact()
+        self.parts == 1 && self.experts.is_none() && !self.is_exact()
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
 /// A cube's GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Blocks {
-    sizes: TileSizes,
+    pub(crate) sizes: TileSizes,
     /// What tensor cores multiply and in what class of tile, if it uses them.
     pub(crate) mma: Option<(MmaInput, Tile)>,
 }
@@ -86,7 +86,12 @@ pub(crate) fn launch(
     let input = mma.map(|(input, _)| input);
     let rounded = if input.is_some() { operands.lhs.dtype() } else { DType::F32 };
     operands.normalized(launch, rounded)?.run_split(launch, split, out, |launch, operands, out| {
-        let (matrices, rhs) = (operands.matrices(&operands.lhs, None)?, operands.rhs.tensor());
+        let rhs = operands.rhs.tensor();
+        let matrices = if operands.choice.is_some() {
+            operands.lhs.clone()
+        } else {
+            operands.matrices(&operands.lhs, None)?
+        };
         let ([elem, _, weight, bias], result) = (operands.elems(launch)?, launch.elem(out)?);
         let (cut, work) =
             (sizes.cut_for(launch, split.k_len(problem))?.tensor_cores(input.is_some()), split.work(problem));
@@ -150,20 +155,23 @@ fn tiles_kernel<E: Numeric, W: Numeric, O: Numeric, B: Numeric, N: Size>(
     #[define(E, W, O, B)] _elems: [ElemType; 4],
 ) {
     let (gated, rows) = (comptime!(epilogue.parts > 1), inputs.lhs.rows());
-    let matrices = work.rows / rows;
+    let (routing, parts) = (&epilogue.routing, comptime!(epilogue.parts));
+    let matrices = routing.batch(work.rows / rows);
     for at in cut.tiles(work.splits * matrices, rows, out.len) {
         let (matrix, first_k) = (at.matrix % matrices, at.matrix / matrices * work.k_len);
-        let part = if gated { 0usize.runtime() } else { matrix };
+        let part = if gated { routing.expert(matrix) * parts } else { routing.matrix(matrix) };
         let (mut first, mut last) = (Block::zeros(at.rows, at.cols), Block::zeros(at.rows, at.cols));
         for k in cut.steps(min(first_k + work.k_len, inputs.lhs.cols())).from_index(first_k) {
             let lhs = reduced(inputs.lhs.load_from(matrix, at.rows, k), tf32);
             first += lhs.dot(reduced(inputs.rhs.load_from(part, k, at.cols), tf32));
             if gated {
-                last += lhs.dot(reduced(inputs.rhs.load_from(1usize, k, at.cols), tf32));
+                last += lhs.dot(reduced(inputs.rhs.load_from(part + 1, k, at.cols), tf32));
             }
         }
         for cell in if comptime!(gated) { first.cells_with::<N>(last) } else { first.cells::<N>() } {
-            epilogue.store::<N>(out, at.matrix * rows + cell.row, cell.col, cell.values, cell.others);
+            if routing.has(matrix, cell.row) {
+                epilogue.store::<N>(out, at.matrix * rows + cell.row, cell.col, cell.values, cell.others);
+            }
         }
     }
 }
@@ -181,19 +189,23 @@ fn quantized_kernel<E: Numeric, R: Numeric, O: Numeric, B: Numeric, N: Size>(
     #[define(E, R, O, B)] _elems: [ElemType; 4],
 ) {
     let (parts, rows) = (comptime!(epilogue.parts), lhs.rows());
-    let matrices = work.rows / rows;
+    let routing = &epilogue.routing;
+    let matrices = routing.batch(work.rows / rows);
     for at in cut.tiles(work.splits * matrices, rows, out.len) {
         let (matrix, first_k) = (at.matrix % matrices, at.matrix / matrices * work.k_len);
         let (mut first, mut last) = (Block::zeros(at.rows, at.cols), Block::zeros(at.rows, at.cols));
+        let top = routing.expert(matrix) * out.len.div_ceil(GPU_PANEL) * parts;
         for k in cut.steps(min(first_k + work.k_len, lhs.cols())).from_index(first_k) {
             let x = lhs.load_from(matrix, at.rows, k);
-            first += x.dot(weights::<R>(panels, k, at.cols, 0usize, parts, format));
+            first += x.dot(weights::<R>(panels, k, at.cols, top, parts, format));
             if comptime!(parts > 1) {
-                last += x.dot(weights::<R>(panels, k, at.cols, 1usize, parts, format));
+                last += x.dot(weights::<R>(panels, k, at.cols, top + 1, parts, format));
             }
         }
         for cell in if comptime!(parts > 1) { first.cells_with::<N>(last) } else { first.cells::<N>() } {
-            epilogue.store::<N>(out, at.matrix * rows + cell.row, cell.col, cell.values, cell.others);
+            if routing.has(matrix, cell.row) {
+                epilogue.store::<N>(out, at.matrix * rows + cell.row, cell.col, cell.values, cell.others);
+            }
         }
     }
 }
@@ -203,7 +215,7 @@ fn weights<R: Numeric>(
     panels: &View<i32>,
     k: Extent,
     cols: Extent,
-    #[comptime] part: usize,
+    first: usize,
     #[comptime] parts: usize,
     #[comptime] format: Quantization,
 ) -> Block {
@@ -212,7 +224,7 @@ fn weights<R: Numeric>(
         cols,
         GROUP,
         |row, col| {
-            let top = panels.start(col / GPU_PANEL * parts + part);
+            let top = panels.start(first + col / GPU_PANEL * parts);
             HeldGroup::<Const<1>>::fetch_words(panels, top, col % GPU_PANEL, row / GROUP, format)
         },
         |words, row, _| HeldGroup::<Const<1>>::weights_of(&words, row / GROUP, format),

@@ -1,5 +1,7 @@
 //! From a checkpoint's tensors to a model's weights.
 
+mod experts;
+
 use std::{
     panic::resume_unwind,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
@@ -15,7 +17,7 @@ use crate::{
     Config, Model, Quantize, Source,
     config::Family,
     matrix::Matrix,
-    model::{GateUp, Layer, Projection},
+    model::{Layer, Mlp, Projection},
     share::Share,
 };
 
@@ -170,22 +172,39 @@ impl Loader<'_> {
             qkv.push(self.upload(part, &[outputs], first)?);
         }
         let head_norms = match family {
-            Family::Qwen3 => Some([
+            Family::Qwen3 | Family::Qwen3Moe => Some([
                 norm(["self_attn.q_norm", "attn_q_norm"], head_dim)?,
                 norm(["self_attn.k_norm", "attn_k_norm"], head_dim)?,
             ]),
             _ => None,
         };
-        let widening = |name| {
-            anyhow::Ok(matrix(name, [intermediate, hidden], mlp_bias)?.with_outputs(&share.intermediate))
-        };
-        let (mut gate, up) = (widening(["mlp.gate_proj", "ffn_gate"])?, widening(["mlp.up_proj", "ffn_up"])?);
-        let width = share.intermediate.len();
-        let gate_up = if gate.is_like(&up) {
-            gate.append(up);
-            GateUp::Fused(Box::new(self.upload(gate, &[2, width], 0)?))
-        } else {
-            GateUp::Apart(Box::new([self.upload(gate, &[width], 0)?, self.upload(up, &[width], 0)?]))
+        let mlp = match self.config.mixture_of(index) {
+            Some(mixture) => self.experts(&format!("{}.{index}", LAYER[self.spelling]), mixture)?,
+            None => {
+                let widening = |name| {
+                    anyhow::Ok(
+                        matrix(name, [intermediate, hidden], mlp_bias)?.with_outputs(&share.intermediate),
+                    )
+                };
+                let (mut gate, up) =
+                    (widening(["mlp.gate_proj", "ffn_gate"])?, widening(["mlp.up_proj", "ffn_up"])?);
+                let width = share.intermediate.len();
+                let gate_up = if gate.is_like(&up) {
+                    gate.append(up);
+                    vec![self.upload(gate, &[2, width], 0)?]
+                } else {
+                    vec![self.upload(gate, &[width], 0)?, self.upload(up, &[width], 0)?]
+                };
+                Mlp::Dense {
+                    gate_up,
+                    down: summing(
+                        ["mlp.down_proj", "ffn_down"],
+                        intermediate,
+                        &share.intermediate,
+                        mlp_bias,
+                    )?,
+                }
+            }
         };
         Ok(Layer {
             attention_norm,
@@ -193,8 +212,7 @@ impl Loader<'_> {
             head_norms,
             output: summing(["self_attn.o_proj", "attn_output"], queries, &share.queries, output_bias)?,
             mlp_norm: norm(["post_attention_layernorm", "ffn_norm"], hidden)?,
-            gate_up,
-            down: summing(["mlp.down_proj", "ffn_down"], intermediate, &share.intermediate, mlp_bias)?,
+            mlp,
         })
     }
 
