@@ -13,6 +13,7 @@ import llama_cpp
 import numpy as np
 from safetensors import deserialize
 
+import random_model
 from serve import THREADS, serve
 
 # Where the benchmark put this script, and which it removes.
@@ -170,5 +171,6 @@ llama_cpp.llama_backend_init()
 features = llama_cpp.llama_print_system_info().decode().partition(":")[2].replace("= 1 |", "").split()
 serve(
     f"llama-cpp-python {llama_cpp.__version__} with {' '.join(features)}, {THREADS} threads",
-    {"prefill": feed, "decode": feed, "perplexity": perplexity, "generate_start": generate_start},
+    {"prefill": feed, "decode": feed, "perplexity": perplexity, "generate_start": generate_start}
+    | {"random_model": random_model.write},
 )

@@ -24,7 +24,7 @@ QUANTIZED_TOLERANCE = 0.1
 
 def read_tensors(path):
     """The tensors of a safetensors file as numpy arrays with bf16 widened to f32, each with its stored type."""
-    types = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
+    types = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8", "U8": "u1", "BOOL": "?"}
     with open(path, "rb") as file:
         stored = deserialize(file.read())
     arrays = {}

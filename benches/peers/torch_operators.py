@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import torch_layers
 from serve import operands
 
 chosen_backend = contextlib.ExitStack()
@@ -25,7 +26,9 @@ def first(call):
     return lambda: call()[0]
 
 
-def attention(q, k, v, causal=False, mask=None, **expressions):
+def attention(q, k, v, causal=False, mask=None, sinks=None, **expressions):
+    if sinks is not None:
+        return torch_layers.attention_with_sinks(q, k, v, sinks, causal)
     if expressions:
         # No other row needs PyTorch's compiler.
         from torch_flex import flex
@@ -49,7 +52,7 @@ def attention(q, k, v, causal=False, mask=None, **expressions):
 
     fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     chosen_backend.close()
-    chosen_backend.enter_context(sdpa_kernel(min(fused, key=seconds)))
+    chosen_backend.enter_context(sdpa_kernel(min(fused + [SDPBackend.MATH], key=seconds)))
     return call
 
 
@@ -82,6 +85,10 @@ def elementwise(function=None, expr=None, **tensors):
         a, b, c = (tensors[name] for name in "abc")
         out = torch.empty_like(a)
         return lambda: torch.addcmul(c, a, b, out=out).sigmoid_().mul_(a)
+    if function in ("mish", "hardswish"):
+        return into(getattr(torch.ops.aten, function), *tensors.values())
+    if function == "softplus":
+        return into(F.softplus, *tensors.values())
     return into(F.gelu if function == "gelu" else getattr(torch, function), *tensors.values())
 
 
@@ -109,11 +116,26 @@ def image(function):
     return task
 
 
-def pool(x, function, size, stride, padding):
-    return lambda: getattr(F, function)(x, size, stride, padding)
+def pool(x, function, size, stride, padding, **options):
+    return lambda: getattr(F, function)(x, size, stride, padding, **options)
+
+
+def conv(x, function=None, **arguments):
+    return lambda: getattr(F, function or f"conv{x.dim() - 2}d")(x, **arguments)
+
+
+def linear(x, weight, bias=None, experts=None, packed=False):
+    if experts is not None:
+        return torch_layers.experts_linear(x, weight, experts)
+    return lambda: F.linear(x, weight, bias)
+
+
+def pad(x, widths, value, mode="constant"):
+    return lambda: F.pad(x, sum(reversed(widths), []), mode, value if mode == "constant" else None)
 
 
 def scatter_add(x, index, source, dim, function="scatter_add"):
+    index = index.long() if function == "index_copy" else index
     return into(getattr(torch, function), x, dim, index, source)
 
 
@@ -134,10 +156,11 @@ def adamw(param, grad, m, v, step, **settings):
 def backward(forward, *leaves):
     """`forward` takes a task's arguments and gives its call. `leaves` name those that get gradients."""
 
-    def task(grad, **arguments):
+    def task(grad, only=None, learning_mask=False, result=None, lse=None, **arguments):
+        names = [name.removeprefix("grad_") for name in only] if only else leaves + ("mask",) * learning_mask
         with torch.inference_mode(False):
             arguments |= {name: value.clone() for name, value in arguments.items() if torch.is_tensor(value)}
-            wanted, grad = [arguments[name].requires_grad_() for name in leaves if name in arguments], grad.clone()
+            wanted, grad = [arguments[name].requires_grad_() for name in names if name in arguments], grad.clone()
             result = forward(**arguments)()
         return lambda: torch.autograd.grad(result, wanted, grad, retain_graph=True)[0]
 
@@ -149,35 +172,50 @@ TASKS = {
     "add": lambda a, b: into(torch.add, a, b),
     "argmax": lambda x, dim: into(torch.argmax, x, dim),
     "attention": attention,
+    "batch_norm": lambda x, weight, bias, eps: lambda: F.batch_norm(x, None, None, weight, bias, True, eps=eps),
     "concat": lambda dim, **parts: into(torch.cat, list(parts.values()), dim),
-    "conv": image(lambda x, **arguments: lambda: F.conv2d(x, **arguments)),
+    "conv": image(conv),
     "copy": copy,
     "cross_entropy": lambda logits, target: lambda: F.cross_entropy(logits, target, reduction="none"),
+    "cumprod": lambda x, dim: into(torch.cumprod, x, dim),
     "cumsum": lambda x, dim: into(torch.cumsum, x, dim),
+    "flip": lambda x, dim: lambda: x.flip(dim),
     "gather": lambda x, dim, index: into(torch.gather, x, dim, index),
+    "grid_sample": lambda x, grid: lambda: F.grid_sample(x, grid, align_corners=False),
     "group_norm": lambda x, groups, **arguments: lambda: F.group_norm(x, groups, **arguments),
     "index_select": lambda x, dim, index: into(torch.index_select, x, dim, index),
+    "interpolate": image(torch_layers.interpolate),
     "layer_norm": norm(F.layer_norm),
-    "linear": lambda x, weight, packed=False: into(torch.matmul, x, weight.T),
+    "linear": lambda x, weight, packed=False, experts=None: (
+        into(torch.matmul, x, weight.T) if experts is None else linear(x, weight, experts=experts)
+    ),
+    "linear_cross_entropy": torch_layers.linear_cross_entropy,
+    "linear_cross_entropy_backward": torch_layers.linear_cross_entropy_backward,
+    "linear_scan": torch_layers.linear_scan,
     "map": elementwise,
     "matmul": lambda **arguments: into(torch.matmul, *operands(**arguments)),
-    "pad": lambda x, widths, value: lambda: F.pad(x, sum(reversed(widths), []), value=value),
+    "pad": pad,
     "paged_attention": paged_attention,
     "pool": image(pool),
+    "ragged_attention": torch_layers.ragged_attention,
     "reduce": lambda x, function, dim: into(getattr(torch, function), x, dim),
     "rms_norm": norm(F.rms_norm),
     "rope": rope,
+    "scatter": lambda function="scatter", **arguments: scatter_add(function=function, **arguments),
     "scatter_add": scatter_add,
     "softmax": lambda x, dim, function="softmax": into(getattr(torch, function), x, dim),
     "sort": sort,
     "swiglu": lambda gate, up: lambda: F.silu(gate).mul_(up),
 }
 TASKS |= {
-    f"{name}_backward": backward(TASKS[name], "x", "logits", "q", "k", "v", "weight", "bias")
-    for name in ("attention", "conv", "cross_entropy", "group_norm", "layer_norm", "pool", "rms_norm")
+    f"{name}_backward": backward(TASKS[name], "x", "logits", "q", "k", "v", "weight", "bias", "grid", "a", "b")
+    for name in ("attention", "batch_norm", "conv", "cross_entropy", "grid_sample", "group_norm", "interpolate")
+    + ("layer_norm", "linear_scan", "pad", "pool", "ragged_attention", "rms_norm")
 }
 TASKS |= {
-    "linear_backward": backward(lambda x, weight, bias: lambda: F.linear(x, weight, bias), "x", "weight", "bias"),
+    "linear_backward": backward(linear, "x", "weight", "bias"),
+    "map_backward": backward(lambda a, b, function: lambda: getattr(torch, function.removesuffix("_backward"))(a, b), "a", "b"),
+    "scatter_backward": backward(lambda x, index, source, dim: lambda: x.scatter(dim, index, source), "x", "source"),
     "softmax_backward": backward(lambda x, dim: lambda: x.softmax(dim), "x"),
     "swiglu_backward": backward(lambda gate, up: lambda: F.silu(gate) * up, "gate", "up"),
     "unary_backward": backward(lambda x, function: lambda: getattr(F, function.removesuffix("_backward"))(x), "x"),

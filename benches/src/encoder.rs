@@ -32,17 +32,21 @@ pub enum Load {
     One(usize, usize),
     /// Forty, one after another, with 1 to 32 texts of up to 8 to 256 tokens. No two have the same shape.
     Service,
+    /// The same, with no padding in kiln. The others are padded, as they are for every peer.
+    Packed,
 }
 
 impl Load {
     /// Those that have a row.
-    pub const ALL: [Self; 4] = [Self::One(1, 16), Self::One(8, 64), Self::One(32, 256), Self::Service];
+    pub const ALL: [Self; 5] =
+        [Self::One(1, 16), Self::One(8, 64), Self::One(32, 256), Self::Service, Self::Packed];
 
     /// The label of its row.
     pub fn label(self) -> Label {
         label(&match self {
             Self::One(texts, tokens) => format!("texts={texts} tokens={tokens}"),
             Self::Service => "requests=40".into(),
+            Self::Packed => "requests=40 packed".into(),
         })
     }
 
@@ -50,7 +54,7 @@ impl Load {
     pub fn requests(self) -> Vec<Request> {
         let shapes = match self {
             Self::One(texts, tokens) => vec![(texts, tokens)],
-            Self::Service => {
+            Self::Service | Self::Packed => {
                 let (texts, tokens) = ([4, 1, 32, 2, 16, 1, 8, 3], [40.0, 8.0, 128.0, 19.0, 256.0]);
                 let shrink = |at: usize| {
                     if at % 5 == 1 { 1.0 + 0.125 * (at / 5) as f64 } else { 1.0 - 0.03 * (at / 5) as f64 }
@@ -71,7 +75,8 @@ impl Load {
 
     /// Checks the model on its requests, and then times it. Each result is read before the next request.
     pub fn measure(self, session: &Session, peers: &Peers) -> Result<Row> {
-        let (model, requests) = (load(session)?, self.requests());
+        let is_packed = matches!(self, Self::Packed);
+        let (model, requests) = (load(session)?.padded(!is_packed), self.requests());
         let results = requests.iter().map(|request| model.embed(request)).collect::<Result<Vec<_>>>()?;
         let last = requests[0].len() - 1;
         let alone = model.embed(&requests[0][last..])?.to_f64()?;
@@ -94,8 +99,8 @@ impl Load {
         let serve =
             || requests.iter().try_for_each(|request| Ok(model.embed(request)?.to_vec::<f32>().map(drop)?));
         let flops = |request: &Request| {
-            let padded = request[0].len();
-            request.iter().map(|text| padded * (TOKEN_FLOPS + text.len() * PAIR_FLOPS)).sum::<usize>()
+            let rows = |text: &[u32]| if is_packed { text.len() } else { request[0].len() };
+            request.iter().map(|text| rows(text) * (TOKEN_FLOPS + text.len() * PAIR_FLOPS)).sum::<usize>()
         };
         let cost = Cost { flops: requests.iter().map(flops).sum(), bytes: requests.len() * 2 * TOKEN_FLOPS };
         Row::measure(label, session, "default", cost, timing::local(serve, || Ok(())), rivals)

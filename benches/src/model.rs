@@ -3,7 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use kiln::{DType, Session, Tensor, ops::Precision, tune::Timing};
+use kiln::{
+    DType, Session, Tensor,
+    ops::{Precision, Quantization},
+    tune::Timing,
+};
 use kiln_launch::Cost;
 use kiln_llama::{Arithmetic, Batch, Config, Generation, Model, Quantize, Sampler, Sampling, Source, Text};
 use serde_json::json;
@@ -51,6 +55,10 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// Decoding with int8 activations, on the weights as they are stored.
+    pub(crate) const REDUCED_DECODE: Self =
+        Self { phase: Phase::Decode, quantize: None, precision: Precision::Reduced };
+
     /// All of them. Those that need the same weights are together.
     pub fn all() -> impl Iterator<Item = Self> {
         let plain = [Phase::Prefill, Phase::Decode, Phase::Contended, Phase::Together, Phase::Counters];
@@ -135,6 +143,8 @@ pub struct Subject {
     source: Source,
     model: Model,
     passage: Vec<u32>,
+    /// That of its matrices, if they are quantized in its file.
+    format: Option<Quantization>,
 }
 
 impl Subject {
@@ -143,7 +153,21 @@ impl Subject {
         let source = Source::open(name)?;
         let passage = Text::read(&source)?.encode(PASSAGE)?;
         let model = Model::load(session, &source, Config::read(&source)?, quantize)?;
-        Ok(Self { session: session.clone(), name: name.into(), source, model, passage })
+        Ok(Self { session: session.clone(), name: name.into(), source, model, passage, format: None })
+    }
+
+    /// Loads the file of a model that has no tokenizer.
+    pub(crate) fn without_text(session: &Session, file: &str, format: Quantization) -> Result<Self> {
+        let source = Source::open(file)?;
+        let model = Model::load(session, &source, Config::read(&source)?, None)?;
+        Ok(Self {
+            session: session.clone(),
+            name: file.into(),
+            source,
+            model,
+            passage: (100..200).collect(),
+            format: Some(format),
+        })
     }
 
     /// What feeds `sequences` sequences so many tokens at a time, picks after each, and gives the first's last logits.
@@ -193,7 +217,8 @@ impl Subject {
             let all: timing::Candidate = Box::new(move |calls| Ok(one(calls)? * phase.sequences() as f64));
             vec![("one-by-one", all)]
         } else {
-            let (tokens, quantize) = (self.tokens(phase.tokens()), trial.quantize.map(Quantize::format));
+            let (tokens, quantize) =
+                (self.tokens(phase.tokens()), trial.quantize.map(Quantize::format).or(self.format));
             let attrs = json!({ "model": self.source.path(), "tokens": tokens, "step": phase.step(), "quantize": quantize });
             let op = if phase == Phase::Prefill { "prefill" } else { "decode" };
             peers.enter(&Task { op, attrs, inputs: Default::default(), expected })?

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Error, Result};
-use kiln::{DType, Outputs, Session, Tensor};
+use kiln::{DType, Outputs, Session, Tensor, ops};
 use kiln_check::Tolerance;
 use kiln_launch::{Call, Case, Cost, Operator};
 
@@ -57,11 +57,14 @@ pub fn measure_on(
     session: &Session,
     operator: &Operator,
     case: &Case,
-    inputs: BTreeMap<String, Tensor>,
+    mut inputs: BTreeMap<String, Tensor>,
     variant: &'static str,
     peers: &Peers,
 ) -> Result<Row> {
     let context = session.context();
+    if inputs.contains_key("lse") {
+        save_forward(session, operator, case, &mut inputs)?;
+    }
     let call = operator.call(inputs.clone(), case.attrs.clone())?;
     let results = call.run(context, &[], Some(variant))?;
     // A result that is named after an input replaces it, as it does in the peers.
@@ -86,6 +89,25 @@ pub fn measure_on(
     // A launch that failed would have been quick.
     outs[0].to_bytes()?;
     Ok(row)
+}
+
+/// Gives attention's gradient the true result and `lse` of its forward pass.
+fn save_forward(
+    session: &Session,
+    backward: &Operator,
+    case: &Case,
+    inputs: &mut BTreeMap<String, Tensor>,
+) -> Result<()> {
+    let forward = ops::ALL.iter().find(|op| backward.name.strip_suffix("_backward") == Some(op.name));
+    let (mut own, mut attrs) = (inputs.clone(), case.attrs.clone());
+    own.retain(|name, _| !["grad", "result", "lse"].contains(&name.as_str()));
+    attrs.insert("lse".into(), true.into());
+    let results =
+        forward.context("it has no forward operator")?.call(own, attrs)?.run(session.context(), &[], None)?;
+    inputs.extend(
+        ["result", "lse"].into_iter().zip(results.iter()).map(|(name, (_, own))| (name.into(), own.clone())),
+    );
+    Ok(())
 }
 
 /// Checks rows of a matmul that are a prime apart, and so meet every place in a tile and every block.

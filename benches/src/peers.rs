@@ -31,11 +31,13 @@ const PEERS: [(&str, &str); 8] = [
     ("llama.cpp", include_str!("../peers/peer_llama_cpp.py")),
 ];
 /// The modules that they import.
-const MODULES: [(&str, &str); 7] = [
+const MODULES: [(&str, &str); 9] = [
     ("export_resnet.py", include_str!("../peers/export_resnet.py")),
     ("graph_runtime.py", include_str!("../peers/graph_runtime.py")),
+    ("random_model.py", include_str!("../peers/random_model.py")),
     ("serve.py", include_str!("../peers/serve.py")),
     ("torch_flex.py", include_str!("../peers/torch_flex.py")),
+    ("torch_layers.py", include_str!("../peers/torch_layers.py")),
     ("torch_matrices.py", include_str!("../peers/torch_matrices.py")),
     ("torch_operators.py", include_str!("../peers/torch_operators.py")),
     ("torch_resnet.py", include_str!("../peers/torch_resnet.py")),

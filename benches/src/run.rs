@@ -5,13 +5,16 @@ use std::{fs, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use kiln::{
-    Session, ops,
+    Session,
+    ops::{self, Quantization},
     tune::{Figures, Policy},
 };
 
 use crate::{
     charts,
     encoder::Load,
+    experts::Mixture,
+    formats, fused_loss,
     model::{Subject, Trial},
     multi::Job,
     operators,
@@ -98,6 +101,10 @@ pub fn run(options: &Options) -> Result<()> {
     let batches: Vec<_> = resnet::BATCHES.into_iter().filter(|&batch| wanted(resnet::label(batch))).collect();
     let examples: Vec<_> = Example::ALL.iter().filter(|example| wanted(example.label())).collect();
     let loads: Vec<_> = Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
+    let mixtures: Vec<_> = Mixture::ALL.into_iter().filter(|mixture| wanted(mixture.label())).collect();
+    let formats: Vec<_> =
+        Quantization::ALL.iter().filter(|&&format| wanted(formats::label(format))).collect();
+    let has_loss = wanted(fused_loss::label());
     let pressures: Vec<_> = runtime::Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
     let starts: Vec<_> =
         startup::Work::ALL.into_iter().filter(|work| wanted(work.label(&options.model))).collect();
@@ -105,6 +112,9 @@ pub fn run(options: &Options) -> Result<()> {
         cases.len()
             + examples.len()
             + loads.len()
+            + mixtures.len()
+            + formats.len()
+            + usize::from(has_loss)
             + pressures.len()
             + starts.len()
             + works.len()
@@ -178,6 +188,18 @@ pub fn run(options: &Options) -> Result<()> {
     }
     for load in loads {
         record(load.measure(&session, &peers).with_context(|| load.label())?)?;
+    }
+    for mixture in mixtures {
+        record(mixture.measure(&session, roofline).with_context(|| mixture.label())?)?;
+    }
+    if has_loss {
+        record(fused_loss::measure(session.backend(), &peers).with_context(fused_loss::label)?)?;
+    }
+    for &format in formats {
+        match formats::measure(&session, format, &peers).with_context(|| formats::label(format))? {
+            Some(row) => record(row)?,
+            None => println!("{:74} NOT RUN: it needs the peer llama.cpp", formats::label(format)),
+        }
     }
     for work in starts {
         let measured =

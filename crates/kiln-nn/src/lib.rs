@@ -4,8 +4,10 @@ mod adamw;
 mod attention;
 mod cross_entropy;
 mod grad_norm;
+mod grid_sample;
 mod norm;
 mod pool;
+mod resize;
 mod rope;
 mod sample;
 mod softmax;
@@ -13,12 +15,17 @@ mod swiglu;
 
 pub use adamw::{AdamW, AdamWSettings};
 pub use attention::{
-    Attention, AttentionBackward, MAX_HEAD_DIM, PageTable, PagedAppend, PagedAttention, ScoreIndices,
+    Attention, AttentionBackward, MAX_HEAD_DIM, PageTable, PagedAppend, PagedAttention, RaggedAttention,
+    RaggedAttentionBackward, ScoreIndices,
 };
-pub use cross_entropy::{CrossEntropy, CrossEntropyBackward};
+pub use cross_entropy::{CrossEntropy, CrossEntropyBackward, LinearCrossEntropy, LinearCrossEntropyBackward};
 pub use grad_norm::GradNorm;
-pub use norm::{GroupNorm, GroupNormBackward, LayerNorm, Norm, NormBackward, RmsNorm};
+pub use grid_sample::{Border, GridSample, GridSampleBackward};
+pub use norm::{
+    BatchNorm, BatchNormBackward, GroupNorm, GroupNormBackward, LayerNorm, Norm, NormBackward, RmsNorm,
+};
 pub use pool::{Pool, PoolBackward, Pooling};
+pub use resize::{Resampling, Resize, ResizeBackward};
 pub use rope::{Pairing, Rope, RopeBackward};
 pub use sample::Sample;
 pub use softmax::{Softmax, SoftmaxBackward};

@@ -80,3 +80,22 @@ impl Axis {
             .map(move |row| (0..width).map(|at| (row / inner * width + at) * inner + row % inner).collect())
     }
 }
+
+/// `tensors`, which have one shape but for `dim`, as matrices whose columns run along `dim`. Their rows are as long as the strides allow.
+pub fn as_lines(tensors: &[Tensor], dim: usize) -> Result<Vec<Tensor>> {
+    let layout = tensors[0].layout();
+    let mut others: Vec<_> = (0..layout.shape().len()).filter(|&other| other != dim).collect();
+    others.sort_by_key(|&other| (layout.shape()[other] > 1, std::cmp::Reverse(layout.strides()[other])));
+    let merged = |first: usize| {
+        let (outer, inner) = others.split_at(first);
+        let lens = |dims: &[usize]| dims.iter().map(|&dim| layout.shape()[dim]).collect::<Vec<_>>();
+        let shape =
+            |tensor: &Tensor| [lens(outer), vec![tensor.shape()[dim], lens(inner).iter().product()]].concat();
+        tensors
+            .iter()
+            .map(|tensor| tensor.permute([outer, &[dim], inner].concat())?.reshape(shape(tensor)))
+            .collect::<Result<Vec<_>>>()
+    };
+    let last = others.len().saturating_sub(1);
+    (0..last).map(merged).find(Result::is_ok).unwrap_or_else(|| merged(last))
+}

@@ -35,30 +35,26 @@ pub enum Gather {
     Mean,
 }
 
-impl Window {
-    /// Checks it against an image of `size`, and gives the size of the result.
-    pub fn check(&self, check: Check, size: [usize; 2]) -> Result<[usize; 2]> {
-        let side = |at: usize| {
-            let (Slide { taps, stride, padding, dilation }, len) = (self.0[at], size[at]);
-            check.argument(taps.min(stride).min(dilation) > 0, || {
-                format!("a window's size, stride and dilation must be above zero, but are {taps}, {stride} and {dilation}")
-            })?;
-            let (padded, reach) =
-                (len.saturating_add(padding.saturating_mul(2)), (taps - 1).saturating_mul(dilation));
-            check.limit(padded.max(stride).max(dilation), MAX_NARROW, || {
-                "a padded length, stride or dilation".into()
-            })?;
-            check.shape(reach < padded, || {
-                format!(
-                    "a window that spans {} does not fit a padded length of {padded}",
-                    reach.saturating_add(1)
-                )
-            })?;
-            Ok((padded - reach - 1) / stride + 1)
-        };
-        Ok([side(0)?, side(1)?])
-    }
+/// Checks `slide` against a dimension of `len`, and gives the number of its windows.
+pub fn places(check: Check, slide: &Slide, len: usize) -> Result<usize> {
+    let Slide { taps, stride, padding, dilation } = *slide;
+    check.argument(taps.min(stride).min(dilation) > 0, || {
+        format!(
+            "a window's size, stride and dilation must be above zero, but are {taps}, {stride} and {dilation}"
+        )
+    })?;
+    let (padded, reach) =
+        (len.saturating_add(padding.saturating_mul(2)), (taps - 1).saturating_mul(dilation));
+    check.limit(padded.max(stride).max(dilation), MAX_NARROW, || {
+        "a padded length, stride or dilation".into()
+    })?;
+    check.shape(reach < padded, || {
+        format!("a window that spans {} does not fit a padded length of {padded}", reach.saturating_add(1))
+    })?;
+    Ok((padded - reach - 1) / stride + 1)
+}
 
+impl Window {
     /// Each tap as (down, across), in row-major order.
     pub fn taps(&self) -> impl Iterator<Item = [usize; 2]> + use<> {
         let [down, across] = self.0.map(|slide| slide.taps);
@@ -76,13 +72,7 @@ impl Window {
 
     /// A temporary of `dtype` with room for `image` and its padding, all `fill`, and the view of it that the
     /// image would take.
-    pub fn canvas(
-        &self,
-        launch: &mut Launch,
-        image: &Tensor,
-        dtype: DType,
-        fill: f64,
-    ) -> Result<[Tensor; 2]> {
+    fn canvas(&self, launch: &mut Launch, image: &Tensor, dtype: DType, fill: f64) -> Result<[Tensor; 2]> {
         let (mut shape, [down, across]) = (image.shape().to_vec(), self.0.map(|slide| slide.padding));
         let inner = [down..down + shape[1], across..across + shape[2]];
         (shape[1], shape[2]) = (shape[1] + 2 * down, shape[2] + 2 * across);

@@ -1,10 +1,12 @@
 //! The layers of BERT. Queries, keys and values come from one linear layer, and each linear layer ends with its bias,
-//! activation and residual in one kernel. Padding is hidden from attention by each text's length, with no mask.
+//! activation and residual in one kernel. The texts of a batch are packed, so no work goes to padding.
 
 use anyhow::{Context, Result, bail, ensure};
 use kiln::{
     DType, Session, Tensor,
-    ops::{Activation, Attention, Expr, LayerNorm, Linear, Reduce, Reduction, RmsNorm, Weight},
+    ops::{
+        Activation, Attention, Expr, LayerNorm, Linear, RaggedAttention, Reduce, Reduction, RmsNorm, Weight,
+    },
 };
 use kiln_hub::{Checkpoint, Source, Stored};
 
@@ -24,6 +26,7 @@ pub struct Model {
     layers: Vec<Layer>,
     /// What makes an RMS norm give vectors of length 1.
     unit: Tensor,
+    is_padded: bool,
 }
 
 struct Layer {
@@ -138,10 +141,16 @@ impl Model {
             layers,
             unit: session.tensor(&vec![(width as f32).sqrt().recip(); width], [width])?,
             config,
+            is_padded: false,
         })
     }
 
-    /// The embeddings of these texts' tokens, as [texts, width]. They run as one batch, padded to the longest.
+    /// Pads the texts of a batch to the longest, as most runtimes do. It is slower, and gives the same embeddings.
+    pub fn padded(self, is_padded: bool) -> Self {
+        Self { is_padded, ..self }
+    }
+
+    /// The embeddings of these texts' tokens, as [texts, width]. They run as one batch.
     pub fn embed(&self, texts: &[impl AsRef<[u32]>]) -> Result<Tensor> {
         let texts: Vec<&[u32]> = texts.iter().map(AsRef::as_ref).collect();
         let (most, vocabulary) = (self.config.max_tokens, self.config.bert.vocab_size);
@@ -161,38 +170,55 @@ impl Model {
 
     fn forward(&self, texts: &[&[u32]], length: usize) -> kiln::Result<Tensor> {
         let (session, batch, width) = (&self.session, texts.len(), self.config.bert.hidden_size);
-        let places = || texts.iter().flat_map(|&text| (0..length).map(move |at| (text, at)));
-        let rows =
-            |table, index: Vec<i32>| session.index_select(table, 0, &session.tensor(&index, [index.len()])?);
+        let span = |text: &[u32]| if self.is_padded { length } else { text.len() };
+        let places = || texts.iter().flat_map(|&text| (0..span(text)).map(move |at| (text, at)));
+        let rows = |table: &Tensor, index: Vec<i32>| {
+            session.index_select(table, 0, &session.tensor(&index, [index.len()])?)
+        };
         let words =
             rows(&self.words, places().map(|(text, at)| text.get(at).map_or(0, |&id| id as i32)).collect())?;
         let positions = rows(&self.positions, places().map(|(_, at)| at as i32).collect())?;
-        let lengths =
-            session.tensor(&texts.iter().map(|text| text.len() as i32).collect::<Vec<_>>(), [batch])?;
+        let mut offsets = vec![0];
+        for (at, text) in texts.iter().enumerate() {
+            offsets.push(offsets[at] + span(text) as i32);
+        }
+        let bounds = match self.is_padded {
+            true => {
+                session.tensor(&texts.iter().map(|text| text.len() as i32).collect::<Vec<_>>(), [batch])?
+            }
+            false => session.tensor(&offsets, [batch + 1])?,
+        };
 
         let mut x = session.run(&self.norm.of(&session.add(&words, &positions)?))?;
         let (heads, attended) = (self.config.bert.num_attention_heads, session.empty(x.shape(), DType::F32)?);
-        let by_head = |rows: &Tensor| rows.reshape([batch, length, heads, width / heads])?.transpose(1, 2);
+        let by_head = |rows: &Tensor| match self.is_padded {
+            true => rows.reshape([batch, length, heads, width / heads])?.transpose(1, 2),
+            false => rows.reshape([rows.shape()[0], heads, width / heads]),
+        };
         for layer in &self.layers {
             let qkv = session.run(&layer.qkv.of(&x))?;
             let [q, k, v] = [0, 1, 2].map(|part| by_head(&qkv.slice(1, part * width..(part + 1) * width)?));
-            session.run_into(&Attention::new(&q?, &k?, &v?).lengths(&lengths), &by_head(&attended)?)?;
+            let (q, k, v, out) = (q?, k?, v?, by_head(&attended)?);
+            match self.is_padded {
+                true => session.run_into(&Attention::new(&q, &k, &v).lengths(&bounds), &out)?,
+                false => session.run_into(&RaggedAttention::new(&q, &k, &v, &bounds, &bounds), &out)?,
+            }
             x = session
                 .run(&layer.attended_norm.of(&session.run(&layer.attended.of(&attended).residual(&x))?))?;
             let inner = session.run(&layer.up.of(&x).activation(Activation::Gelu))?;
             x = session.run(&layer.down_norm.of(&session.run(&layer.down.of(&inner).residual(&x))?))?;
         }
 
-        let share = |(text, at): (&[u32], usize)| {
+        // Each text's states are gathered to one length. Past its end the last repeats, with no share.
+        let (mut index, mut shares) = (Vec::new(), Vec::new());
+        for (text, first) in texts.iter().zip(offsets) {
             let counted = if self.config.pooling == Pooling::Mean { text.len() } else { 1 };
-            if at < counted { 1.0 / counted as f32 } else { 0.0 }
-        };
-        let shares = session.tensor(&places().map(share).collect::<Vec<_>>(), [batch, length, 1])?;
-        let pooled = session.run(&Reduce::new(
-            Reduction::Sum,
-            Expr::from(x.reshape([batch, length, width])?) * shares,
-            [1],
-        ))?;
+            index.extend((0..length).map(|at| first + at.min(text.len() - 1) as i32));
+            shares.extend((0..length).map(|at| if at < counted { 1.0 / counted as f32 } else { 0.0 }));
+        }
+        let (states, shares) =
+            (rows(&x, index)?.reshape([batch, length, width])?, session.tensor(&shares, [batch, length, 1])?);
+        let pooled = session.run(&Reduce::new(Reduction::Sum, Expr::from(states) * shares, [1]))?;
         match self.config.normalizes {
             true => {
                 session.run(&RmsNorm::new(&pooled, LEAST_LENGTH.powi(2) / width as f32).weight(&self.unit))

@@ -37,7 +37,8 @@ page!(kernels_by_hand(launch: &mut Launch): session, a);
 page!(launching(inputs: Vec<Vec<f32>>): session, a, b, c, d, out, x, y, sum, weight);
 page!(lending(grid: Grid): session);
 page!(#[cfg(feature = "mpi")] multi(group: DeviceGroup, cost: Cost, gradients: Vec<Tensor>): session, a, gradient);
-page!(operators(seed: u64): session, a, b, x, weight, bias, scale, shift, goal, grad, q, k, v, slopes, table, documents);
+page!(operators(seed: u64, tokens: usize): session, a, b, x, weight, bias, scale, shift, goal, grad, q, k, v, slopes, table, documents,
+    router_logits, gate_and_up, down, hidden, head, labels);
 page!(quantization(blocks: Vec<u8>, outputs: usize, inputs: usize): session, x, norm);
 page!(sparse(a: Csr, cols: usize): session, row_ptr, col_idx, values, new_values, x, b);
 page!(tensors(): session);

@@ -7,6 +7,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{AnyView, AnyViewMut, DType, DeviceKind, Launch, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
+    axis::as_lines,
     expr::{Formula, Fused},
     scaled,
     spread::{Spread, share},
@@ -120,24 +121,6 @@ impl Recurrence<'_> {
         }
         pass(launch, records.as_ref(), &all[0], false)
     }
-}
-
-/// `tensors`, which have one shape, as matrices whose columns run along `dim`. Their rows are as long as the strides allow.
-fn as_lines(tensors: &[Tensor], dim: usize) -> Result<Vec<Tensor>> {
-    let layout = tensors[0].layout();
-    let mut others: Vec<_> = (0..layout.shape().len()).filter(|&other| other != dim).collect();
-    others.sort_by_key(|&other| (layout.shape()[other] > 1, std::cmp::Reverse(layout.strides()[other])));
-    let merged = |first: usize| {
-        let (outer, inner) = others.split_at(first);
-        let lens = |dims: &[usize]| dims.iter().map(|&dim| layout.shape()[dim]).collect::<Vec<_>>();
-        let shape = [lens(outer), vec![layout.shape()[dim], lens(inner).iter().product()]].concat();
-        tensors
-            .iter()
-            .map(|tensor| tensor.permute([outer, &[dim], inner].concat())?.reshape(&shape))
-            .collect::<Result<Vec<_>>>()
-    };
-    let last = others.len().saturating_sub(1);
-    (0..last).map(merged).find(Result::is_ok).unwrap_or_else(|| merged(last))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -77,6 +77,11 @@ pub trait Op: Sized + 'static {
         Summary::of(problem).expect(CURE).output().clone()
     }
 
+    /// The name of that result.
+    fn output_name(problem: &Self::Problem) -> &'static str {
+        Summary::of(problem).and_then(Summary::name).unwrap_or(Self::OUTPUT)
+    }
+
     /// Its other results, by name. [`Launch::outputs`] has them after the first.
     fn further_outputs(problem: &Self::Problem) -> Vec<(&'static str, Output)> {
         Summary::of(problem).map_or_else(Vec::new, Summary::further_outputs)
@@ -152,10 +157,7 @@ pub trait Op: Sized + 'static {
 /// Every result of a call, by name.
 pub(crate) fn results<O: Op>(problem: &O::Problem) -> Vec<(&'static str, Output)> {
     let mut all = O::further_outputs(problem);
-    all.insert(
-        0,
-        (Summary::of(problem).and_then(|summary| summary.name).unwrap_or(O::OUTPUT), O::output(problem)),
-    );
+    all.insert(0, (O::output_name(problem), O::output(problem)));
     all
 }
 

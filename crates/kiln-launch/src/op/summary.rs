@@ -14,7 +14,7 @@ use crate::{Cost, Output, Tensor};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Summary {
     output: Output,
-    pub(super) name: Option<&'static str>,
+    name: Option<&'static str>,
     further: Vec<(&'static str, Output)>,
     cost: Cost,
     pub(super) exact: bool,
@@ -82,6 +82,11 @@ impl Summary {
     /// The first result.
     pub fn output(&self) -> &Output {
         &self.output
+    }
+
+    /// Its name, if it was [given one](Self::named).
+    pub fn name(&self) -> Option<&'static str> {
+        self.name
     }
 
     /// The other results.

@@ -1,12 +1,17 @@
-//! The gradients of a convolution, from products on views, so that memory stays linear in the image.
+//! The gradients of a convolution. That of `x` is the transposed one. That of the weight is from GEMMs on views, so that
+//! memory stays linear in the image.
 
-use kiln_array::{Cast, Expr, Map, Reduce, Reduction};
+use kiln_array::{Cast, Expr, Map, Pad, Reduce, Reduction};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
-    Tensor, tensor_map::Slide,
+    Check, DType, Launch, Op, OpLaunch, Output, Result, Steps, Summary, Tensor, Wanted, only,
+    tensor_map::Slide,
 };
 
-use super::{Conv, Geometry, cases, unview};
+use super::{
+    Conv,
+    geometry::{Geometry, Planar, reach, unview},
+    planes::as_images,
+};
 use crate::Matmul;
 
 /// The most taps: each takes a few launches.
@@ -19,12 +24,21 @@ const MAX_TAPS: usize = 4096;
 pub struct ConvBackward {
     conv: Conv,
     grad: Tensor,
+    wanted: Wanted,
 }
 
 impl Conv {
     /// Its gradients, given `grad` for its result.
     pub fn backward(self, grad: &Tensor) -> ConvBackward {
-        ConvBackward { conv: self, grad: grad.clone() }
+        ConvBackward { conv: self, grad: grad.clone(), wanted: Wanted::default() }
+    }
+}
+
+impl ConvBackward {
+    only!();
+
+    pub(super) fn wanting(self, wanted: Wanted) -> Self {
+        Self { wanted, ..self }
     }
 }
 
@@ -44,76 +58,119 @@ impl Op for ConvBackward {
             (Check(Self::NAME), self.conv.geometry()?, &self.conv);
         check.argument(then.is_none(), || "the convolution must have no expression".into())?;
         check.like("grad", &self.grad, &geometry.output)?;
-        let taps = geometry.window.0[0].taps * geometry.window.0[1].taps;
+        let (taps, flops) = (geometry.slides.iter().map(|slide| slide.taps).product(), geometry.flops());
         check.limit(taps, MAX_TAPS, || format!("a window of {taps} taps"))?;
-        let summary = Summary::new(Output::like(x), geometry.flops().saturating_mul(2));
-        Ok(summary.and("grad_weight", Output::like(weight)).and("grad_bias", bias.as_ref().map(Output::like)))
+        let [x, weight] = [x, weight].map(|tensor| Some(Output::like(tensor)));
+        self.wanted.summary(
+            check,
+            [
+                ("grad_x", x, flops),
+                ("grad_weight", weight, flops),
+                ("grad_bias", bias.as_ref().map(Output::like), 0),
+            ],
+        )
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
-        let outs = &launch.outputs();
-        let geometry = self.conv.geometry()?;
-        let (grad, grad_x) = (self.conv.image(&self.grad)?, self.conv.image(&outs[0])?);
-        let grad_weight = launch.temporary(geometry.weight.shape(), DType::F32)?;
-        let is_reversible = |slide: &Slide| slide.stride == 1 && slide.padding <= reach(slide);
-        // Both ways to skip the taps work on as many pixels as the padded image has.
-        let (slides, size) = (geometry.window.0, geometry.size);
-        let is_thrifty =
-            (size[0] + reach(&slides[0])) * (size[1] + reach(&slides[1])) <= 2 * size[0] * size[1];
-        if slides.iter().all(is_reversible) && is_thrifty && !geometry.is_depthwise() && grad.numel() > 0 {
-            launch.scope(|launch| geometry.grad_x_by_convolution(launch, &grad, &grad_x))?;
-            launch.scope(|launch| geometry.grad_weight_by_shifts(launch, &grad, &grad_weight))?;
-        } else {
-            geometry.grads_by_taps(launch, &grad, &grad_x, &grad_weight)?;
+        let (geometry, grad) = (self.conv.geometry()?, self.conv.volume(&self.grad)?);
+        if grad.numel() == 0 {
+            return launch
+                .outputs()
+                .iter()
+                .try_for_each(|out| launch.run(&Map::like(0, out), &[out]).map(drop));
         }
-        Cast::store(launch, &grad_weight, &Conv::taps_first(&outs[1])?)?;
-        outs.get(2).map_or(Ok(()), |out| {
-            launch.run(&Reduce::new(Reduction::Sum, &grad, [0, 1, 2]).dtype(out.dtype()), &[out]).map(drop)
+        let adjoint = geometry.adjoint(&grad)?;
+        if let Some(out) = launch.output("grad_x") {
+            let out = self.conv.volume(&out)?;
+            launch.scope(|launch| {
+                let is_exact = adjoint.geometry()?.output.shape == out.shape();
+                let whole = launch.run(&adjoint, is_exact.then_some(&out).as_slice())?;
+                let cropped =
+                    (1..4).try_fold(whole, |view, dim| view.slice(dim, 0..out.shape()[dim as usize]))?;
+                if is_exact { Ok(()) } else { Cast::store(launch, &cropped, &out) }
+            })?;
+        }
+        if let Some(out) = launch.output("grad_weight") {
+            let sums = launch.temporary(geometry.weight.shape(), DType::F32)?;
+            if geometry.is_transposed {
+                // An output padding past the stride has places of its own, where `x` counts as zeros.
+                let (adjoint, x) = (adjoint.geometry()?, &geometry.x);
+                let widths: Vec<_> =
+                    (0..3).map(|dim| [0, adjoint.size[dim] - x.shape()[1 + dim]]).chain([[0; 2]]).collect();
+                let x =
+                    if widths == [[0; 2]; 4] { x.clone() } else { launch.run(&Pad::new(x, widths), &[])? };
+                adjoint.grad_weight(launch, &x, &sums)?;
+            } else {
+                geometry.grad_weight(launch, &grad, &sums)?;
+            }
+            Cast::store(launch, &sums, &Conv::taps_first(&out)?)?;
+        }
+        launch.output("grad_bias").map_or(Ok(()), |out| {
+            launch.run(&Reduce::new(Reduction::Sum, &grad, 0..4).dtype(out.dtype()), &[&out]).map(drop)
         })
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let (geometry, conv) = (self.conv.geometry()?, &self.conv);
         let (x, weight, grad) =
-            (geometry.image.to_f64()?, geometry.weight.to_f64()?, conv.image(&self.grad)?.to_f64()?);
+            (geometry.x.to_f64()?, geometry.weight.to_f64()?, conv.volume(&self.grad)?.to_f64()?);
         let (mut grad_x, mut grad_weight) = (vec![0.0; x.len()], vec![0.0; weight.len()]);
         geometry.terms(|i, w, o| {
             grad_x[i] += grad[o] * weight[w];
             grad_weight[w] += grad[o] * x[i];
         });
         let outputs = conv.bias.as_ref().map_or(0, Tensor::numel);
-        let grad_bias = (0..outputs).map(|at| grad.iter().skip(at).step_by(outputs).sum()).collect();
-        let grad_x = unview(&grad_x, &conv.x, conv.x.shape(), |tensor| conv.image(tensor))?;
-        Ok([grad_x, unview(&grad_weight, &conv.x, conv.weight.shape(), Conv::taps_first)?, grad_bias]
-            .concat())
+        Ok(self.wanted.keep([
+            ("grad_x", unview(&grad_x, &conv.x, conv.x.shape(), |tensor| conv.volume(tensor))?),
+            ("grad_weight", unview(&grad_weight, &conv.x, conv.weight.shape(), Conv::taps_first)?),
+            ("grad_bias", (0..outputs).map(|at| grad.iter().skip(at).step_by(outputs).sum()).collect()),
+        ]))
     }
 }
 
-/// The distance from a window's first tap to its last.
-fn reach(slide: &Slide) -> usize {
-    (slide.taps - 1) * slide.dilation
-}
-
-/// The one tap of `weight`, which has the taps first.
-fn at_tap(weight: &Tensor, [down, across]: [usize; 2]) -> Result<Tensor> {
-    weight.slice(0, down..down + 1)?.slice(1, across..across + 1)?.reshape(&weight.shape()[2..])
-}
-
 impl Geometry {
-    /// With a stride of 1, it is a convolution of `grad` with the weight mirrored, and its channels swapped.
-    fn grad_x_by_convolution(&self, launch: &mut Launch, grad: &Tensor, grad_x: &Tensor) -> Result<()> {
-        let (slides, [down, across, each, outputs]) =
-            (self.window.0, std::array::from_fn(|dim| self.weight.shape()[dim]));
-        let mirrored =
-            launch.temporary(&[down, across, outputs / self.groups, self.groups * each], DType::F32)?;
-        for tap in self.window.taps() {
-            let to = self.by_group(&at_tap(&mirrored, [down - 1 - tap[0], across - 1 - tap[1]])?)?;
-            Cast::store(launch, &self.by_group(&at_tap(&self.weight, tap)?)?, &to.transpose(1, 2)?)?;
+    /// The convolution that takes `grad` back to `x`, or for a transposed one to something at least as long.
+    fn adjoint(&self, grad: &Tensor) -> Result<Conv> {
+        let conv = Conv::of_views(grad, &self.weight, &self.slides, self.groups)?;
+        if self.is_transposed {
+            return Ok(conv);
         }
-        let conv = Conv::new(grad, &mirrored.permute([3, 2, 0, 1])?)
-            .padding(slides.map(|slide| reach(&slide) - slide.padding))
-            .dilation(slides.map(|slide| slide.dilation));
-        launch.run(&conv.groups(self.groups).channels_last(), &[grad_x]).map(drop)
+        let unused = |dim: usize| {
+            let slide = &self.slides[dim];
+            (self.x.shape()[1 + dim] + 2 * slide.padding - reach(slide) - 1) % slide.stride
+        };
+        Ok(Conv { is_transposed: true, ..conv }.output_padding([0, 1, 2].map(unused)))
+    }
+
+    /// That of one that is not transposed, for each tap of the depth in turn.
+    fn grad_weight(&self, launch: &mut Launch, grad: &Tensor, sums: &Tensor) -> Result<()> {
+        if !self.is_volume() {
+            return self.planar()?.grad_weight(launch, &grad.select(1, 0)?, &sums.select(0, 0)?);
+        }
+        let grad = as_images(&Cast::dense(launch, grad, DType::F32)?)?;
+        let met = launch
+            .temporary(&[&[self.x.shape()[0], self.size[0]], &self.x.shape()[2..]].concat(), DType::F32)?;
+        (0..self.slides[0].taps).try_for_each(|tap| {
+            self.copy_tap(launch, &self.x, tap, &(0..self.size[0]), &met)?;
+            let sums = sums.select(0, tap as isize)?;
+            launch.scope(|launch| {
+                self.of_planes(as_images(&met)?, sums.clone()).grad_weight(launch, &grad, &sums)
+            })
+        })
+    }
+}
+
+impl Planar {
+    fn grad_weight(&self, launch: &mut Launch, grad: &Tensor, sums: &Tensor) -> Result<()> {
+        // Shifts work on as many pixels as the padded image has.
+        let (slides, size) = (self.window.0, self.size);
+        let is_thrifty =
+            (size[0] + reach(&slides[0])) * (size[1] + reach(&slides[1])) <= 2 * size[0] * size[1];
+        if slides.iter().all(|slide: &Slide| slide.stride == 1) && is_thrifty && !self.is_depthwise() {
+            self.grad_weight_by_shifts(launch, grad, sums)
+        } else {
+            self.grad_weight_by_taps(launch, grad, sums)
+        }
     }
 
     /// With a stride of 1, the pixels that a tap meets are all those of the padded images, shifted. So one batched
@@ -138,94 +195,31 @@ impl Geometry {
         launch.run(&Matmul::new(&left.slice(4, 0..pixels)?, &right), &[&out]).map(drop)
     }
 
-    /// Both gradients for any window, a tap at a time.
-    fn grads_by_taps(
-        &self,
-        launch: &mut Launch,
-        grad: &Tensor,
-        grad_x: &Tensor,
-        grad_weight: &Tensor,
-    ) -> Result<()> {
+    /// For any window, a tap at a time.
+    fn grad_weight_by_taps(&self, launch: &mut Launch, grad: &Tensor, sums: &Tensor) -> Result<()> {
         let Self { window, image, size, .. } = self;
-        let (grad, weight) =
-            (Cast::dense(launch, grad, DType::F32)?, Cast::dense(launch, &self.weight, DType::F32)?);
-        let (padded, [grad_padded, grad_image]) =
-            (window.padded(launch, image, DType::F32, 0.0)?, window.canvas(launch, image, DType::F32, 0.0)?);
+        let (grad, padded) =
+            (Cast::dense(launch, grad, DType::F32)?, window.padded(launch, image, DType::F32, 0.0)?);
         let pixels: usize = grad.shape()[..3].iter().product();
         let as_matrices = |image: &Tensor| self.by_group(&image.reshape([pixels, image.shape()[3]])?);
-        for tap in window.taps() {
-            let (x, grad_x) = (window.tap(&padded, *size, tap)?, window.tap(&grad_padded, *size, tap)?);
-            let (weight, grad_weight) = (at_tap(&weight, tap)?, at_tap(grad_weight, tap)?);
+        window.taps().try_for_each(|tap| {
+            let (x, sums) = (
+                window.tap(&padded, *size, tap)?,
+                sums.select(0, tap[0] as isize)?.select(0, tap[1] as isize)?,
+            );
             launch.scope(|launch| {
-                let part = if self.is_depthwise() {
-                    launch.run(
-                        &Reduce::new(Reduction::Sum, Expr::from(&x) * &grad, [0, 1, 2]),
-                        &[&grad_weight.reshape([self.groups])?],
-                    )?;
-                    Expr::from(&grad) * &weight
-                } else {
-                    // One buffer holds the tap's pixels, and then their gradient.
-                    let (rows, grad) = (launch.run(&Cast::new(&x, DType::F32), &[])?, as_matrices(&grad)?);
-                    launch.run(
-                        &Matmul::new(&as_matrices(&rows)?.transpose(1, 2)?, &grad),
-                        &[&self.by_group(&grad_weight)?],
-                    )?;
-                    launch.run(
-                        &Matmul::new(&grad, &self.by_group(&weight)?.transpose(1, 2)?),
-                        &[&as_matrices(&rows)?],
-                    )?;
-                    rows.into()
-                };
-                launch.run(&Map::new(part + &grad_x), &[&grad_x]).map(drop)
-            })?;
-        }
-        Cast::store(launch, &grad_image, grad_x)
+                if self.is_depthwise() {
+                    let products = Reduce::new(Reduction::Sum, Expr::from(&x) * &grad, [0, 1, 2]);
+                    return launch.run(&products, &[&sums.reshape([self.groups])?]).map(drop);
+                }
+                let rows = as_matrices(&Cast::dense(launch, &x, DType::F32)?)?;
+                launch
+                    .run(
+                        &Matmul::new(&rows.transpose(1, 2)?, &as_matrices(&grad)?),
+                        &[&self.by_group(&sums)?],
+                    )
+                    .map(drop)
+            })
+        })
     }
-}
-
-impl Listed for ConvBackward {
-    const ALIASES: &[&str] = &["conv1d_backward", "conv2d_backward"];
-
-    fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Conv::from_args(args)?.backward(&args.tensor("grad")?))
-    }
-
-    fn cases(dtype: DType) -> Vec<Case> {
-        let dilated = cases::case(dtype, &[2, 6, 9, 8], &[10, 3, 3, 2], 2).attr("dilation", [2, 3]);
-        cases::fixed(dtype).into_iter().chain([dilated.attr("padding", [1, 3])]).map(with_grad).collect()
-    }
-
-    fn long_cases() -> Vec<Case> {
-        let long = |weight: &[usize], groups| {
-            with_grad(cases::case(DType::F32, &[2, 2, 200, 200], weight, groups)).constant(&["x", "grad"])
-        };
-        vec![long(&[3, 2, 2, 2], 1), long(&[2, 1, 2, 2], 2)]
-    }
-
-    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
-        with_grad(
-            cases::case(dtype, &[2, 32, draw.size(5..=9), 7], &[32, 32, 2, 2], 1)
-                .attr("stride", [draw.size(1..=2), 1]),
-        )
-    }
-
-    fn benchmarks(_: &Device) -> Vec<Case> {
-        cases::benchmarks().into_iter().take(1).map(with_grad).collect()
-    }
-}
-
-/// Adds `grad` to a case whose channels come first.
-fn with_grad(case: Case) -> Case {
-    let (x, weight) = (&case.inputs[0].shape, &case.inputs[1].shape);
-    let option = |name, dim: usize, default| {
-        case.attrs.get(name).and_then(|list| list[dim - 2].as_u64()).map_or(default, |number| number as usize)
-    };
-    let side = |dim: usize| {
-        (x[dim] + 2 * option("padding", dim, 0) - option("dilation", dim, 1) * (weight[dim] - 1) - 1)
-            / option("stride", dim, 1)
-            + 1
-    };
-    let (dtype, shape): (_, Vec<_>) =
-        (case.inputs[0].dtype, [x[0], weight[0]].into_iter().chain((2..x.len()).map(side)).collect());
-    case.random("grad", dtype, shape)
 }

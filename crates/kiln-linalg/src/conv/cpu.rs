@@ -5,7 +5,7 @@ use kiln_array::{Cast, Map};
 use kiln_launch::{Cpu, Launch, Result, Tensor};
 use kiln_tile::expr::Formula;
 
-use super::Geometry;
+use super::Planar;
 use crate::{
     Activation, Precision,
     gemm::{Operands, Rhs},
@@ -15,11 +15,11 @@ use crate::{
 pub(super) fn launch(
     launch: &mut Launch,
     cpu: Cpu,
-    geometry: &Geometry,
+    geometry: &Planar,
     then: Formula,
     out: &Tensor,
 ) -> Result<()> {
-    let Geometry { window, image, size, groups, .. } = geometry;
+    let Planar { window, image, size, groups, .. } = geometry;
     let is_ready = window.0.iter().all(|slide| slide.padding == 0) && image.layout().strides()[3] == 1;
     let pad = |launch: &mut Launch| window.padded(launch, image, image.dtype(), 0.0);
     let padded = if is_ready { image.clone() } else { launch.generalize_rows(3, pad)? };

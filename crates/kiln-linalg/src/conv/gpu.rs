@@ -14,12 +14,12 @@ use kiln_tile::{
     lang::*,
 };
 
-use super::Geometry;
+use super::Planar;
 
 /// `out` is [group, batch, height, width, outputs of the group]. With `mma` sizes it runs on tensor cores.
 pub(super) fn launch(
     launch: &mut Launch,
-    geometry: &Geometry,
+    geometry: &Planar,
     then: &Formula,
     mma: Option<TileSizes>,
     out: &Tensor,

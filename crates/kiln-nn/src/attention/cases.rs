@@ -29,7 +29,8 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
         causal(dtype, [6, 2], [70, 70], 64),
         causal(dtype, [9, 3], [1, 333], 64),
         causal(dtype, [2, 1], [19, 150], 128),
-        causal(dtype, [2, 1], [3, 700], 256),
+        causal(dtype, [2, 1], [3, 700], 512).random("sinks", DType::F32, [2]),
+        causal(dtype, [1, 1], [70, 70], 320),
         causal(dtype, [4, 1], [2, 600], 32)
             .attr("window", 300)
             .attr("dropout", 0.2)
@@ -60,13 +61,24 @@ pub(super) fn fixed(dtype: DType) -> Vec<Case> {
         last_key_is_nan.values("mask", DType::Bool, [3], &[1.0, 1.0, 0.0]),
     ]
     .into_iter()
-    .chain(with_options(dtype).into_iter().chain([cached(dtype)]).map(|case| case.attr("lse", true)))
+    .chain(
+        with_options(dtype)
+            .into_iter()
+            .chain([cached(dtype), with_sinks(dtype)])
+            .map(|case| case.attr("lse", true)),
+    )
     .chain(with_mods(dtype))
     .collect()
 }
 
+/// Sinks that matter, that swamp all keys, and that are not there. The first queries see no key.
+pub(super) fn with_sinks(dtype: DType) -> Case {
+    let sinks = [3.0, -1.0, 200.0, f64::NEG_INFINITY];
+    case(dtype, 2, [4, 2], [80, 77], [64; 2]).attr("causal", true).values("sinks", dtype, [4], &sinks)
+}
+
 /// A window and a softcap over caches of unlike lengths, which hold NaN past those.
-fn cached(dtype: DType) -> Case {
+pub(super) fn cached(dtype: DType) -> Case {
     let (lengths, mut case) = ([470, 90], case(dtype, 2, [2, 1], [140, 500], [64; 2]));
     let value = |at: usize| {
         if at / 64 % 500 < lengths[at / 64 / 500] { (at * at % 251) as f64 / 128.0 - 1.0 } else { f64::NAN }
@@ -146,6 +158,8 @@ pub(super) fn benchmarks(device: &Device) -> Vec<Case> {
         causal(DType::F32, [9, 3], [512, 512], 64),
         causal(DType::F32, [8, 8], [2048, 2048], 64),
         causal(DType::F32, [32, 8], [1, 4096], 128),
+        causal(DType::F32, [2, 1], [1024, 1024], 512),
+        causal(DType::F32, [8, 2], [1024, 1024], 64).random("sinks", DType::F32, [8]),
         case(DType::F32, 1, [8, 8], [1024; 2], [64; 2]).random("mask", DType::F32, [1024, 1024]),
         causal(DType::F32, [8, 8], [2048, 2048], 64)
             .random("slopes", DType::F32, [8])

@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 use kiln_launch::{AnyView, DType, IndexFault, Launch, Result, Tensor, View, ViewMut};
 use kiln_tile::{
-    expr::{Expr, Formula, log, tanh},
+    expr::{Expr, Formula, tanh},
     math::{counting, minus_infinity},
     random::{uniform, words},
 };
@@ -14,12 +14,16 @@ use super::{
     block_mask::{BlockMask, BlockMaskLaunch},
     modifier::{Modifier, ModifierLaunch},
     paged::{Pages, Resolved},
+    ragged::Bounds,
 };
 
 /// The sizes and options of a problem.
 ///
 /// The *rows* of a key head are the queries of all the heads in its group, in order of position.
 /// Neighbouring rows so share their keys and see nearly the same number of them.
+///
+/// Packed sequences lie in a batch of one, and each has key heads of its own, which [share a matrix](Sizes::matrix) with those of
+/// the others. Rows, positions and keys are counted from the start of that.
 #[derive(CubeType, CubeLaunch)]
 pub struct Sizes {
     pub key_heads: usize,
@@ -29,10 +33,11 @@ pub struct Sizes {
     pub scale: f32,
     pub group: usize,
     pub queries: usize,
-    keys: usize,
+    pub keys: usize,
     /// How many keys past its own position a query sees, plus `queries`, less the number of keys.
     reach: usize,
     lengths: ComptimeOption<Lengths>,
+    pub bounds: ComptimeOption<Bounds>,
     pages: ComptimeOption<Pages>,
     window: ComptimeOption<usize>,
     softcap: ComptimeOption<f32>,
@@ -40,7 +45,8 @@ pub struct Sizes {
     pub mods: ComptimeOption<Modifier>,
     block_mask: ComptimeOption<BlockMask>,
     dropout: ComptimeOption<Dropout>,
-    lse: ComptimeOption<ViewMut<f32>>,
+    pub sinks: ComptimeOption<AnyView>,
+    pub lse: ComptimeOption<ViewMut<f32>>,
     /// Whether a mask, an expression or a window may hide keys.
     #[cube(comptime)]
     pub hides: bool,
@@ -53,6 +59,10 @@ pub struct Sizes {
     pub is_capped: bool,
     #[cube(comptime)]
     pub is_ragged: bool,
+    #[cube(comptime)]
+    pub is_packed: bool,
+    #[cube(comptime)]
+    pub has_sinks: bool,
     /// Whether dropout changes weights.
     #[cube(comptime)]
     pub drops: bool,
@@ -147,6 +157,7 @@ impl Attention {
             keys,
             if causal { 1 } else { queries },
             lengths.into(),
+            self.bounds.as_ref().map(|bounds| bounds.argument(launch)).into(),
             self.pages.as_ref().map(|pages: &Resolved| pages.argument(launch, &self.k)).into(),
             options.window.map(|window| window.min(keys)).into(),
             options.softcap.into(),
@@ -154,12 +165,19 @@ impl Attention {
             mods.into(),
             block_mask.into(),
             dropout.into(),
+            self.sinks
+                .as_ref()
+                .map(|sinks| launch.any_rows(sinks).map(|sinks| sinks.scalar()))
+                .transpose()?
+                .into(),
             options.lse.then(|| lse(&launch.outputs()[1])).transpose()?.into(),
             hides,
             masked,
             masked || formula.is_some(),
             options.softcap.is_some(),
             self.lengths.is_some(),
+            self.bounds.is_some(),
+            self.sinks.is_some(),
             options.dropout.is_some(),
             options.lse,
             skips,
@@ -181,11 +199,12 @@ impl Sizes {
 
     /// The number, among all the rows of `q` and of the result, of `row` of `key_head`.
     pub fn query(&self, key_head: usize, row: usize) -> usize {
-        (key_head * self.group + row % self.group) * self.queries + row / self.group
+        (self.matrix(key_head) * self.group + row % self.group) * self.queries + row / self.group
     }
 
-    fn length(&self, key_head: usize) -> usize {
-        let mut keys = self.keys;
+    /// The end of the keys of `key_head`.
+    pub fn length(&self, key_head: usize) -> usize {
+        let (_, mut keys) = self.keys_of(key_head);
         #[comptime]
         if let ComptimeOption::Some(lengths) = &self.lengths {
             let sequence = key_head / (self.key_heads / lengths.values.len);
@@ -197,7 +216,7 @@ impl Sizes {
 
     /// The number of keys of `key_head` less that of queries.
     pub fn shift(&self, key_head: usize) -> i32 {
-        self.length(key_head) as i32 - self.queries as i32
+        self.length(key_head) as i32 - self.query_end(key_head) as i32
     }
 
     /// Whether a query of `key_head` at a position from `top` to `bottom` may see a key from `first` up to `end`.
@@ -218,17 +237,18 @@ impl Sizes {
 
     /// The end of the keys that the queries at `position` see.
     pub fn seen_by(&self, key_head: usize, position: usize) -> usize {
-        let keys = self.length(key_head);
-        min(max(position + keys + self.reach, self.queries) - self.queries, keys)
+        let (keys, queries, (start, _)) =
+            (self.length(key_head), self.query_end(key_head), self.keys_of(key_head));
+        min(max(position + keys + self.reach, queries + start) - queries, keys)
     }
 
     /// Their start, rounded down to a multiple of `block`.
     pub fn first_by(&self, key_head: usize, position: usize, block: usize) -> usize {
-        let mut first = 0usize;
+        let (mut first, _) = self.keys_of(key_head);
         #[comptime]
         if let ComptimeOption::Some(window) = &self.window {
-            let behind = self.queries + *window;
-            first = (max(position + self.length(key_head) + 1, behind) - behind) / block * block;
+            let behind = self.query_end(key_head) + *window;
+            first = max(first, (max(position + self.length(key_head) + 1, behind) - behind) / block * block);
         }
         first
     }
@@ -245,12 +265,13 @@ impl Sizes {
 
     /// The range of the positions that see any key from `first` up to `end`.
     pub fn watchers(&self, key_head: usize, first: usize, end: usize) -> (usize, usize) {
-        let (keys, mut last) = (self.length(key_head), self.queries);
+        let (keys, (start, queries)) = (self.length(key_head), self.queries_of(key_head));
+        let mut last = queries;
         #[comptime]
         if let ComptimeOption::Some(window) = &self.window {
-            last -= min(max(keys + 1, end + *window) - end - *window, self.queries);
+            last -= min(max(keys + 1, end + *window) - end - *window, queries);
         }
-        (max(first + self.queries + 1, keys + self.reach) - keys - self.reach, last)
+        (max(first + queries + 1, keys + self.reach + start) - keys - self.reach, last)
     }
 
     /// What query number `query`, which is at `position` and of `key_head`, sees.
@@ -406,27 +427,6 @@ impl Sizes {
             boost = dropout.boost;
         }
         boost
-    }
-
-    /// One over the `denominator` of a query's weights, or zero if it sees no key.
-    pub fn inverse(&self, visible: &VisibleKeys, denominator: f32) -> f32 {
-        let blind =
-            if comptime!(self.hides) { u32::reinterpret(denominator) == 0 } else { visible.seen == 0 };
-        select(blind, 0.0f32, 1.0f32 / denominator)
-    }
-
-    /// What a query's accumulators are multiplied by.
-    pub fn normalizer(&self, visible: &VisibleKeys, denominator: f32) -> f32 {
-        self.inverse(visible, denominator) * self.boost()
-    }
-
-    /// Stores a query's log-sum-exp, if that is wanted.
-    pub fn record(&mut self, visible: &VisibleKeys, row_max: f32, denominator: f32) {
-        #[comptime]
-        if let ComptimeOption::Some(lse) = &mut self.lse {
-            let to = lse.start(visible.query);
-            lse.set::<f32>(to, 0usize, row_max + log::<Const<1>>(Vector::new(denominator)).extract(0usize));
-        }
     }
 }
 

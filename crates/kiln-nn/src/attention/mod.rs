@@ -4,34 +4,37 @@ mod backward;
 mod block_mask;
 mod cases;
 mod cpu;
+mod denominator;
 mod gpu;
-mod learned;
 mod mask;
 mod modifier;
 mod mods;
 mod options;
 mod paged;
 mod plan;
+mod problem;
+mod ragged;
 mod reference;
 
 pub use backward::AttentionBackward;
 use gpu::{hopper, tiles};
 use kiln_launch::{
-    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, MAX_NARROW, Op, OpLaunch, Output,
-    Plan, Result, Tensor,
+    Args, Case, Check, Cost, DType, Device, Draw, Fill, Launch, Listed, Op, OpLaunch, Output, Plan, Result,
+    Tensor,
 };
-use kiln_tile::{expr::Program, hopper::boxes};
 use mods::Mods;
 pub use mods::ScoreIndices;
 use options::Options;
 pub use paged::{PageTable, PagedAppend, PagedAttention};
 use plan::Kernel;
+use problem::Problem;
+pub use ragged::{RaggedAttention, RaggedAttentionBackward};
 use reference::Host;
 
 use crate::named;
 
 /// The longest query, key or value vector that [`Attention`] takes.
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
 
 /// `softmax(q @ k.T * scale) @ v`, for floats of one type.
 ///
@@ -52,6 +55,9 @@ pub struct Attention {
     lengths: Option<Tensor>,
     mask: Option<Tensor>,
     mods: Option<Mods>,
+    sinks: Option<Tensor>,
+    /// Where the sequences start, if they are packed into a batch of one.
+    bounds: Option<ragged::Resolved>,
     /// Where the keys of each sequence are, if `k` and `v` are pools of pages.
     pages: Option<paged::Resolved>,
     causal: bool,
@@ -70,6 +76,8 @@ impl Attention {
             lengths: None,
             mask: None,
             mods: None,
+            sinks: None,
+            bounds: None,
             pages: None,
             causal: false,
             scale: None,
@@ -112,6 +120,12 @@ impl Attention {
         self
     }
 
+    /// Gives each head a logit that joins its softmax and has no value, so that the weights add up to less than 1. `sinks` has
+    /// a float for each head of `q`. It is not scaled, capped or masked, and it counts in `lse`.
+    pub fn sinks(self, sinks: &Tensor) -> Self {
+        Self { sinks: Some(sinks.clone()), ..self }
+    }
+
     /// Drops each weight with probability `rate`, and divides the others by `1 - rate`. Which ones depends on `seed`
     /// and the shapes alone, so it is the same on every backend and in the backward pass.
     pub fn dropout(mut self, rate: f32, seed: u64) -> Self {
@@ -127,69 +141,6 @@ impl Attention {
     }
 }
 
-/// A checked [`Attention`].
-#[derive(Clone, Debug, PartialEq)]
-pub struct Problem {
-    output: Output,
-    /// The batch times the key heads.
-    key_heads: usize,
-    /// The query heads for each key head.
-    group: usize,
-    queries: usize,
-    keys: usize,
-    dim: usize,
-    value_dim: usize,
-    causal: bool,
-    scale: f32,
-    /// Whether sequences have lengths of their own.
-    ragged: bool,
-    /// Whether the device has TMA, and it can load all three inputs.
-    suits_tma: bool,
-    masked: bool,
-    /// The steps of the expressions, and their constants.
-    mods: Option<(Program, Vec<u32>)>,
-    has_mask_mod: bool,
-    options: Options,
-}
-
-impl Problem {
-    /// Whether a score or a weight has a value of its own to look up or to draw.
-    fn is_elementwise(&self) -> bool {
-        self.masked || self.mods.is_some() || self.options.dropout.is_some()
-    }
-
-    /// Whether its scores take few registers on their way to weights.
-    fn has_plain_scores(&self) -> bool {
-        !self.is_elementwise() && self.options.softcap.is_none()
-    }
-
-    /// Whether sums of so many `terms` suit tensor cores. Their accumulators drift, and past this that would near the rounding
-    /// of the weights.
-    fn suits_tensor_cores(&self, terms: usize) -> bool {
-        terms <= if self.output.dtype == DType::F16 { 1 << 17 } else { 1 << 20 }
-    }
-
-    /// The shape of all the scores.
-    fn scores(&self) -> [usize; 4] {
-        [self.output.shape[0], self.output.shape[1], self.queries, self.keys]
-    }
-
-    /// The queries of one key head.
-    fn rows(&self) -> usize {
-        self.group * self.queries
-    }
-
-    /// The number of multiply-adds.
-    fn work(&self) -> usize {
-        let diagonal = self.queries.min(self.keys);
-        let seen = match self.causal {
-            true => diagonal * self.keys - diagonal * diagonal.saturating_sub(1) / 2,
-            false => self.queries * self.keys,
-        };
-        (self.key_heads * self.group).saturating_mul(seen).saturating_mul(self.dim + self.value_dim)
-    }
-}
-
 impl Op for Attention {
     const NAME: &str = "attention";
     const ERROR_FLOOR: f64 = 0.1;
@@ -200,68 +151,14 @@ impl Op for Attention {
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
         let mut inputs = named(
             [("q", &self.q), ("k", &self.k), ("v", &self.v)],
-            [("lengths", &self.lengths), ("mask", &self.mask)],
+            [("lengths", &self.lengths), ("mask", &self.mask), ("sinks", &self.sinks)],
         );
         inputs.extend(self.mods.iter().flat_map(|mods| mods.formula.inputs()));
         inputs
     }
 
     fn problem(&self) -> Result<Problem> {
-        let check = Check(Self::NAME);
-        check.float("q", &self.q)?;
-        check.dtype("k", &self.k, &[self.q.dtype()])?;
-        check.dtype("v", &self.v, &[self.q.dtype()])?;
-        let names = ["batch", "heads", "length", "dim"];
-        let [batch, heads, queries, dim] = check.dims("q", &self.q, names)?;
-        let [_, key_heads, keys, _] = check.dims("k", &self.k, names)?;
-        let [.., value_dim] = check.dims("v", &self.v, names)?;
-        check.has_shape("k", &self.k, &[batch, key_heads, keys, dim])?;
-        check.has_shape("v", &self.v, &[batch, key_heads, keys, value_dim])?;
-        check.shape(heads.is_multiple_of(key_heads), || {
-            format!("the {heads} heads of `q` are no multiple of the {key_heads} heads of `k`")
-        })?;
-        if let Some(lengths) = &self.lengths {
-            check.dtype("lengths", lengths, &[DType::I32])?;
-            check.has_shape("lengths", lengths, &[batch])?;
-        }
-        if let Some(mask) = &self.mask {
-            check.dtype("mask", mask, &[DType::FLOATS, &[DType::Bool]].concat())?;
-            check.broadcast("mask", mask, &[batch, heads, queries, keys])?;
-        }
-        self.mods.as_ref().map_or(Ok(()), |mods| mods.check(check, [batch, heads, queries, keys]))?;
-        self.options.check(check, batch * heads * queries)?;
-        check.shape(dim > 0 && (value_dim > 0 || !self.options.lse), || {
-            "the dim of `q` and `k`, or with `lse` that of `v`, is empty".into()
-        })?;
-        let longest = queries.max(keys);
-        check.limit(longest, MAX_NARROW, || format!("a length of {longest}"))?;
-        let widest = dim.max(value_dim);
-        check.limit(widest, MAX_HEAD_DIM, || format!("a head dim of {widest}"))?;
-        let scale = self.scale.unwrap_or((dim as f64).powf(-0.5) as f32);
-        check.argument(scale.is_finite(), || format!("`scale` is {scale}, but must be finite"))?;
-        Ok(Problem {
-            output: Output::new(vec![batch, heads, queries, value_dim], self.q.dtype())?,
-            key_heads: batch * key_heads,
-            group: heads / key_heads.max(1),
-            queries,
-            keys,
-            dim,
-            value_dim,
-            causal: self.causal,
-            scale,
-            ragged: self.lengths.is_some(),
-            masked: self.mask.is_some(),
-            mods: self
-                .mods
-                .as_ref()
-                .map(|Mods { formula, .. }| (formula.program().clone(), formula.indexed_words().collect())),
-            has_mask_mod: self.mods.as_ref().is_some_and(Mods::has_mask),
-            options: self.options,
-            suits_tma: self.q.context().device().has_tma()
-                && [&self.q, &self.k.transpose(2, 3)?, &self.v]
-                    .iter()
-                    .all(|input| boxes(input).suits_hardware()),
-        })
+        self.check(Check(Self::NAME))
     }
 
     fn output(problem: &Problem) -> Output {
@@ -371,6 +268,8 @@ impl Listed for Attention {
             lengths: args.optional_tensor("lengths"),
             mask: args.optional_tensor("mask"),
             mods: Mods::from_args(args)?,
+            sinks: args.optional_tensor("sinks"),
+            bounds: None,
             pages: None,
             options: Options::from_args(args)?,
             causal: args.optional_attr("causal")?.unwrap_or(false),

@@ -60,3 +60,15 @@ impl Options {
         })
     }
 }
+
+/// Gives an operator that wraps an `Attention`, in its field `attention`, some of the methods of that.
+macro_rules! forward_options {
+    ($($name:ident($($argument:ident: $type:ty),*)),*) => {$(
+        #[doc = concat!("As [`Attention::", stringify!($name), "`].")]
+        pub fn $name(self $(, $argument: $type)*) -> Self {
+            Self { attention: self.attention.$name($($argument),*), ..self }
+        }
+    )*};
+}
+
+pub(super) use forward_options;

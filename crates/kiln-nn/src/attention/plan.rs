@@ -53,14 +53,16 @@ impl Variant for Kernel {
 
 impl Problem {
     pub(super) fn plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
-        let (few, many) = (
-            self.step_plans(device),
-            match device.kind {
-                DeviceKind::Cpu(cpu) => vec![cpu::prefill::plan(self, cpu, device.lanes())],
-                DeviceKind::Gpu(gpu) => self.many_queries(device, gpu),
-            },
-        );
+        let (few, many) = (self.step_plans(device), self.tile_plans(device));
         if self.rows() <= FEW_ROWS { [few, many] } else { [many, few] }.concat()
+    }
+
+    /// The plans for many queries.
+    pub(super) fn tile_plans(&self, device: &Device) -> Vec<Plan<Kernel>> {
+        match device.kind {
+            DeviceKind::Cpu(cpu) => vec![cpu::prefill::plan(self, cpu, device.lanes())],
+            DeviceKind::Gpu(gpu) => self.many_queries(device, gpu),
+        }
     }
 
     /// The plans for decoding.

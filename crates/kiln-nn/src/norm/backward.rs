@@ -3,7 +3,7 @@
 use kiln_array::{Reduce, Reduction};
 use kiln_launch::{
     Args, Case, Check, DType, Device, DeviceKind, Draw, Listed, Op, OpLaunch, Output, Result, Steps, Summary,
-    Tensor, launch,
+    Tensor, Wanted, launch, only,
 };
 
 use super::{Norm, case, kernels::norm_backward_kernel};
@@ -22,21 +22,37 @@ const LONGEST_RUN: usize = 128;
 pub struct NormBackward<const CENTERED: bool> {
     norm: Norm<CENTERED>,
     grad: Tensor,
+    wanted: Wanted,
 }
 
 impl<const CENTERED: bool> Norm<CENTERED> {
     /// Its gradients, given `grad` for its result.
     pub fn backward(self, grad: &Tensor) -> NormBackward<CENTERED> {
-        NormBackward { norm: self, grad: grad.clone() }
+        NormBackward { norm: self, grad: grad.clone(), wanted: Wanted::default() }
     }
 }
 
+impl<const CENTERED: bool> NormBackward<CENTERED> {
+    only!();
+}
+
 /// The results of any norm's backward pass.
-pub(super) fn summary(x: &Tensor, weight: &Option<Tensor>, bias: &Option<Tensor>) -> Summary {
-    let summary = Summary::new(Output::like(x), 12 * x.numel());
-    summary
-        .and("grad_weight", weight.as_ref().map(Output::like))
-        .and("grad_bias", bias.as_ref().map(Output::like))
+pub(super) fn summary(
+    check: Check,
+    wanted: &Wanted,
+    x: &Tensor,
+    weight: &Option<Tensor>,
+    bias: &Option<Tensor>,
+) -> Result<Summary> {
+    let [weight, bias] = [weight, bias].map(|own| own.as_ref().map(Output::like));
+    wanted.summary(
+        check,
+        [
+            ("grad_x", Some(Output::like(x)), 12 * x.numel()),
+            ("grad_weight", weight, 0),
+            ("grad_bias", bias, 0),
+        ],
+    )
 }
 
 impl<const CENTERED: bool> Op for NormBackward<CENTERED> {
@@ -56,25 +72,27 @@ impl<const CENTERED: bool> Op for NormBackward<CENTERED> {
             "the norm must have no residual; take that of its `sum`".into()
         })?;
         check.like("grad", &self.grad, &self.norm.problem()?.axis.input)?;
-        Ok(summary(x, weight, bias))
+        summary(check, &self.wanted, x, weight, bias)
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
-        let outs = &launch.outputs();
-        let (Norm { x, weight, bias, eps, .. }, axis) = (&self.norm, self.norm.problem()?.axis);
+        let outs = ["grad_weight", "grad_bias"].map(|name| launch.output(name));
+        let (Norm { x, weight, eps, .. }, axis) = (&self.norm, self.norm.problem()?.axis);
         let each = axis
             .rows()
             .div_ceil(RUNS[usize::from(matches!(launch.device().kind, DeviceKind::Gpu(_)))])
             .clamp(1, LONGEST_RUN);
         let runs = axis.rows().div_ceil(each);
-        let [weight_sums, bias_sums] = [weight, bias].map(|given| {
+        let [weight_sums, bias_sums] = outs.each_ref().map(|given| {
             given.as_ref().map(|_| launch.temporary(&[runs, axis.width()], DType::F32)).transpose()
         });
         let sums = [weight_sums?, bias_sums?];
         if x.numel() > 0 {
+            let grad_x =
+                launch.output("grad_x").map_or_else(|| launch.temporary(x.shape(), x.dtype()), Ok)?;
             let passes = axis.replan(launch)?;
             let weight = weight.as_ref().map(|weight| launch.any_rows(weight)).transpose()?;
-            let (x, grad, out) = (launch.rows(x), launch.rows(&self.grad), launch.rows_mut(&outs[0])?);
+            let (x, grad, out) = (launch.rows(x), launch.rows(&self.grad), launch.rows_mut(&grad_x)?);
             let [weight_sums, bias_sums] =
                 sums.each_ref().map(|sums| sums.as_ref().map(|sums| launch.rows_mut(sums)).transpose());
             // SAFETY: all rows are as long as `weight`, and the sums have one for each run.
@@ -102,11 +120,12 @@ impl<const CENTERED: bool> Op for NormBackward<CENTERED> {
         let total = |(sums, out): (&Tensor, &Tensor)| {
             launch.run(&Reduce::new(Reduction::Sum, sums, [0]).dtype(out.dtype()), &[out]).map(drop)
         };
-        sums.iter().flatten().zip(&outs[1..]).try_for_each(total)
+        sums.iter().flatten().zip(outs.iter().flatten()).try_for_each(total)
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         self.norm.problem()?.host(CENTERED).backward(
+            &self.wanted,
             &self.norm.x,
             &self.grad,
             &self.norm.weight,
@@ -117,7 +136,10 @@ impl<const CENTERED: bool> Op for NormBackward<CENTERED> {
 
 impl<const CENTERED: bool> Listed for NormBackward<CENTERED> {
     fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Norm::from_args(args)?.backward(&args.tensor("grad")?))
+        Ok(Self {
+            wanted: Wanted::from_args(args)?,
+            ..Norm::from_args(args)?.backward(&args.tensor("grad")?)
+        })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -127,6 +149,7 @@ impl<const CENTERED: bool> Listed for NormBackward<CENTERED> {
             case(dtype, &[0, 8], dtype),
             case(dtype, &[1101, 32], dtype),
             plain,
+            case(dtype, &[9, 32], dtype).random("bias", dtype, [32]).attr("only", ["grad_bias"]),
         ];
         cases.map(|case| case.another("grad")).into()
     }

@@ -6,10 +6,15 @@ use std::ops::Range;
 use kiln_array::{Cast, Expr, Map, Reduce, Reduction};
 use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, DeviceKind, Draw, Fill, Launch, Listed, MAX_RANK, Op, OpLaunch,
-    Output, Plan, Result, Summary, Tensor, variants,
+    Output, Plan, Result, Summary, Tensor, Wanted, only, variants,
 };
 
-use super::{Host, backward::summary, check_affine, group_cpu};
+use super::{
+    Host,
+    backward::summary,
+    check_affine,
+    group_cpu::{self, Pieces},
+};
 use crate::named;
 
 /// `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over each group of channels of each sample.
@@ -31,6 +36,7 @@ pub struct GroupNorm {
 pub struct GroupNormBackward {
     norm: GroupNorm,
     grad: Tensor,
+    pub(super) wanted: Wanted,
 }
 
 impl GroupNorm {
@@ -51,7 +57,7 @@ impl GroupNorm {
 
     /// Its gradients, given `grad` for its result.
     pub fn backward(self, grad: &Tensor) -> GroupNormBackward {
-        GroupNormBackward { norm: self, grad: grad.clone() }
+        GroupNormBackward { norm: self, grad: grad.clone(), wanted: Wanted::default() }
     }
 
     /// The view of a tensor like `x` as [batch, group, channel, ..].
@@ -80,18 +86,20 @@ impl GroupNorm {
         launch.run(&reduce.keep_dims(true).dtype(DType::F32), &[]).map(Expr::from)
     }
 
-    /// The normalized `x`, and its slope in each group.
+    /// The normalized `x`, and in each group its slope, its mean and its variance.
     ///
     /// The mean is kept in two parts, since one `f32` may be off by more than the values' spread. The first need only
     /// be within a few standard deviations, as that of any sixteenth of a group is. All is halved, so that no
     /// distance overflows.
-    fn normalized(&self, launch: &mut Launch) -> Result<[Expr; 2]> {
+    fn normalized(&self, launch: &mut Launch) -> Result<[Expr; 4]> {
         let x = self.grouped(&self.x)?;
         let dim = (2..x.rank()).find(|&dim| x.shape()[dim] >= 16);
         let dim = dim.or((2..x.rank()).max_by_key(|&dim| x.shape()[dim])).unwrap_or(2);
         let sample = x.slice(dim as isize, 0..x.shape()[dim].div_ceil(16))?;
-        let roughly = Expr::from(x) * 0.5 - self.reduce(launch, Reduction::Mean, Expr::from(sample) * 0.5)?;
-        let centered = &roughly - self.reduce(launch, Reduction::Mean, roughly.clone())?;
+        let estimate = self.reduce(launch, Reduction::Mean, Expr::from(sample) * 0.5)?;
+        let roughly = Expr::from(x) * 0.5 - &estimate;
+        let rest = self.reduce(launch, Reduction::Mean, roughly.clone())?;
+        let centered = &roughly - &rest;
         let deviation =
             self.reduce(launch, Reduction::Norm, &centered * (self.host().len as f64).sqrt().recip())?;
         // `1 / hypot(deviation, floor)`.
@@ -99,7 +107,58 @@ impl GroupNorm {
         let (larger, smaller) = (deviation.maximum(&floor), deviation.minimum(&floor));
         let ratio = smaller / &larger;
         let scale = Expr::from(launch.run(&Map::new((&ratio * &ratio + 1.0).rsqrt() / larger), &[])?);
-        Ok([centered * &scale, scale * 0.5])
+        Ok([centered * &scale, scale * 0.5, (estimate + rest) * 2.0, &deviation * &deviation * 4.0])
+    }
+
+    /// Whether each channel is a group. Its normalized values then add up to zero, so `grad` may lose its mean before it meets
+    /// them. That keeps the digits of their sum.
+    pub(super) fn has_lone_channels(&self) -> bool {
+        self.x.shape()[1] == self.groups
+    }
+
+    /// Queues the result by the first guess, and the groups' means and variances into `statistics`, which is [2, all groups].
+    pub(super) fn with_statistics(
+        &self,
+        launch: &mut Launch,
+        out: &Tensor,
+        statistics: &Tensor,
+    ) -> Result<()> {
+        let problem = self.problem()?;
+        self.queue(
+            launch,
+            problem.pieces_for(problem.plans(launch.device())[0].variant),
+            out,
+            Some(statistics),
+        )
+    }
+
+    fn queue(
+        &self,
+        launch: &mut Launch,
+        pieces: Option<Pieces>,
+        out: &Tensor,
+        statistics: Option<&Tensor>,
+    ) -> Result<()> {
+        if let Some(pieces) = pieces {
+            let x = pieces.rows(&self.x)?;
+            return write_rows(launch, out, pieces, |launch, out| {
+                group_cpu::forward(launch, self, [&x, out], statistics)
+            });
+        }
+        let [normalized, _, mean, variance] = self.normalized(launch)?;
+        for (all, (row, statistic)) in
+            statistics.into_iter().flat_map(|all| [(all, (0, &mean)), (all, (1, &variance))])
+        {
+            let own = all
+                .select(0, row)?
+                .reshape([&[self.x.shape()[0], self.groups], &vec![1; self.x.rank() - 1][..]].concat())?;
+            launch.run(&Map::like(statistic, &own), &[&own])?;
+        }
+        let (mut result, out) = (self.weighted(normalized)?, self.grouped(out)?);
+        if let Some(bias) = &self.bias {
+            result = result + self.by_channel(bias)?;
+        }
+        launch.run(&Map::like(result, &out), &[&out]).map(drop)
     }
 
     fn host(&self) -> Host {
@@ -124,14 +183,19 @@ pub struct Problem {
     summary: Summary,
     /// The groups of all samples.
     groups: usize,
-    /// The length of a channel, if the inputs suit [`Method::Cores`].
-    pixels: Option<usize>,
+    /// The rows of a channel, if the inputs suit [`Method::Cores`].
+    pieces: Option<Pieces>,
 }
 
 impl Problem {
+    /// The rows that `method` takes, if it takes any.
+    fn pieces_for(&self, method: Method) -> Option<Pieces> {
+        self.pieces.filter(|_| method == Method::Cores)
+    }
+
     fn plans(&self, device: &Device) -> Vec<Plan<Method>> {
         let methods = match device.kind {
-            DeviceKind::Cpu(cpu) if self.pixels.is_some_and(|pixels| pixels >= device.lanes()) => {
+            DeviceKind::Cpu(cpu) if self.pieces.is_some_and(|pieces| pieces.len >= device.lanes()) => {
                 if self.groups < cpu.cores {
                     &[Method::Reductions, Method::Cores][..]
                 } else {
@@ -144,17 +208,18 @@ impl Problem {
     }
 }
 
-/// Calls `kernel` with the [rows](group_cpu::rows) of `out`, or with those of a temporary if it has none.
+/// Calls `kernel` with the [rows](Pieces::rows) of `out`, or with those of a temporary if it has none.
 fn write_rows(
     launch: &mut Launch,
     out: &Tensor,
+    pieces: Pieces,
     kernel: impl FnOnce(&mut Launch, &Tensor) -> Result<()>,
 ) -> Result<()> {
-    if let Ok(rows) = group_cpu::rows(out) {
+    if let Ok(rows) = pieces.rows(out) {
         return kernel(launch, &rows);
     }
     let dense = launch.temporary(out.shape(), out.dtype())?;
-    kernel(launch, &group_cpu::rows(&dense)?)?;
+    kernel(launch, &pieces.rows(&dense)?)?;
     Cast::store(launch, &dense, out)
 }
 
@@ -177,7 +242,7 @@ impl Op for GroupNorm {
         check_affine(check, &self.weight, &self.bias, shape[1])?;
         check.not_negative("eps", self.eps)?;
         let summary = Summary::new(Output::like(&self.x), 8 * self.x.numel()).reading(&self.inputs());
-        Ok(Problem { summary, groups: shape[0] * groups, pixels: group_cpu::pixels(self) })
+        Ok(Problem { summary, groups: shape[0] * groups, pieces: Pieces::of(self) })
     }
 
     fn output(problem: &Problem) -> Output {
@@ -196,17 +261,14 @@ impl Op for GroupNorm {
         vec![("groups", problem.groups)]
     }
 
-    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, out: &Tensor) -> Result<()> {
-        if method == Method::Cores {
-            let x = group_cpu::rows(&self.x)?;
-            return write_rows(launch, out, |launch, out| group_cpu::forward(launch, self, [&x, out]));
-        }
-        let ([normalized, _], out) = (self.normalized(launch)?, self.grouped(out)?);
-        let mut result = self.weighted(normalized)?;
-        if let Some(bias) = &self.bias {
-            result = result + self.by_channel(bias)?;
-        }
-        launch.run(&Map::like(result, &out), &[&out]).map(drop)
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        &method: &Method,
+        out: &Tensor,
+    ) -> Result<()> {
+        self.queue(launch, problem.pieces_for(method), out, None)
     }
 
     fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
@@ -214,31 +276,26 @@ impl Op for GroupNorm {
     }
 }
 
-fn sum(
-    launch: &mut Launch,
-    values: Expr,
-    dims: Range<isize>,
-    dtype: DType,
-    outs: &[&Tensor],
-) -> Result<Tensor> {
-    launch.run(&Reduce::new(Reduction::Sum, values, dims).keep_dims(true).dtype(dtype), outs)
+fn sum(launch: &mut Launch, values: Expr, dims: Range<isize>) -> Result<Tensor> {
+    launch.run(&Reduce::new(Reduction::Sum, values, dims).keep_dims(true).dtype(DType::F32), &[])
 }
 
 impl GroupNormBackward {
+    only!();
+
     /// Queues `grad_x`, and gives two sums over each channel's pixels, from which all else follows: of `grad`
     /// times the normalized `x`, and of `grad`.
     fn by_reductions(&self, launch: &mut Launch, grad_x: &Tensor) -> Result<[Tensor; 2]> {
         let norm = &self.norm;
-        let ([normalized, scale], grad, out) =
+        let ([normalized, scale, ..], grad, out) =
             (norm.normalized(launch)?, Expr::from(norm.grouped(&self.grad)?), norm.grouped(grad_x)?);
         let pixels = 3..norm.x.rank() as isize + 1;
-        let products = sum(launch, &normalized * &grad, pixels.clone(), DType::F32, &[])?;
-        let sums = sum(launch, grad.clone(), pixels, DType::F32, &[])?;
-        let len = norm.host().len as f64;
-        let [slope, mean] = [&products, &sums].map(|sums| {
-            sum(launch, norm.weighted(sums.into())?, 2..3, DType::F32, &[])
-                .map(|total| Expr::from(total) / len)
-        });
+        let (sums, len) = (sum(launch, grad.clone(), pixels.clone())?, norm.host().len as f64);
+        let centred =
+            if norm.has_lone_channels() { &grad - Expr::from(&sums) * len.recip() } else { grad.clone() };
+        let products = sum(launch, &normalized * centred, pixels)?;
+        let [slope, mean] = [&products, &sums]
+            .map(|sums| sum(launch, norm.weighted(sums.into())?, 2..3).map(|total| Expr::from(total) / len));
         launch
             .run(&Map::like((norm.weighted(grad)? - mean? - normalized * slope?) * scale, &out), &[&out])?;
         Ok([products, sums])
@@ -259,16 +316,22 @@ impl Op for GroupNormBackward {
     fn problem(&self) -> Result<Problem> {
         let forward = self.norm.problem()?;
         Check(Self::NAME).like("grad", &self.grad, forward.summary.output())?;
-        let summary = summary(&self.norm.x, &self.norm.weight, &self.norm.bias).reading(&self.inputs());
+        let summary =
+            summary(Check(Self::NAME), &self.wanted, &self.norm.x, &self.norm.weight, &self.norm.bias)?
+                .reading(&self.inputs());
         Ok(Problem {
             summary,
-            pixels: forward.pixels.filter(|_| group_cpu::rows(&self.grad).is_ok()),
+            pieces: forward.pieces.filter(|pieces| pieces.rows(&self.grad).is_ok()),
             ..forward
         })
     }
 
     fn output(problem: &Problem) -> Output {
         problem.summary.output().clone()
+    }
+
+    fn output_name(problem: &Problem) -> &'static str {
+        problem.summary.name().unwrap_or(Self::OUTPUT)
     }
 
     fn further_outputs(problem: &Problem) -> Vec<(&'static str, Output)> {
@@ -287,31 +350,38 @@ impl Op for GroupNormBackward {
         vec![("groups", problem.groups)]
     }
 
-    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Problem, &method: &Method, _: &Tensor) -> Result<()> {
-        let outs = &launch.outputs();
+    fn launch(
+        &self,
+        launch: &mut OpLaunch<Self>,
+        problem: &Problem,
+        &method: &Method,
+        _: &Tensor,
+    ) -> Result<()> {
         let norm = &self.norm;
-        let [products, sums] = match method {
-            Method::Cores => {
-                let (x, grad) = (group_cpu::rows(&norm.x)?, group_cpu::rows(&self.grad)?);
-                let [batch, channels] = [0, 1].map(|dim| norm.x.shape()[dim]);
-                let totals = launch.temporary(&[2, batch * channels], DType::F32)?;
-                write_rows(launch, &outs[0], |launch, out| {
+        let grad_x =
+            &launch.output("grad_x").map_or_else(|| launch.temporary(norm.x.shape(), norm.x.dtype()), Ok)?;
+        let [batch, channels] = [0, 1].map(|dim| norm.x.shape()[dim]);
+        let (count, [products, sums]) = match problem.pieces_for(method) {
+            Some(pieces) => {
+                let (x, grad) = (pieces.rows(&norm.x)?, pieces.rows(&self.grad)?);
+                let totals = launch.temporary(&[2, batch * channels * pieces.count], DType::F32)?;
+                write_rows(launch, grad_x, pieces, |launch, out| {
                     group_cpu::backward(launch, norm, [&x, &grad, out], &totals)
                 })?;
-                let shape = [vec![batch, channels], vec![1; norm.x.rank() - 2]].concat();
-                let part = |at: usize| norm.grouped(&totals.slice(0, at..at + 1)?.reshape(&shape)?);
-                [part(0)?, part(1)?]
+                (pieces.count, [totals.select(0, 0)?, totals.select(0, 1)?])
             }
-            Method::Reductions => self.by_reductions(launch, &outs[0])?,
+            None => (1, self.by_reductions(launch, grad_x)?),
         };
-        let terms = [norm.weight.as_ref().map(|_| products), norm.bias.as_ref().map(|_| sums)];
-        terms.into_iter().flatten().zip(&outs[1..]).try_for_each(|(term, out)| {
-            sum(launch, term.into(), 0..1, out.dtype(), &[&norm.by_channel(out)?]).map(drop)
+        let terms = [("grad_weight", products), ("grad_bias", sums)]
+            .map(|(name, term)| Some((term, launch.output(name)?)));
+        terms.into_iter().flatten().try_for_each(|(term, out)| {
+            let total = Reduce::new(Reduction::Sum, term.reshape([batch, channels, count])?, [0, 2]);
+            launch.run(&total.dtype(out.dtype()), &[&out]).map(drop)
         })
     }
 
     fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
-        self.norm.host().backward(&self.norm.x, &self.grad, &self.norm.weight, &self.norm.bias)
+        self.norm.host().backward(&self.wanted, &self.norm.x, &self.grad, &self.norm.weight, &self.norm.bias)
     }
 }
 
@@ -344,11 +414,15 @@ impl Listed for GroupNorm {
 
 impl Listed for GroupNormBackward {
     fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(GroupNorm::from_args(args)?.backward(&args.tensor("grad")?))
+        Ok(Self {
+            wanted: Wanted::from_args(args)?,
+            ..GroupNorm::from_args(args)?.backward(&args.tensor("grad")?)
+        })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
-        GroupNorm::cases(dtype).into_iter().map(|case| case.another("grad")).collect()
+        let frozen = case(dtype, &[2, 12, 9, 7], 4).attr("only", ["grad_bias"]);
+        GroupNorm::cases(dtype).into_iter().chain([frozen]).map(|case| case.another("grad")).collect()
     }
 
     fn long_cases() -> Vec<Case> {

@@ -1,6 +1,6 @@
 //! Group normalization on a CPU. A core takes a whole group, so all passes but the first find it in the cache.
 //!
-//! A row is one channel of one sample, and a group is `each` rows that follow each other.
+//! A row is one channel of one sample, or a piece of one, and a group is `each` rows that follow each other.
 
 use cubecl::prelude::*;
 use kiln_launch::{AnyView, Check, Launch, Result, Tensor, View, ViewMut, launch};
@@ -16,31 +16,50 @@ use super::{GroupNorm, kernels::Moments};
 const LONGEST: usize = 1 << 16;
 const MOST_ROWS: usize = 1 << 10;
 
-/// The length of a channel of `x`, if that suits these kernels.
-pub(super) fn pixels(norm: &GroupNorm) -> Option<usize> {
-    let [_, channels, pixels] = *rows(&norm.x).ok()?.shape() else { return None };
-    (norm.x.numel() > 0 && pixels <= LONGEST && channels / norm.groups <= MOST_ROWS).then_some(pixels)
+/// How a channel is cut into rows. It has several if its first dimension lies apart, as a batch norm's does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Pieces {
+    pub count: usize,
+    pub len: usize,
 }
 
-/// `tensor`, which is like `x`, as [batch, channel, pixel]. Its pixels must be neighbours.
-pub(super) fn rows(tensor: &Tensor) -> Result<Tensor> {
-    let shape = tensor.shape();
-    let rows = tensor.reshape([shape[0], shape[1], shape[2..].iter().product()])?;
-    Check("group_norm")
-        .shape(rows.layout().strides()[2] == 1, || "the pixels of a channel lie apart".into())?;
-    Ok(rows)
+impl Pieces {
+    /// Those of `x`, if that suits these kernels.
+    pub fn of(norm: &GroupNorm) -> Option<Self> {
+        let (shape, pixels) = (norm.x.shape(), norm.x.shape()[2..].iter().product::<usize>());
+        let counts = [1].into_iter().chain(shape.get(2).copied()).filter(|_| norm.x.numel() > 0);
+        counts.map(|count| Self { count, len: pixels / count }).find(|pieces| {
+            pieces.rows(&norm.x).is_ok()
+                && pieces.len <= LONGEST
+                && shape[1] / norm.groups * pieces.count <= MOST_ROWS
+        })
+    }
+
+    /// `tensor`, which is like `x`, as [batch, channel, piece, pixel]. Its pixels must be neighbours.
+    pub fn rows(self, tensor: &Tensor) -> Result<Tensor> {
+        let rows = tensor.reshape([tensor.shape()[0], tensor.shape()[1], self.count, self.len])?;
+        Check("group_norm")
+            .shape(rows.layout().strides()[3] == 1, || "the pixels of a channel lie apart".into())?;
+        Ok(rows)
+    }
 }
 
-fn plan(launch: &mut Launch, norm: &GroupNorm) -> Result<GroupsLaunch> {
-    let ([batch, channels], lanes) = ([0, 1].map(|dim| norm.x.shape()[dim]), launch.device().lanes());
+fn plan(launch: &mut Launch, norm: &GroupNorm, x: &Tensor) -> Result<GroupsLaunch> {
+    let ([batch, channels, pieces], lanes) = ([0, 1, 2].map(|dim| x.shape()[dim]), launch.device().lanes());
     Spread::tasks(launch, batch * norm.groups, norm.x.numel(), lanes)?;
     let weight = norm.weight.as_ref().map(|weight| launch.any_rows(weight)).transpose()?;
-    let weight = weight.map(|weight| weight.scalar()).into();
-    Ok(GroupsLaunch::new(batch * norm.groups, channels / norm.groups, channels, norm.eps, weight))
+    let (weight, each) = (weight.map(|weight| weight.scalar()).into(), channels / norm.groups * pieces);
+    Ok(GroupsLaunch::new(batch * norm.groups, each, channels, pieces, norm.eps, weight))
 }
 
-pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: [&Tensor; 2]) -> Result<()> {
-    let groups = plan(launch, norm)?;
+/// `statistics` is [2, groups of all samples]. It gets their means and variances.
+pub(super) fn forward(
+    launch: &mut Launch,
+    norm: &GroupNorm,
+    [x, out]: [&Tensor; 2],
+    statistics: Option<&Tensor>,
+) -> Result<()> {
+    let groups = plan(launch, norm, x)?;
     let bias = norm.bias.as_ref().map(|bias| launch.any_rows(bias)).transpose()?;
     // SAFETY: both views have a row for each channel of each sample, and `weight` and `bias` a value for each channel.
     unsafe {
@@ -51,6 +70,7 @@ pub(super) fn forward(launch: &mut Launch, norm: &GroupNorm, [x, out]: [&Tensor;
             launch.rows(x),
             bias.map(|bias| bias.scalar()).into(),
             launch.rows_mut(out)?,
+            statistics.map(|own| launch.rows_mut(own).map(|own| own.scalar())).transpose()?.into(),
             groups,
             launch.elem(x)?
         );
@@ -65,7 +85,7 @@ pub(super) fn backward(
     [x, grad, out]: [&Tensor; 3],
     totals: &Tensor,
 ) -> Result<()> {
-    let groups = plan(launch, norm)?;
+    let groups = plan(launch, norm, x)?;
     // SAFETY: as in `forward`, and `totals` has two values for each row.
     unsafe {
         launch!(
@@ -77,6 +97,7 @@ pub(super) fn backward(
             launch.rows_mut(out)?,
             launch.rows_mut(totals)?.scalar(),
             groups,
+            norm.has_lone_channels(),
             launch.elem(x)?
         );
     }
@@ -88,6 +109,7 @@ struct Groups {
     count: usize,
     each: usize,
     channels: usize,
+    pieces: usize,
     eps: f32,
     weight: ComptimeOption<AnyView>,
 }
@@ -99,7 +121,7 @@ impl Groups {
         let mut value = otherwise;
         #[comptime]
         if let ComptimeOption::Some(values) = values {
-            value = values.get::<f32>(values.start(0usize), row % self.channels);
+            value = values.get::<f32>(values.start(0usize), row / self.pieces % self.channels);
         }
         value
     }
@@ -155,6 +177,7 @@ fn forward_kernel<E: Numeric, N: Size>(
     x: &View<E>,
     bias: &ComptimeOption<AnyView>,
     out: &mut ViewMut<E>,
+    statistics: &mut ComptimeOption<ViewMut<f32>>,
     groups: &Groups,
     #[define(E)] _elem: ElemType,
 ) {
@@ -162,6 +185,13 @@ fn forward_kernel<E: Numeric, N: Size>(
     for group in own.start..own.end {
         let first = group * groups.each;
         let moments = groups.moments::<E, N>(x, first);
+        #[comptime]
+        if let ComptimeOption::Some(statistics) = statistics {
+            let ((mean, variance), means, variances) =
+                (moments.statistics(), statistics.start(0usize), statistics.start(1usize));
+            statistics.set::<f32>(means, group, mean);
+            statistics.set::<f32>(variances, group, variance);
+        }
         for row in first..first + groups.each {
             let (from, to) = (x.start(row), out.start(row));
             let (weight, shift) =
@@ -184,6 +214,7 @@ fn backward_kernel<E: Numeric, N: Size>(
     out: &mut ViewMut<E>,
     totals: &mut ViewMut<f32>,
     groups: &Groups,
+    #[comptime] centres: bool,
     #[define(E)] _elem: ElemType,
 ) {
     let (own, len) = (share(groups.count, Spread::Cores), f32::cast_from(groups.each * x.len));
@@ -191,6 +222,11 @@ fn backward_kernel<E: Numeric, N: Size>(
     for group in own.start..own.end {
         let first = group * groups.each;
         let moments = groups.moments::<E, N>(x, first);
+        let mut centre = 0.0f32;
+        if centres {
+            let (mean, _) = groups.means::<E, N>(grad, first, &Moments::new(), 0.0f32);
+            centre = select(mean.abs() <= f32::max_value(), mean, 0.0f32);
+        }
         let mut all_products = Sum::<f32, Const<1>>::new(true);
         let mut all_sums = Sum::<f32, Const<1>>::new(true);
         for row in first..first + groups.each {
@@ -199,7 +235,11 @@ fn backward_kernel<E: Numeric, N: Size>(
             let mut sums = Sum::<f32, N>::new(true);
             for col in range_stepped(0, x.len, N::value()) {
                 let grads = grad.load::<N>(given, col);
-                products.add_product(grads, moments.normalize::<N>(x.load::<N>(from, col)));
+                let centred = first_lanes::<f32, N>(grads - Vector::new(centre), x.len - col, 0.0f32);
+                products.add_product(
+                    if centres { centred } else { grads },
+                    moments.normalize::<N>(x.load::<N>(from, col)),
+                );
                 sums.add(grads);
             }
             let (product, sum) = (total::<N>(&products), total::<N>(&sums));

@@ -27,6 +27,7 @@ pub(super) struct Moments {
     unit: f32,
     mean: f32,
     rest: f32,
+    variance: f32,
     scale: f32,
 }
 
@@ -34,7 +35,7 @@ pub(super) struct Moments {
 impl Moments {
     /// Those of a row that is yet to be measured.
     pub fn new() -> Moments {
-        Moments { unit: 1.0f32, mean: 0.0f32, rest: 0.0f32, scale: 0.0f32 }
+        Moments { unit: 1.0f32, mean: 0.0f32, rest: 0.0f32, variance: 0.0f32, scale: 0.0f32 }
     }
 
     /// `values` in the unit, less `center`.
@@ -53,13 +54,19 @@ impl Moments {
         let again = self.unit == 1.0f32 && better != 1.0f32;
         self.mean = mean;
         self.rest = rest;
-        self.scale = 1.0f32 / ((square - rest * rest).abs() + eps * self.unit * self.unit).sqrt();
+        self.variance = (square - rest * rest).abs();
+        self.scale = 1.0f32 / (self.variance + eps * self.unit * self.unit).sqrt();
         self.unit = select(again, better, self.unit);
         again
     }
 
     pub fn normalize<N: Size>(&self, values: Vector<f32, N>) -> Vector<f32, N> {
         (self.distances::<N>(values, self.mean) - Vector::new(self.rest)) * Vector::new(self.scale)
+    }
+
+    /// The mean and the variance, in the row's own unit.
+    pub fn statistics(&self) -> (f32, f32) {
+        ((self.mean + self.rest) / self.unit, self.variance / self.unit / self.unit)
     }
 
     /// The slope of [`normalize`](Self::normalize).

@@ -1,12 +1,14 @@
 //! Layer and root-mean-square normalization.
 
 mod backward;
+mod batch;
 mod group;
 mod group_cpu;
 mod kernels;
 mod reference;
 
 pub use backward::NormBackward;
+pub use batch::{BatchNorm, BatchNormBackward};
 pub use group::{GroupNorm, GroupNormBackward};
 use kiln_launch::{
     Args, Case, Check, Cost, DType, Device, Draw, Fill, Listed, Op, OpLaunch, Output, Plan, Result, Tensor,

@@ -48,6 +48,7 @@ impl Host {
 
     pub fn backward(
         &self,
+        wanted: &kiln_launch::Wanted,
         x: &Tensor,
         grad: &Tensor,
         weight: &Option<Tensor>,
@@ -66,7 +67,10 @@ impl Host {
                 *x = (scaled - mean - *x * slope) / root;
             }
         }
-        x.extend(weight.iter().flat_map(|_| &grad_weight).chain(bias.iter().flat_map(|_| &grad_bias)));
-        Ok(x)
+        let parameters = [
+            weight.as_ref().map(|_| ("grad_weight", grad_weight)),
+            bias.as_ref().map(|_| ("grad_bias", grad_bias)),
+        ];
+        Ok(wanted.keep([("grad_x", x)].into_iter().chain(parameters.into_iter().flatten())))
     }
 }

@@ -3,6 +3,7 @@
 use kiln_array::{Reduce, Reduction};
 use kiln_launch::{
     Args, Case, Check, DType, Draw, Launch, Listed, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
+    Wanted, only,
 };
 
 use super::{Form, Spmm, cases::case};
@@ -16,6 +17,11 @@ pub struct SpmmBackward {
     grad: Tensor,
     for_values: Sddmm,
     for_x: Spmm,
+    wanted: Wanted,
+}
+
+impl SpmmBackward {
+    only!();
 }
 
 impl Spmm {
@@ -35,7 +41,7 @@ impl Spmm {
             _ => (&x, &grad, Self::new(a, &grad)),
         };
         let for_values = Sddmm::new(a.pattern(), left, &right.transpose(-1, -2)?)?;
-        Ok(SpmmBackward { forward: self.clone(), grad, for_values, for_x })
+        Ok(SpmmBackward { forward: self.clone(), grad, for_values, for_x, wanted: Wanted::default() })
     }
 }
 
@@ -69,15 +75,18 @@ impl Op for SpmmBackward {
     }
 
     fn problem(&self) -> Result<Summary> {
-        let flops = Spmm::cost(&self.forward.problem()?).flops.saturating_mul(2);
-        Ok(Summary::new(Output::like(self.forward.a.values()), flops)
-            .and("grad_x", Output::like(&self.forward.x)))
+        let flops = Spmm::cost(&self.forward.problem()?).flops;
+        let results = [("grad_values", self.forward.a.values()), ("grad_x", &self.forward.x)];
+        self.wanted
+            .summary(Check(Self::NAME), results.map(|(name, own)| (name, Some(Output::like(own)), flops)))
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
-        let outs = &launch.outputs();
-        launch.scope(|launch| add_up(launch, |dtype| self.for_values.clone().dtype(dtype), &outs[0]))?;
-        let grad_x = outs[1].reshape(self.forward.matrices()?.shape())?;
+        if let Some(out) = launch.output("grad_values") {
+            launch.scope(|launch| add_up(launch, |dtype| self.for_values.clone().dtype(dtype), &out))?;
+        }
+        let Some(out) = launch.output("grad_x") else { return Ok(()) };
+        let grad_x = out.reshape(self.forward.matrices()?.shape())?;
         add_up(launch, |dtype| Spmm { dtype, ..self.for_x.clone() }, &grad_x)
     }
 
@@ -103,13 +112,16 @@ impl Op for SpmmBackward {
                 grad_x[factor] += slope * values[value];
             }
         }
-        Ok([grad_values, grad_x].concat())
+        Ok(self.wanted.keep([("grad_values", grad_values), ("grad_x", grad_x)]))
     }
 }
 
 impl Listed for SpmmBackward {
     fn from_args(args: &mut Args) -> Result<Self> {
-        Spmm::from_args(args)?.backward(&args.tensor("grad")?)
+        Ok(Self {
+            wanted: Wanted::from_args(args)?,
+            ..Spmm::from_args(args)?.backward(&args.tensor("grad")?)?
+        })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -118,6 +130,7 @@ impl Listed for SpmmBackward {
             case(dtype, &rows, 40, &[], &[3, 40, 8]).random("grad", dtype, [3, 150, 8]),
             case(dtype, &rows, 40, &[2], &[150]).random("grad", dtype, [2, 40]).attr("transpose", true),
             case(dtype, &Rows::scattered([0; 2], 4), 4, &[], &[4]).random("grad", dtype, [2]),
+            case(dtype, &rows, 40, &[], &[40, 8]).random("grad", dtype, [150, 8]).attr("only", ["grad_x"]),
         ]
     }
 

@@ -161,6 +161,11 @@ pub trait StoreBlocks {
         unexpanded!()
     }
 
+    /// The same in matrix number `matrix`.
+    fn store_to<T: Number>(&mut self, matrix: usize, rows: Extent, cols: Extent, block: Block<T>) {
+        unexpanded!()
+    }
+
     /// Writes a block of one row to these columns of the first row.
     fn store_row<T: Number>(&mut self, cols: Extent, block: Block<T>) {
         unexpanded!()
@@ -178,6 +183,17 @@ pub trait StoreBlocksExpand {
         rows: ExtentExpand,
         cols: ExtentExpand,
         block: BlockExpand<T>,
+    ) {
+        self.__expand_store_to_method(scope, Kernel::get().matrix.get().expand(), rows, cols, block);
+    }
+
+    fn __expand_store_to_method<T: Number>(
+        &mut self,
+        scope: &Scope,
+        matrix: NativeExpand<usize>,
+        rows: ExtentExpand,
+        cols: ExtentExpand,
+        block: BlockExpand<T>,
     );
 
     fn __expand_store_row_method<T: Number>(
@@ -189,14 +205,17 @@ pub trait StoreBlocksExpand {
 }
 
 impl<E: Numeric> StoreBlocksExpand for TileMapMutExpand<E> {
-    fn __expand_store_method<T: Number>(
+    fn __expand_store_to_method<T: Number>(
         &mut self,
         scope: &Scope,
+        matrix: NativeExpand<usize>,
         rows: ExtentExpand,
         cols: ExtentExpand,
         block: BlockExpand<T>,
     ) {
-        within(scope, || store(self, Shape { rows: Some(rows), cols: Some(cols) }, block.node()));
+        within(scope, || {
+            store(self, matrix.into(), Shape { rows: Some(rows), cols: Some(cols) }, block.node())
+        });
     }
 
     fn __expand_store_row_method<T: Number>(
@@ -205,17 +224,19 @@ impl<E: Numeric> StoreBlocksExpand for TileMapMutExpand<E> {
         cols: ExtentExpand,
         block: BlockExpand<T>,
     ) {
-        within(scope, || store(self, Shape { rows: None, cols: Some(cols) }, block.node()));
+        within(scope, || {
+            store(self, Kernel::get().matrix.get(), Shape { rows: None, cols: Some(cols) }, block.node())
+        });
     }
 }
 
-fn store<E: Numeric>(map: &TileMapExpand<E>, shape: Shape, node: &'static Node) {
+fn store<E: Numeric>(map: &TileMapExpand<E>, matrix: Ix, shape: Shape, node: &'static Node) {
     let (kernel, both) = (Kernel::get(), shape.broadcast(node.shape));
     assert!(
         both.is_as_full_as(shape),
         "`store_row` takes a block of one row; `transpose` a column, or use `store`"
     );
-    let target = Load::new(Source::new(map, kernel.matrix.get()), shape);
+    let target = Load::new(Source::new(map, matrix), shape);
     let ([lines, along], bound) = (target.extents(both), target.source.memory.bound);
     assert!(
         along.grain.is_multiple_of(bound) && !(target.transposed && bound > 1),

@@ -27,6 +27,8 @@ pub struct Steps(());
 /// [`Steps`] while a kernel expands.
 #[derive(Clone, Copy)]
 pub struct StepsExpand {
+    /// The index at which step 0 starts, and the number of the first step that is taken.
+    pub(super) origin: Ix,
     pub(super) first: Ix,
     pub(super) end: Ix,
     pub(super) depth: usize,
@@ -56,6 +58,12 @@ impl Steps {
         unexpanded!()
     }
 
+    /// Starts the first step at `index` exactly, so that no index before it is touched. As with [`Extent::shifted`], a load whose
+    /// contiguous dimension takes these steps is then slower.
+    pub fn starting_at(self, index: usize) -> Self {
+        unexpanded!()
+    }
+
     /// Takes the steps once for each of `matrices`, such as the taps of a convolution. A load with a step's extent adds the number
     /// of that turn to its matrix. Unlike an outer loop, this lets loads run ahead from one matrix into the next.
     pub fn through(self, matrices: usize) -> Self {
@@ -66,21 +74,19 @@ impl Steps {
 impl StepsExpand {
     /// The steps in one matrix.
     fn in_matrix(self) -> Ix {
-        self.end.div_ceil(self.depth).saturating_sub(self.first)
+        self.end.saturating_sub(self.origin).div_ceil(self.depth).saturating_sub(self.first)
     }
 
     /// The extent of step `number`, counted from the first. Past the last it is empty.
     fn step(self, number: Ix) -> ExtentExpand {
-        let Self { first, end, depth, matrices } = self;
+        let Self { origin, first, end, depth, matrices } = self;
+        let grain = if let Ix::Known(origin) = origin { 1 << (origin | depth).trailing_zeros() } else { 1 };
         let (matrix, own, end) = matrices.map_or((Ix::ZERO, number, end), |matrices| {
             let each = self.in_matrix().max(1);
             let matrix = number / each;
             (matrix, number - matrix * each, matrix.lt(matrices).select(end, 0))
         });
-        ExtentExpand {
-            matrix,
-            ..ExtentExpand::within((own + first) * depth, depth, end, 1 << depth.trailing_zeros())
-        }
+        ExtentExpand { matrix, ..ExtentExpand::within(origin + (own + first) * depth, depth, end, grain) }
     }
 }
 
@@ -91,7 +97,14 @@ impl StepsExpand {
     }
 
     pub fn __expand_from_index_method(self, scope: &Scope, index: NativeExpand<usize>) -> Self {
-        within(scope, || Self { first: self.first.max(Ix::from(index) / self.depth), ..self })
+        within(scope, || Self {
+            first: self.first.max(Ix::from(index).saturating_sub(self.origin) / self.depth),
+            ..self
+        })
+    }
+
+    pub fn __expand_starting_at_method(self, scope: &Scope, index: NativeExpand<usize>) -> Self {
+        within(scope, || Self { origin: index.into(), first: Ix::ZERO, ..self })
     }
 }
 

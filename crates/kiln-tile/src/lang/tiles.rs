@@ -137,7 +137,13 @@ impl CutExpand {
     }
 
     pub fn __expand_single_steps_method(&self, scope: &Scope, end: NativeExpand<usize>) -> StepsExpand {
-        within(scope, || StepsExpand { first: Ix::ZERO, end: end.into(), depth: 1, matrices: None })
+        within(scope, || StepsExpand {
+            origin: Ix::ZERO,
+            first: Ix::ZERO,
+            end: end.into(),
+            depth: 1,
+            matrices: None,
+        })
     }
 
     pub fn __expand_first_method(

@@ -98,7 +98,7 @@ fn sizes_past_a_limit_are_refused_without_allocating() {
         );
         let deep = s.empty([1 << 17], DType::I8).unwrap();
         refused(s.matmul(&deep, &deep), &["131072", "i8"]);
-        let wide = ones(s, &[1, 1, 1, 257]);
+        let wide = ones(s, &[1, 1, 1, 513]);
         too_large(s.run(&Attention::new(&wide, &wide, &wide)));
     }
 }

@@ -12,7 +12,7 @@ const KEYS: usize = 160;
 const DIM: usize = 32;
 const HIDDEN: f32 = f32::NEG_INFINITY;
 
-fn waves(s: &Session, shape: &[usize], step: f32) -> Tensor {
+pub fn waves(s: &Session, shape: &[usize], step: f32) -> Tensor {
     let values: Vec<_> = (0..shape.iter().product()).map(|at| (at as f32 * step).sin()).collect();
     s.tensor(&values, shape).unwrap()
 }
@@ -30,7 +30,7 @@ fn dense(s: &Session, queries: usize, bias: impl Fn(usize, usize, usize) -> f32)
 }
 
 #[track_caller]
-fn assert_near(got: &Tensor, wanted: &Tensor) {
+pub fn assert_near(got: &Tensor, wanted: &Tensor) {
     let [got, wanted] = [got, wanted].map(|tensor| tensor.to_f64().unwrap());
     let worst = got.iter().zip(&wanted).find(|(got, wanted)| (*got - *wanted).abs() >= 2e-5 || got.is_nan());
     assert_eq!((got.len(), worst), (wanted.len(), None));

@@ -20,6 +20,7 @@ mod lending;
 mod metal;
 mod offline;
 mod operators;
+mod packed;
 mod pages;
 mod process;
 mod processors;

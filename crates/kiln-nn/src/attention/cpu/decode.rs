@@ -117,9 +117,13 @@ fn step_cores_kernel<E: Numeric, N: Size>(
         }
         for row in 0..rows {
             let (state_at, visible) = (states_at + row * state_len, sizes.row_visible(head, top + row));
-            let denominator = fold_lanes::<f32, N>(scratch.read::<N>(state_at + 1), Fold::Sum);
+            let (row_max, sum) = (
+                scratch.get(state_at * lanes),
+                fold_lanes::<f32, N>(scratch.read::<N>(state_at + 1), Fold::Sum),
+            );
+            let denominator = sizes.denominator(&visible, row_max, sum);
             let scale = Vector::new(sizes.normalizer(&visible, denominator));
-            sizes.record(&visible, scratch.get(state_at * lanes), denominator);
+            sizes.record(&visible, row_max, denominator);
             let to = out.start(visible.query);
             for vector in 0..v.len.div_ceil(lanes) {
                 out.store::<f32, N>(to, vector * lanes, scratch.read::<N>(state_at + STATE + vector) * scale);

@@ -180,24 +180,22 @@ fn cores_kernel<E: Numeric, N: Size>(
         long,
     };
 
-    let row_blocks = sizes.rows.div_ceil(PANELS * lanes);
-    let tasks = sizes.key_heads * row_blocks;
-    for task in range_stepped(UNIT_POS as usize, tasks, CUBE_DIM as usize) {
-        let head = task % sizes.key_heads;
-        let top = (row_blocks - 1 - task / sizes.key_heads) * PANELS * lanes;
-        let rows = min(PANELS * lanes, sizes.rows - top);
+    let row_blocks = sizes.tiles(sizes.rows, PANELS * lanes);
+    for task in range_stepped(UNIT_POS as usize, sizes.key_heads * row_blocks, CUBE_DIM as usize) {
+        let (matrix, number) = (task % sizes.key_heads, row_blocks - 1 - task / sizes.key_heads);
+        let (head, top, rows) = sizes.query_tile(matrix, number, PANELS * lanes, sizes.group);
         let count = rows.div_ceil(lanes);
         for index in 0..count {
             start_panel::<E, N>(q, &*sizes, head, top + index * lanes, scratch, &places, index);
         }
-        let seen = sizes.seen(head, top + rows - 1);
+        let seen = select(rows > 0, sizes.seen(head, max(top + rows, 1usize) - 1), 0usize);
         for first in range_stepped(sizes.first_by(head, top / sizes.group, 1usize), seen, key_block) {
             let staged = settled(min(key_block, seen - first));
             let is_live =
                 sizes.is_live(head, top / sizes.group, (top + rows - 1) / sizes.group, first, first + staged);
             if is_live {
-                stage::<E, N>(k, head, first, staged, scratch, places.keys, tile_rows);
-                stage::<E, N>(v, head, first, staged, scratch, places.values, 1usize);
+                stage::<E, N>(k, matrix, first, staged, scratch, places.keys, tile_rows);
+                stage::<E, N>(v, matrix, first, staged, scratch, places.values, 1usize);
             }
             for index in 0..select(is_live, count, 0usize) {
                 let (position, last) =
@@ -225,10 +223,12 @@ fn cores_kernel<E: Numeric, N: Size>(
         }
         for row in 0..rows {
             let (panel, lane) = (places.panel(row / lanes), row % lanes);
-            let (visible, denominator) =
-                (sizes.row_visible(head, top + row), scratch.get(panel.denominators * lanes + lane));
+            let (visible, row_max) =
+                (sizes.row_visible(head, top + row), scratch.get(panel.row_maxes * lanes + lane));
+            let denominator =
+                sizes.denominator(&visible, row_max, scratch.get(panel.denominators * lanes + lane));
             let (scale, to) = (sizes.normalizer(&visible, denominator), out.start(visible.query));
-            sizes.record(&visible, scratch.get(panel.row_maxes * lanes + lane), denominator);
+            sizes.record(&visible, row_max, denominator);
             for col in 0..out.len {
                 out.set::<f32>(to, col, scratch.get((panel.acc + col) * lanes + lane) * scale);
             }
@@ -254,8 +254,9 @@ fn start_panel<E: Numeric, N: Size>(
         scratch.write::<N>(at, Vector::new(0.0f32));
     }
     scratch.write::<N>(panel.row_maxes, Vector::min_value());
+    let last = sizes.query_end(head) * sizes.group - 1;
     for lane in 0..lanes {
-        let visible = sizes.row_visible(head, min(top + lane, sizes.rows - 1));
+        let visible = sizes.row_visible(head, min(top + lane, last));
         scratch.set(panel.numbers * lanes + lane, f32::reinterpret(visible.query as u32));
         scratch.set(panel.firsts * lanes + lane, f32::reinterpret(visible.first as u32));
         scratch.set(panel.seen * lanes + lane, f32::reinterpret(visible.seen as u32));
@@ -271,7 +272,7 @@ fn start_panel<E: Numeric, N: Size>(
 #[cube]
 fn stage<E: Numeric, N: Size>(
     source: &View<E>,
-    head: usize,
+    matrix: usize,
     first: usize,
     count: usize,
     scratch: &mut Scratch,
@@ -279,7 +280,7 @@ fn stage<E: Numeric, N: Size>(
     #[comptime] tile_rows: usize,
 ) {
     let vectors = source.len.div_ceil(N::value());
-    let top = source.start(head) + first * source.pitch;
+    let top = source.start(matrix) + first * source.pitch;
     for row in 0..count {
         for vector in 0..vectors {
             let values = source.load::<N>(top + row * source.pitch, vector * N::value());

@@ -273,9 +273,10 @@ fn step_cubes_kernel<E: Numeric, O: Numeric, N: Size, R: Size>(
         for row in 0..height {
             let is_writer = unit == 0 && top + row <= bottom;
             if comptime!(!split) {
-                factors.insert(row, sizes.normalizer(&rows[row], denominator.extract(row)));
+                let whole = sizes.denominator(&rows[row], row_max.extract(row), denominator.extract(row));
+                factors.insert(row, sizes.normalizer(&rows[row], whole));
                 if is_writer {
-                    sizes.record(&rows[row], row_max.extract(row), denominator.extract(row));
+                    sizes.record(&rows[row], row_max.extract(row), whole);
                 }
             } else if is_writer {
                 let to = out.start(rows[row].query * splits + kv_split);
@@ -334,6 +335,7 @@ fn join_kernel<E: Numeric>(
                 sum = fma(partial.get::<f32>(start, col), rescale_by, sum);
                 denominator = fma(partial.get::<f32>(start, out.len + 1), rescale_by, denominator);
             }
+            denominator = sizes.denominator(&visible, row_max, denominator);
             out.set::<f32>(out.start(row), col, sum * sizes.normalizer(&visible, denominator));
             if col == 0 {
                 sizes.record(&visible, row_max, denominator);

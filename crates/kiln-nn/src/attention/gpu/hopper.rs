@@ -35,6 +35,7 @@ pub(crate) fn plan(problem: &Problem, gpu: Gpu) -> Option<Plan<Kernel>> {
     let (consumers, keys, stages) = (2, 2, 4);
     // The scale is applied after the running max is found.
     if dim > 2
+        || problem.packed.is_some()
         || problem.is_elementwise()
         || !(problem.scale * std::f32::consts::LOG2_E).is_normal()
         || problem.scale < 0.0

@@ -1,8 +1,8 @@
 //! The GPUs' attention kernels: for decoding, for many queries, and for the gradients.
 
-pub(super) mod backward;
 pub(super) mod decode;
 pub(super) mod hopper;
-mod scores;
+pub(super) mod scores;
 mod softmax;
+pub(super) mod strip;
 pub(super) mod tiles;

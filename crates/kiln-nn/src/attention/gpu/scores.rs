@@ -7,7 +7,8 @@ use crate::attention::mask::Sizes;
 
 /// Where a block of scores lies.
 #[derive(CubeType)]
-pub(super) struct Scores {
+pub(crate) struct Scores {
+    pub key_head: usize,
     /// The number of its query head, among those of all sequences.
     pub head: usize,
     pub queries: Extent,
@@ -22,7 +23,7 @@ impl Scores {
     /// The scores of `products`, with minus infinity where a key is hidden. Only a block that the edge of the visible key range
     /// runs through is tested against that.
     pub fn of(&self, sizes: &mut Sizes, products: Block) -> Block {
-        let key_head = self.head / sizes.group;
+        let key_head = self.key_head;
         let mut scores = if comptime!(sizes.reads_scores) {
             products.map::<f32>(|product, row, col| {
                 let (query, key) = if comptime!(self.transposed) { (col, row) } else { (row, col) };
@@ -52,7 +53,7 @@ impl Scores {
                 let (query, key) = if comptime!(self.transposed) { (col, row) } else { (row, col) };
                 sizes.keep(
                     weight,
-                    &sizes.visible(self.head / sizes.group, query, self.head * sizes.queries + query),
+                    &sizes.visible(self.key_head, query, self.head * sizes.queries + query),
                     key,
                 )
             })

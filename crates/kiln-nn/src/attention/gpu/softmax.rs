@@ -137,10 +137,12 @@ impl Rows {
         for row in 0..2usize {
             let position = min(self.position(row), sizes.queries - 1);
             let visible = sizes.visible(self.key_head, position, head * sizes.queries + position);
-            let denominator = across(self.denominators[row], SHARERS, Fold::Sum);
+            let row_max = self.row_maxes[row] * Rows::scale(&*sizes);
+            let denominator =
+                sizes.denominator(&visible, row_max, across(self.denominators[row], SHARERS, Fold::Sum));
             factors[row] = sizes.normalizer(&visible, denominator);
             if self.unit.is_multiple_of(SHARERS) && position == self.position(row) {
-                sizes.record(&visible, self.row_maxes[row] * Rows::scale(&*sizes), denominator);
+                sizes.record(&visible, row_max, denominator);
             }
         }
         factors

@@ -8,19 +8,23 @@ use kiln_launch::{
 };
 use kiln_tile::{lang::*, mma::AMPERE};
 
-use super::scores::Scores;
+use super::{
+    scores::Scores,
+    strip::{Strip, strips},
+};
 use crate::attention::{Attention, Kernel, Problem, mask::Sizes};
 
 /// The most features whose accumulators fit the registers, on tensor cores.
 const MAX_MMA_DIM: usize = 128;
 
 /// The features of a head, with zeros after them.
-pub(super) fn padded(dim: usize) -> usize {
+pub(crate) fn padded(dim: usize) -> usize {
     dim.next_power_of_two().max(32)
 }
 
 fn plan(problem: &Problem, sizes: TileSizes, device: &Device) -> Option<Plan<TileSizes>> {
-    sizes.plan_for(&problem.output, device).map(|plan| Plan { lanes: 1, ..plan })
+    let down = problem.key_heads * problem.group * problem.tiles(problem.queries, sizes.rows);
+    sizes.plan(down * problem.value_dim.div_ceil(sizes.cols), device).map(|plan| Plan { lanes: 1, ..plan })
 }
 
 pub(crate) fn fma_plan(problem: &Problem, device: &Device) -> Option<Plan<Kernel>> {
@@ -30,7 +34,7 @@ pub(crate) fn fma_plan(problem: &Problem, device: &Device) -> Option<Plan<Kernel
 }
 
 /// The sizes on tensor cores at which a warp has 16 rows, if the device has them for this problem.
-pub(super) fn mma_sizes(problem: &Problem, device: &Device, gpu: Gpu) -> Option<TileSizes> {
+pub(crate) fn mma_sizes(problem: &Problem, device: &Device, gpu: Gpu) -> Option<TileSizes> {
     gpu.fragment(MmaInput::exact(problem.output.dtype)?).and(gpu.plane)?;
     let (width, kib) = (padded(problem.dim.max(problem.value_dim)), device.shared_bytes >> 10);
     let (rows, depth) = match width {
@@ -51,7 +55,7 @@ pub(crate) fn mma_plans(problem: &Problem, device: &Device, gpu: Gpu) -> Vec<Pla
     let medium = plan(problem, sizes, device).map(|plan| plan.map(Kernel::Mma));
     let has_large = gpu.capability >= Some(AMPERE)
         && problem.has_plain_scores()
-        && problem.queries > sizes.rows
+        && problem.queries > sizes.rows * problem.packed.unwrap_or(1)
         && problem.keys <= MAX_TENSOR_CORE_TERMS;
     let (depth, stages) = if problem.dim.max(problem.value_dim) > 64 { (32, 2) } else { (64, 3) };
     let large = plan(problem, TileSizes { rows: 128, depth, stages, ..sizes }, device).filter(|_| has_large);
@@ -111,20 +115,18 @@ fn tiles_kernel<E: Numeric>(
 ) {
     sizes.verify();
     let features = cut.first(width, inputs.lhs.cols());
-    for at in out.tiles(cut) {
-        let (key_head, first_query) = (at.matrix / sizes.group, at.matrix * sizes.queries);
-        let (top, bottom) = (at.rows.start(), at.rows.end() - 1);
-        let q = inputs.lhs.load(at.rows, features);
-        let mut row_max = Block::column(at.rows, f32::min_value());
-        let mut denominator = Block::column(at.rows, 0.0f32);
-        let mut sum = Block::zeros(at.rows, at.cols);
-        for keys in
-            cut.steps(sizes.seen_by(key_head, bottom)).from_index(sizes.first_by(key_head, top, 1usize))
-        {
-            if is_live(&*sizes, key_head, at.rows, keys) {
-                let place = Scores { head: at.matrix, queries: at.rows, keys, transposed: false };
-                let scores =
-                    place.of(sizes, q.dot(inputs.rhs.load_from(key_head, keys, features).transpose()));
+    for at in strips(&*sizes, cut, sizes.key_heads * sizes.group, sizes.queries, v.cols()) {
+        let strip = Strip::queries(&*sizes, cut, &at);
+        let (head, key_head, rows) = (strip.matrix, strip.key_head, strip.rows);
+        let (matrix, first_query) = (head / sizes.group, head * sizes.queries);
+        let q = inputs.lhs.load_from(head, rows, features);
+        let mut row_max = Block::column(rows, f32::min_value());
+        let mut denominator = Block::column(rows, 0.0f32);
+        let mut sum = Block::zeros(rows, at.cols);
+        for keys in strip.key_steps(&*sizes, cut) {
+            if is_live(&*sizes, key_head, rows, keys) {
+                let place = Scores { key_head, head, queries: rows, keys, transposed: false };
+                let scores = place.of(sizes, q.dot(inputs.rhs.load_from(matrix, keys, features).transpose()));
                 let new_max = row_max.maximum(scores.row_max());
                 let (rescale, weights) = ((row_max - new_max).fast_exp(), (scores - new_max).fast_exp());
                 denominator *= rescale;
@@ -132,14 +134,17 @@ fn tiles_kernel<E: Numeric>(
                 sum *= rescale;
                 let kept = place.kept(&*sizes, weights);
                 sum += (if tensor_cores { kept.round_to::<E>() } else { kept })
-                    .dot(v.load_from(key_head, keys, at.cols));
+                    .dot(v.load_from(matrix, keys, at.cols));
                 row_max = new_max;
             }
+        }
+        if comptime!(sizes.has_sinks) {
+            denominator += strip.sink_weights(&*sizes, row_max);
         }
         let factor = denominator.map::<f32>(|denominator, row, _| {
             sizes.normalizer(&sizes.visible(key_head, row, first_query + row), denominator)
         });
-        out.store(at.rows, at.cols, sum * factor);
+        out.store_to(head, rows, at.cols, sum * factor);
         if comptime!(sizes.records) {
             for cell in row_max.cells_with::<Const<1>>(denominator) {
                 if at.cols.start() == 0 {

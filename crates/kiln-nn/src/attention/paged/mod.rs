@@ -11,7 +11,11 @@ use kiln_launch::{
 pub use table::PageTable;
 pub(super) use table::{Pages, Resolved};
 
-use super::{Attention, Kernel, Problem};
+use super::{
+    Attention, Kernel, Problem,
+    options::{Options, forward_options},
+};
+use crate::named;
 
 /// Causal attention for the newest tokens of several sequences, over their keys and values in a shared pool.
 ///
@@ -20,32 +24,21 @@ use super::{Attention, Kernel, Problem};
 /// decoding: a long prompt is faster through that.
 #[derive(Clone, Debug)]
 pub struct PagedAttention {
-    q: Tensor,
-    k_pages: Tensor,
-    v_pages: Tensor,
+    /// It has `q` and the pools as they were given.
+    attention: Attention,
     table: PageTable,
-    scale: Option<f32>,
 }
 
 impl PagedAttention {
     /// The tokens' own keys and values must be in the pools already: see [`PagedAppend`].
     pub fn new(q: &Tensor, k_pages: &Tensor, v_pages: &Tensor, table: &PageTable) -> Self {
-        Self {
-            q: q.clone(),
-            k_pages: k_pages.clone(),
-            v_pages: v_pages.clone(),
-            table: table.clone(),
-            scale: None,
-        }
+        Self { attention: Attention::new(q, k_pages, v_pages), table: table.clone() }
     }
 
-    /// Scales the scores by `scale`, in place of `1 / sqrt(dim)`.
-    pub fn scale(self, scale: f32) -> Self {
-        Self { scale: Some(scale), ..self }
-    }
+    forward_options!(scale(scale: f32), window(window: usize), softcap(cap: f32), sinks(sinks: &Tensor));
 
-    fn attention(&self, k: &Tensor, v: &Tensor) -> Result<Attention> {
-        Ok(Attention { scale: self.scale, ..Attention::new(&one_each(&self.q)?, k, v) })
+    fn for_each_token(&self) -> Result<Attention> {
+        Ok(Attention { q: one_each(&self.attention.q)?, ..self.attention.clone() })
     }
 }
 
@@ -62,20 +55,20 @@ impl Op for PagedAttention {
     type Variant = Kernel;
 
     fn inputs(&self) -> Vec<(&'static str, &Tensor)> {
-        [("q", &self.q), ("k_pages", &self.k_pages), ("v_pages", &self.v_pages)]
-            .into_iter()
-            .chain(self.table.inputs())
-            .collect()
+        let Attention { q, k, v, sinks, .. } = &self.attention;
+        [named([("q", q), ("k_pages", k), ("v_pages", v)], [("sinks", sinks)]), self.table.inputs().into()]
+            .concat()
     }
 
     fn problem(&self) -> Result<Problem> {
-        let check = Check(Self::NAME);
-        let [tokens, ..] = check.dims("q", &self.q, ["tokens", "heads", "dim"])?;
-        let keys = self.table.check(check, [&self.k_pages, &self.v_pages], tokens)?;
+        let (check, Attention { q, k, v, .. }) = (Check(Self::NAME), &self.attention);
+        let [tokens, ..] = check.dims("q", q, ["tokens", "heads", "dim"])?;
+        let keys = self.table.check(check, [k, v], tokens)?;
         // The first slot stands in for each token's keys.
-        let [k, v] = [&self.k_pages, &self.v_pages]
-            .map(|pool| pool.as_strided([tokens, pool.shape()[1], 1, pool.shape()[3]], [0; 4], 0));
-        Ok(Problem { keys, ragged: true, suits_tma: false, ..self.attention(&k?, &v?)?.problem()? })
+        let [k, v] =
+            [k, v].map(|pool| pool.as_strided([tokens, pool.shape()[1], 1, pool.shape()[3]], [0; 4], 0));
+        let problem = Attention { k: k?, v: v?, ..self.for_each_token()? }.check(check)?;
+        Ok(Problem { keys, ragged: true, suits_tma: false, ..problem })
     }
 
     fn output(Problem { output, .. }: &Problem) -> Output {
@@ -93,8 +86,8 @@ impl Op for PagedAttention {
         kernel: &Kernel,
         out: &Tensor,
     ) -> Result<()> {
-        let pages = self.table.resolve(launch, &self.k_pages, self.q.shape()[0])?;
-        let attention = self.attention(&self.k_pages, &self.v_pages)?.lengths(&pages.seen);
+        let pages = self.table.resolve(launch, &self.attention.k, out.shape()[0])?;
+        let attention = self.for_each_token()?.lengths(&pages.seen);
         Attention { pages: Some(pages), ..attention }.queue(launch, problem, kernel, &one_each(out)?)
     }
 
@@ -106,26 +99,36 @@ impl Op for PagedAttention {
         false
     }
 
+    fn settings(problem: &Problem) -> Vec<(&'static str, usize)> {
+        problem.options.settings().collect()
+    }
+
     fn sample(&self, problem: &Problem, input: &str) -> Option<Fill> {
-        let own = self.table.sample(input, &self.k_pages, self.q.shape()[0]);
-        own.or_else(|| Attention::new(&self.q, &self.q, &self.q).sample(problem, input))
+        let own = self.table.sample(input, &self.attention.k, problem.output.shape[0]);
+        own.or_else(|| self.attention.sample(problem, input))
     }
 
     fn reference(&self, problem: &Problem) -> Result<Vec<f64>> {
-        let Problem { dim, value_dim, group, scale, .. } = *problem;
-        let (q, k, v) = (self.q.to_f64()?, self.k_pages.to_f64()?, self.v_pages.to_f64()?);
-        let (heads, slots) = (self.q.shape()[1], self.k_pages.shape()[2]);
-        let (places, mut out) =
-            (self.table.places(self.q.shape()[0], slots)?, vec![0.0; problem.output.numel()]);
+        let (Problem { dim, value_dim, group, scale, options, .. }, Attention { q, k, v, sinks, .. }) =
+            (problem.clone(), &self.attention);
+        let (tokens, heads, slots) = (q.shape()[0], q.shape()[1], k.shape()[2]);
+        let (q, k, v) = (q.to_f64()?, k.to_f64()?, v.to_f64()?);
+        let sinks = sinks.as_ref().map_or(Ok(vec![f64::NEG_INFINITY; heads]), Tensor::to_f64)?;
+        let (places, mut out) = (self.table.places(tokens, slots)?, vec![0.0; problem.output.numel()]);
         for (row, (query, result)) in q.chunks(dim).zip(out.chunks_mut(value_dim)).enumerate() {
             let keys = places[row / heads]
                 .iter()
+                .rev()
+                .take(options.window.unwrap_or(usize::MAX))
                 .map(|(page, slot)| ((page * heads + row % heads) / group) * slots + slot);
             let score = |key: usize| {
-                f64::from(scale) * query.iter().zip(&k[key * dim..]).map(|(q, k)| q * k).sum::<f64>()
+                let score =
+                    f64::from(scale) * query.iter().zip(&k[key * dim..]).map(|(q, k)| q * k).sum::<f64>();
+                options.softcap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh())
             };
-            let row_max = keys.clone().map(score).fold(f64::NEG_INFINITY, f64::max);
-            let denominator: f64 = keys.clone().map(|key| (score(key) - row_max).exp()).sum();
+            let logits = keys.clone().map(score).chain([sinks[row % heads]]);
+            let row_max = logits.clone().fold(f64::NEG_INFINITY, f64::max);
+            let denominator: f64 = logits.map(|logit| (logit - row_max).exp()).sum();
             for key in keys {
                 let weight = (score(key) - row_max).exp() / denominator;
                 result.iter_mut().zip(&v[key * value_dim..]).for_each(|(sum, value)| *sum += weight * value);
@@ -146,7 +149,13 @@ impl Listed for PagedAttention {
             &args.tensor("v_pages")?,
             &PageTable::from_args(args)?,
         );
-        Ok(Self { scale: args.optional_attr("scale")?, ..paged })
+        let options = Options {
+            window: args.optional_attr("window")?,
+            softcap: args.optional_attr("softcap")?,
+            ..Options::default()
+        };
+        let (scale, sinks) = (args.optional_attr("scale")?, args.optional_tensor("sinks"));
+        Ok(Self { attention: Attention { scale, sinks, options, ..paged.attention }, ..paged })
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -154,6 +163,10 @@ impl Listed for PagedAttention {
             case(dtype, DType::I32, [4, 2, 16, 64], &[(1, 70), (0, 9), (21, 21), (5, 33), (3, 2)], 2),
             case(dtype, DType::I64, [2, 1, 5, 7], &[(1, 300)], 0),
             case(dtype, DType::I32, [4, 2, 16, 64], &[(0, 0)], 1),
+            case(dtype, DType::I32, [4, 2, 16, 64], &[(1, 700), (4, 40), (2, 301)], 1)
+                .attr("window", 300)
+                .attr("softcap", 2.0)
+                .values("sinks", dtype, [4], &[4.0, -1.0, 200.0, f64::NEG_INFINITY]),
         ]
     }
 

@@ -126,7 +126,8 @@ fn hoppers_attention_is_right_when_its_ring_wraps() {
         let plain = Attention::new(&q, &k, &v).causal(true);
         let lengths = s.tensor(&[531], [1]).unwrap();
         judge(&s, &plain, "hopper").unwrap();
-        judge(&s, &plain.window(300).softcap(2.0).lengths(&lengths).log_sum_exp(), "hopper").unwrap();
+        let busy = plain.window(300).softcap(2.0).lengths(&lengths).sinks(&s.tensor(&[5.0f32], [1]).unwrap());
+        judge(&s, &busy.log_sum_exp(), "hopper").unwrap();
     }
 }
 

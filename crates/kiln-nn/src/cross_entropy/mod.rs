@@ -1,5 +1,8 @@
 //! The cross-entropy of logits against class numbers, and its gradient. No probabilities are stored.
 
+mod linear;
+mod logits;
+
 use cubecl::prelude::*;
 use kiln_launch::{
     Args, Case, Check, DType, Device, Draw, Fill, IndexFault, Launch, Listed, Op, OpLaunch, Output, Result,
@@ -14,6 +17,7 @@ use kiln_tile::{
     team,
 };
 
+pub use self::linear::{LinearCrossEntropy, LinearCrossEntropyBackward};
 use crate::softmax::{one_dominant, row_max_of};
 
 /// `-log_softmax(logits)[target]`: one loss for each row of `logits`, whose last dimension has the classes.
@@ -27,9 +31,12 @@ pub struct CrossEntropy {
     target: Tensor,
     ignore_index: i32,
     smoothing: f32,
+    /// The number that an error gives to the first row.
+    first: usize,
 }
 
-/// The gradient `grad_logits` of a [`CrossEntropy`]. It is computed from the logits in `f32`, and rounded once.
+/// The gradient `grad_logits` of a [`CrossEntropy`]. It is computed from the logits in `f32`, and rounded once. It may take
+/// their place.
 #[derive(Clone, Debug)]
 pub struct CrossEntropyBackward {
     loss: CrossEntropy,
@@ -39,7 +46,7 @@ pub struct CrossEntropyBackward {
 impl CrossEntropy {
     /// With no smoothing, and -100 as the target that is ignored.
     pub fn new(logits: &Tensor, target: &Tensor) -> Self {
-        Self { logits: logits.clone(), target: target.clone(), ignore_index: -100, smoothing: 0.0 }
+        Self { logits: logits.clone(), target: target.clone(), ignore_index: -100, smoothing: 0.0, first: 0 }
     }
 
     /// Rows with this target have a loss and a gradient of zero, whatever they hold.
@@ -55,6 +62,25 @@ impl CrossEntropy {
     /// Its gradient, given `grad` for each loss. Broadcast one value for that of their sum or mean.
     pub fn backward(self, grad: &Tensor) -> CrossEntropyBackward {
         CrossEntropyBackward { loss: self, grad: grad.clone() }
+    }
+
+    /// Checks the target and the options, for logits of this shape.
+    fn check(&self, check: Check, shape: &[usize]) -> Result<()> {
+        check.index("target", &self.target)?;
+        let (rows, classes) = shape.split_at(check.dim(-1, shape)?);
+        check.has_shape("target", &self.target, rows)?;
+        check.shape(classes[0] > 0, || format!("the classes of shape {shape:?} are empty"))?;
+        check.limit(classes[0], i32::MAX as usize, || format!("a count of {} classes", classes[0]))?;
+        check.argument((0.0..=1.0).contains(&self.smoothing), || {
+            format!("`label_smoothing` is {}, but must be from 0 to 1", self.smoothing)
+        })
+    }
+
+    fn with_options(self, args: &mut Args) -> Result<Self> {
+        let ignore_index = args.optional_attr("ignore_index")?.unwrap_or(self.ignore_index);
+        Ok(self
+            .ignore_index(ignore_index)
+            .label_smoothing(args.optional_attr("label_smoothing")?.unwrap_or(0.0)))
     }
 
     /// Queues the losses, or with `grad` their gradient.
@@ -73,7 +99,7 @@ impl CrossEntropy {
                     cross_entropy_backward_kernel::launch_unchecked,
                     launch.lanes(),
                     logits,
-                    TargetsLaunch::new(classes, fault, ignored, smoothing),
+                    TargetsLaunch::new(classes, fault, self.first, ignored, smoothing),
                     grad,
                     launch.rows_mut(out)?,
                     axis.rows(),
@@ -86,7 +112,7 @@ impl CrossEntropy {
                     launch.lanes(),
                     logits.clone(),
                     logits.scalar(),
-                    TargetsLaunch::new(classes, fault, ignored, smoothing),
+                    TargetsLaunch::new(classes, fault, self.first, ignored, smoothing),
                     launch.rows_mut_of(&column(out)?, 1)?,
                     axis.rows(),
                     passes,
@@ -98,9 +124,9 @@ impl CrossEntropy {
     }
 
     /// On the host, the logarithm of each class's probability and its weight in the target, for each row that counts.
-    fn rows(&self) -> Result<Vec<Vec<(f64, f64)>>> {
-        let (logits, smoothing) = (self.logits.to_f64()?, f64::from(self.smoothing));
-        let classes = logits.len() / self.target.numel();
+    fn rows(&self, logits: &[f64]) -> Result<Vec<Vec<(f64, f64)>>> {
+        let (classes, smoothing) =
+            ((logits.len() / self.target.numel().max(1)).max(1), f64::from(self.smoothing));
         let row = |(row, target): (&[f64], f64)| {
             let row_max = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             let shift = row.iter().map(|x| (x - row_max).exp()).sum::<f64>().ln();
@@ -112,6 +138,24 @@ impl CrossEntropy {
                 .collect()
         };
         Ok(logits.chunks(classes).zip(self.target.to_f64()?).map(row).collect())
+    }
+
+    fn host_losses(&self, logits: &[f64]) -> Result<Vec<f64>> {
+        let loss = |row: &Vec<(f64, f64)>| {
+            row.iter().filter(|(_, weight)| *weight > 0.0).map(|(log, weight)| -log * weight).sum()
+        };
+        Ok(self.rows(logits)?.iter().map(loss).collect())
+    }
+
+    fn host_gradient(&self, logits: &[f64], grad: &Tensor) -> Result<Vec<f64>> {
+        let (rows, grad) = (self.rows(logits)?, grad.to_f64()?);
+        let classes = logits.len() / grad.len().max(1);
+        let one = |at: usize| {
+            rows[at / classes]
+                .get(at % classes)
+                .map_or(0.0, |(log, weight)| (log.exp() - weight) * grad[at / classes])
+        };
+        Ok((0..logits.len()).map(one).collect())
     }
 }
 
@@ -128,15 +172,11 @@ impl Op for CrossEntropy {
     fn problem(&self) -> Result<Summary> {
         let (check, shape) = (Check(Self::NAME), self.logits.shape());
         check.float("logits", &self.logits)?;
-        check.index("target", &self.target)?;
-        let (rows, classes) = shape.split_at(check.dim(-1, shape)?);
-        check.has_shape("target", &self.target, rows)?;
-        check.shape(classes[0] > 0, || format!("the classes of shape {shape:?} are empty"))?;
-        check.limit(classes[0], i32::MAX as usize, || format!("a count of {} classes", classes[0]))?;
-        check.argument((0.0..=1.0).contains(&self.smoothing), || {
-            format!("`label_smoothing` is {}, but must be from 0 to 1", self.smoothing)
-        })?;
-        Ok(Summary::new(Output::new(rows.to_vec(), self.logits.dtype())?, 4 * self.logits.numel()))
+        self.check(check, shape)?;
+        Ok(Summary::new(
+            Output::new(self.target.shape().to_vec(), self.logits.dtype())?,
+            4 * self.logits.numel(),
+        ))
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
@@ -144,16 +184,14 @@ impl Op for CrossEntropy {
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let loss = |row: &Vec<(f64, f64)>| {
-            row.iter().filter(|(_, weight)| *weight > 0.0).map(|(log, weight)| -log * weight).sum()
-        };
-        Ok(self.rows()?.iter().map(loss).collect())
+        self.host_losses(&self.logits.to_f64()?)
     }
 }
 
 impl Op for CrossEntropyBackward {
     const NAME: &str = "cross_entropy_backward";
     const OUTPUT: &str = "grad_logits";
+    const IN_PLACE: &[&str] = &["logits"];
     const ERROR_FLOOR: f64 = 0.01;
     type Problem = Summary;
     type Variant = Steps;
@@ -172,14 +210,7 @@ impl Op for CrossEntropyBackward {
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let (rows, grad) = (self.loss.rows()?, self.grad.to_f64()?);
-        let (count, classes) = (self.loss.logits.numel(), self.loss.logits.numel() / grad.len());
-        let one = |at: usize| {
-            rows[at / classes]
-                .get(at % classes)
-                .map_or(0.0, |(log, weight)| (log.exp() - weight) * grad[at / classes])
-        };
-        Ok((0..count).map(one).collect())
+        self.loss.host_gradient(&self.loss.logits.to_f64()?, &self.grad)
     }
 }
 
@@ -187,6 +218,7 @@ impl Op for CrossEntropyBackward {
 struct Targets<I: Numeric> {
     classes: View<I>,
     fault: IndexFault,
+    first: usize,
     ignored: i32,
     smoothing: f32,
 }
@@ -197,7 +229,7 @@ impl<I: Numeric> Targets<I> {
     fn of(&mut self, number: usize) -> (bool, usize) {
         let class = self.classes.get::<I>(self.classes.start(number), 0usize);
         let counts = class != I::cast_from(self.ignored);
-        (counts, self.fault.checked::<I>(select(counts, class, I::from_int(0)), number))
+        (counts, self.fault.checked::<I>(select(counts, class, I::from_int(0)), self.first + number))
     }
 }
 
@@ -279,11 +311,7 @@ fn cross_entropy_backward_kernel<E: Numeric, I: Numeric, N: Size>(
 
 impl Listed for CrossEntropy {
     fn from_args(args: &mut Args) -> Result<Self> {
-        let loss = Self::new(&args.tensor("logits")?, &args.tensor("target")?);
-        let ignore_index = args.optional_attr("ignore_index")?.unwrap_or(loss.ignore_index);
-        Ok(loss
-            .ignore_index(ignore_index)
-            .label_smoothing(args.optional_attr("label_smoothing")?.unwrap_or(0.0)))
+        Self::new(&args.tensor("logits")?, &args.tensor("target")?).with_options(args)
     }
 
     fn cases(dtype: DType) -> Vec<Case> {

@@ -8,12 +8,12 @@ use kiln_array::{Map, Reduce, Reduction, ScatterAdd};
 use kiln_launch::{Check, DType, Launch, Result, Tensor, ViewMut};
 use kiln_tile::expr::{Expr, Formula, Indexed, Values};
 
-use super::Attention;
+use crate::attention::Attention;
 
 pub(super) const NAMES: [&str; 4] = ["grad_0", "grad_1", "grad_2", "grad_3"];
 
 /// The results of a backward formula before those of its lookups: the new score, and its slope in the old.
-pub(super) const FIRST_LOOKUP: usize = 2;
+pub(crate) const FIRST_LOOKUP: usize = 2;
 
 /// A tensor whose gradient is wanted.
 pub(super) struct Learned {
@@ -24,7 +24,7 @@ pub(super) struct Learned {
 
 /// The expressions and their slopes, with the number of lookups in each of `learned`. Each lookup has two results: the new
 /// score's slope in it, and the number of its element.
-pub(super) fn formula(forward: &Attention, learned: &[Tensor]) -> Result<Option<(Formula, Vec<usize>)>> {
+pub(crate) fn formula(forward: &Attention, learned: &[Tensor]) -> Result<Option<(Formula, Vec<usize>)>> {
     let Some(mods) = &forward.mods else { return Ok(None) };
     let old = Expr::product();
     let new = mods.of(&old)?;

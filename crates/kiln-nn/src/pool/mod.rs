@@ -1,13 +1,17 @@
 //! Pooling over windows of an image, and its gradient.
 
+mod cases;
+
+use std::ops::Range;
+
+use kiln_array::{Cast, Map};
 use kiln_launch::{
-    Args, Case, Check, DType, Device, Draw, Error, Layout, Listed, Op, OpLaunch, Output, Result, Steps,
-    Summary, Tensor, tensor_map::Slide,
+    Check, DType, Launch, Layout, Op, OpLaunch, Output, Result, Steps, Summary, Tensor, tensor_map::Slide,
 };
 use kiln_tile::{
     expr::Expr,
     order::host_winner,
-    window::{Gather, Window},
+    window::{Gather, Window, places},
 };
 
 /// The most taps: an `f32` must count them.
@@ -19,7 +23,7 @@ const MAX_TAPS: usize = 1 << 24;
 pub enum Pooling {
     /// Its greatest value, exactly. Padding never wins.
     Max,
-    /// Its mean, summed in `f32` and rounded once. Padding counts as zeros.
+    /// Its mean, summed in `f32` and rounded once. Padding counts as zeros, unless it is [left out](Pool::count_padding).
     Mean,
 }
 
@@ -32,6 +36,8 @@ pub struct Pool {
     x: Tensor,
     window: Window,
     channels_last: bool,
+    ceil_mode: bool,
+    counts_padding: bool,
 }
 
 /// The gradient `grad_x` of a [`Pool`], summed in `f32` and rounded once. Among equal greatest values, or among
@@ -46,7 +52,7 @@ impl Pool {
     /// Over windows of `size` that lie side by side, with no padding.
     pub fn new(pooling: Pooling, x: &Tensor, size: [usize; 2]) -> Self {
         let window = Window(size.map(|taps| Slide { taps, stride: taps, padding: 0, dilation: 1 }));
-        Self { pooling, x: x.clone(), window, channels_last: false }
+        Self { pooling, x: x.clone(), window, channels_last: false, ceil_mode: false, counts_padding: true }
     }
 
     /// The distance between two windows, down and across.
@@ -59,6 +65,16 @@ impl Pool {
     pub fn padding(mut self, padding: [usize; 2]) -> Self {
         [self.window.0[0].padding, self.window.0[1].padding] = padding;
         self
+    }
+
+    /// Whether a last window may reach past the padding, as long as it starts before that.
+    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+        Self { ceil_mode, ..self }
+    }
+
+    /// Whether a mean counts the padding. It never counts what lies past that.
+    pub fn count_padding(self, counts_padding: bool) -> Self {
+        Self { counts_padding, ..self }
     }
 
     /// Takes `x`, and gives the result, with the channels as the last dimension. That is fastest.
@@ -80,8 +96,42 @@ impl Pool {
         self.window.0[0].taps.saturating_mul(self.window.0[1].taps)
     }
 
-    /// For each result in row-major order, the row-major positions in `x` that its window holds.
-    fn windows(&self) -> Result<impl Iterator<Item = Vec<usize>>> {
+    /// Checks the window along one `side`, which has `len` pixels, and gives the number of its places.
+    fn places(&self, side: usize, len: usize) -> Result<usize> {
+        let slide = self.window.0[side];
+        let extra = if self.ceil_mode { slide.stride.saturating_sub(1) } else { 0 };
+        let count = places(Check(Self::NAME), &slide, len.saturating_add(extra))?;
+        Ok(count - usize::from(self.ceil_mode && (count - 1) * slide.stride >= len + slide.padding))
+    }
+
+    /// The indices of the padded image that a mean counts, along one `side`.
+    fn counted(&self, side: usize) -> Range<usize> {
+        let (len, padding) = (self.x.shape()[self.order()[1 + side]], self.window.0[side].padding);
+        if self.counts_padding { 0..len + 2 * padding } else { padding..len + padding }
+    }
+
+    /// The number of taps over what a mean counts of them, as [down, across, 1] for a result of `size`, unless that is 1.
+    fn correction(&self, launch: &mut Launch, size: &[usize]) -> Result<Option<Expr>> {
+        if self.pooling == Pooling::Max || !self.ceil_mode && self.counts_padding {
+            return Ok(None);
+        }
+        let mut along = |side: usize| {
+            let (Slide { taps, stride, .. }, counted) = (self.window.0[side], self.counted(side));
+            let start = Expr::position() * stride as i64;
+            let count =
+                (&start + taps as i64).minimum(counted.end as i64) - start.maximum(counted.start as i64);
+            let shape = &[size[side], 1, 1][..3 - side];
+            launch
+                .run(&Map::new(count).shape(shape).dtype(DType::I32), &[])
+                .map(|counts| taps as f64 / Expr::from(counts))
+        };
+        let factors = Map::new(along(0)? * along(1)?);
+        launch.run(&factors, &[]).map(|factors| Some(factors.into()))
+    }
+
+    /// For each result in row-major order, the row-major positions in `x` that its window holds, and what a mean counts.
+    fn windows(&self) -> Result<impl Iterator<Item = (Vec<usize>, f64)>> {
+        let counted = [0, 1].map(|side| self.counted(side));
         let ([batch, down, across, channel], window) = (self.order(), self.window);
         let (from, to) =
             (Layout::contiguous(self.x.shape())?, Layout::contiguous(&self.problem()?.output().shape)?);
@@ -91,14 +141,19 @@ impl Pool {
             let pixels = window.taps().filter_map(|tap| {
                 window.source([down, across].map(place), tap, [down, across].map(|dim| from.shape()[dim]))
             });
-            pixels
+            let count = |(side, dim): (usize, usize)| {
+                let Slide { taps, stride, .. } = window.0[side];
+                (0..taps).filter(|tap| counted[side].contains(&(place(dim) * stride + tap))).count() as f64
+            };
+            let positions = pixels
                 .map(|[y, x]| {
                     place(batch) * steps[batch]
                         + y * steps[down]
                         + x * steps[across]
                         + place(channel) * steps[channel]
                 })
-                .collect()
+                .collect();
+            (positions, count((0, down)) * count((1, across)))
         }))
     }
 }
@@ -131,7 +186,7 @@ impl Op for Pool {
             })?;
         }
         check.limit(self.taps(), MAX_TAPS, || format!("a window of {} taps", self.taps()))?;
-        [shape[down], shape[across]] = self.window.check(check, [shape[down], shape[across]])?;
+        [shape[down], shape[across]] = [self.places(0, shape[down])?, self.places(1, shape[across])?];
         let output = Output::new(shape.into(), self.x.dtype())?;
         let flops = output.numel().saturating_mul(self.taps());
         Ok(Summary::new(output, flops))
@@ -142,20 +197,18 @@ impl Op for Pool {
             Pooling::Max => Gather::Max,
             Pooling::Mean => Gather::Mean,
         };
-        self.window.gather(
-            launch,
-            gather,
-            [&self.x.permute(self.order())?, &out.permute(self.order())?],
-            None,
-            &Expr::product(),
-        )
+        let (x, out) = (self.x.permute(self.order())?, out.permute(self.order())?);
+        let then = self
+            .correction(launch, &out.shape()[1..])?
+            .map_or(Expr::product(), |factors| Expr::product() * factors);
+        self.window.gather(launch, gather, [&x, &out], None, &then)
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let x = self.x.to_f64()?;
-        let pool = |window: Vec<usize>| match self.pooling {
+        let pool = |(window, count): (Vec<usize>, f64)| match self.pooling {
             Pooling::Max => window.iter().fold(f64::NEG_INFINITY, |best, &at| host_winner(best, x[at], true)),
-            Pooling::Mean => window.iter().map(|&at| x[at]).sum::<f64>() / self.taps() as f64,
+            Pooling::Mean => window.iter().map(|&at| x[at]).sum::<f64>() / count,
         };
         Ok(self.windows()?.map(pool).collect())
     }
@@ -181,7 +234,12 @@ impl Op for PoolBackward {
         let outs = &launch.outputs();
         let (Pool { pooling, x, window, .. }, order) = (&self.pool, self.pool.order());
         let (grad, out) = (self.grad.permute(order)?, outs[0].permute(order)?);
-        if *pooling == Pooling::Mean {
+        if let Some(factors) = self.pool.correction(launch, &grad.shape()[1..])? {
+            let (scaled, sums) =
+                (launch.run(&Map::new(factors * &grad), &[])?, launch.temporary(out.shape(), DType::F32)?);
+            window.scatter(launch, [&scaled, &sums], None)?;
+            return Cast::store(launch, &sums, &out);
+        } else if *pooling == Pooling::Mean {
             return window.scatter(launch, [&grad, &out], None);
         }
         let choices = launch.temporary(grad.shape(), DType::F32)?;
@@ -192,116 +250,15 @@ impl Op for PoolBackward {
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
         let x = self.pool.x.to_f64()?;
         let mut sums = vec![0.0; x.len()];
-        for (window, grad) in self.pool.windows()?.zip(self.grad.to_f64()?) {
+        for ((window, count), grad) in self.pool.windows()?.zip(self.grad.to_f64()?) {
             let better = |best: usize, at: usize| {
                 if !x[best].is_nan() && (x[at].is_nan() || x[at] > x[best]) { at } else { best }
             };
             match self.pool.pooling {
                 Pooling::Max => sums[window.iter().copied().fold(window[0], better)] += grad,
-                Pooling::Mean => window.iter().for_each(|&at| sums[at] += grad / self.pool.taps() as f64),
+                Pooling::Mean => window.iter().for_each(|&at| sums[at] += grad / count),
             }
         }
         Ok(sums)
     }
-}
-
-impl Listed for Pool {
-    const ALIASES: &[&str] = &["max_pool2d", "avg_pool2d"];
-
-    fn from_args(args: &mut Args) -> Result<Self> {
-        let function = args.optional_alias(&[Self::ALIASES, PoolBackward::ALIASES].concat())?;
-        let function = function
-            .ok_or_else(|| Error::Argument { op: Self::NAME, reason: "`function` is missing".into() })?;
-        let pooling = if function.starts_with("max") { Pooling::Max } else { Pooling::Mean };
-        let pool = Self::new(pooling, &args.tensor("x")?, args.attr("size")?)
-            .stride(args.attr("stride")?)
-            .padding(args.attr("padding")?);
-        Ok(Self { channels_last: args.optional_attr("channels_last")?.unwrap_or(false), ..pool })
-    }
-
-    fn cases(dtype: DType) -> Vec<Case> {
-        let (nan, inf) = (f64::NAN, f64::INFINITY);
-        let specials = Case::new().values(
-            "x",
-            dtype,
-            [1, 1, 2, 6],
-            &[-inf, -inf, 2.0, 2.0, 1.0, nan, -inf, -inf, 2.0, 1.0, 3.0, nan],
-        );
-        let both = |function| {
-            let image = |shape: [usize; 4]| Case::new().random("x", dtype, shape);
-            [
-                case(image([2, 5, 17, 14]), function, [3, 2, 1]),
-                case(image([2, 9, 8, 64]), function, [2, 3, 0]).attr("channels_last", true),
-                case(specials.clone(), function, [2, 1, 1]),
-            ]
-        };
-        Self::ALIASES.iter().copied().flat_map(both).collect()
-    }
-
-    fn long_cases() -> Vec<Case> {
-        vec![case(
-            Case::new().random("x", DType::F32, [1, 1, 512, 512]).constant(&["x"]),
-            "avg_pool2d",
-            [512, 512, 0],
-        )]
-    }
-
-    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
-        let (image, size) =
-            (Case::new().random("x", dtype, [2, 3, draw.size(4..=9), draw.size(4..=9)]), draw.size(1..=4));
-        case(image, draw.pick(Self::ALIASES), [size, draw.size(1..=3), draw.size(0..=size / 2)])
-    }
-
-    fn benchmarks(_: &Device) -> Vec<Case> {
-        let image = |shape: [usize; 4]| Case::new().random("x", DType::F32, shape);
-        let last = |function| case(image([8, 112, 112, 64]), function, [3, 2, 1]).attr("channels_last", true);
-        vec![last("max_pool2d"), last("avg_pool2d"), case(image([8, 64, 112, 112]), "max_pool2d", [3, 2, 1])]
-    }
-}
-
-impl Listed for PoolBackward {
-    const ALIASES: &[&str] = &["max_pool2d_backward", "avg_pool2d_backward"];
-
-    fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Pool::from_args(args)?.backward(&args.tensor("grad")?))
-    }
-
-    fn cases(dtype: DType) -> Vec<Case> {
-        Pool::cases(dtype).into_iter().map(with_grad).collect()
-    }
-
-    fn long_cases() -> Vec<Case> {
-        let image = Case::new().random("x", DType::F32, [1, 1, 1, 4000]);
-        let wide = image
-            .attr("function", "avg_pool2d")
-            .attr("size", [1, 2000])
-            .attr("stride", [1, 1])
-            .attr("padding", [0, 0]);
-        vec![wide.random("grad", DType::F32, [1, 1, 1, 2001]).constant(&["grad"])]
-    }
-
-    fn arbitrary(dtype: DType, draw: &mut Draw) -> Case {
-        with_grad(Pool::arbitrary(dtype, draw))
-    }
-
-    fn benchmarks(device: &Device) -> Vec<Case> {
-        Pool::benchmarks(device).into_iter().take(2).map(with_grad).collect()
-    }
-}
-
-fn case(image: Case, function: &str, [size, stride, padding]: [usize; 3]) -> Case {
-    image
-        .attr("function", function)
-        .attr("size", [size; 2])
-        .attr("stride", [stride; 2])
-        .attr("padding", [padding; 2])
-}
-
-fn with_grad(case: Case) -> Case {
-    let [size, stride, padding] =
-        ["size", "stride", "padding"].map(|name| case.attrs[name][0].as_u64().unwrap_or(1) as usize);
-    let (dtype, mut shape) = (case.inputs[0].dtype, case.inputs[0].shape.clone());
-    let down = if case.attrs.contains_key("channels_last") { 1 } else { 2 };
-    shape[down..down + 2].iter_mut().for_each(|len| *len = (*len + 2 * padding - size) / stride + 1);
-    case.random("grad", dtype, shape)
 }
