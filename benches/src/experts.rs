@@ -1,5 +1,7 @@
 //! The rows of a layer with 64 experts, of which a token chooses 8, beside the limits that it should near.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use kiln::{
     DType, Session,
@@ -10,6 +12,7 @@ use kiln_launch::{Case, Cost};
 
 use crate::{
     model::{TOLERANCE, distance},
+    peers::NamedCandidate,
     report::{Label, Row},
     timing,
 };
@@ -18,6 +21,9 @@ const COUNT: usize = 64;
 const CHOSEN: usize = 8;
 const INPUTS: usize = 2048;
 const OUTPUTS: usize = 768;
+
+/// The time for which each round measures the roofline again, since the rate of a shared machine's memory drifts.
+const PROBE: Duration = Duration::from_millis(50);
 
 /// The tokens, and the type of the weights.
 #[derive(Clone, Copy)]
@@ -36,7 +42,7 @@ impl Mixture {
     }
 
     /// Checks and times it. One token takes other experts in each call, so that their weights are in no cache.
-    pub fn measure(self, session: &Session, roofline: Figures) -> Result<Row> {
+    pub fn measure(self, session: &Session) -> Result<Row> {
         let Self(tokens, dtype) = self;
         let case = Case::new().random("x", DType::F32, [tokens * CHOSEN, INPUTS]).random(
             "weights",
@@ -65,13 +71,14 @@ impl Mixture {
         let ours =
             timing::local(|| turns.next().map_or(Ok(()), |layer| Ok(session.run_into(layer, &out)?)), finish);
         let (dense, flat) = (Linear::new(rows, &first), out.reshape([tokens * CHOSEN, OUTPUTS])?);
-        let rivals =
-            (tokens > 1).then(|| ("dense", timing::local(|| Ok(session.run_into(&dense, &flat)?), finish)));
         let read = (tokens * CHOSEN).min(COUNT) * OUTPUTS * INPUTS * dtype.size();
+        let memory =
+            |calls: usize| Ok((calls * read) as f64 / Figures::measure(session.context(), PROBE)?.bytes);
+        let rival: NamedCandidate = match tokens {
+            1 => ("memory", Box::new(memory)),
+            _ => ("dense", timing::local(|| Ok(session.run_into(&dense, &flat)?), finish)),
+        };
         let cost = Cost { flops: 2 * out.numel() * INPUTS, bytes: read };
-        let mut row =
-            Row::measure(self.label(), session, "default", cost, ours, rivals.into_iter().collect())?;
-        row.peers.extend((tokens == 1).then_some(("memory", read as f64 / roofline.bytes)));
-        Ok(row)
+        Row::measure(self.label(), session, "default", cost, ours, vec![rival])
     }
 }

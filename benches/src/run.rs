@@ -190,7 +190,7 @@ pub fn run(options: &Options) -> Result<()> {
         record(load.measure(&session, &peers).with_context(|| load.label())?)?;
     }
     for mixture in mixtures {
-        record(mixture.measure(&session, roofline).with_context(|| mixture.label())?)?;
+        record(mixture.measure(&session).with_context(|| mixture.label())?)?;
     }
     if has_loss {
         record(fused_loss::measure(session.backend(), &peers).with_context(fused_loss::label)?)?;

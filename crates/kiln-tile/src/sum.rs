@@ -48,6 +48,32 @@ pub fn multiply_add<T: Numeric, N: Size>(
     carry::<T, N>(product, rest)
 }
 
+/// `a * (high + low)` in two parts that are not carried, so that a chain of these waits for one multiplication each. `low` means
+/// nothing once `high` is not finite: see [`joined`].
+#[cube]
+pub fn multiply<T: Numeric, N: Size>(
+    a: Vector<T, N>,
+    high: Vector<T, N>,
+    low: Vector<T, N>,
+) -> (Vector<T, N>, Vector<T, N>) {
+    let (product, elem, mut lost) = (a * high, elem_type_of::<T>(), Vector::new(T::from_int(0)));
+    if comptime!(matches!(elem, ElemType::Float(_))) {
+        lost = fma(a, low, fma(a, high, lost - rounded::<T, N>(product)));
+    }
+    (product, lost)
+}
+
+/// The value of the parts that [`multiply`] gives.
+#[cube]
+pub fn joined<T: Numeric, N: Size>(high: Vector<T, N>, low: Vector<T, N>) -> Vector<T, N> {
+    let (elem, mut value) = (elem_type_of::<T>(), high);
+    if comptime!(matches!(elem, ElemType::Float(_))) {
+        let kept = select_many(low.equal(&Vector::new(T::from_int(0))), high, high + low);
+        value = select_many(is_finite::<T, N>(high), kept, high);
+    }
+    value
+}
+
 /// An optimization barrier that changes no finite value: shader compilers rewrite `(a + b) - a` as `b`.
 #[cube]
 fn rounded<T: Numeric, N: Size>(value: Vector<T, N>) -> Vector<T, N> {

@@ -85,7 +85,12 @@ impl Window {
     /// A dense copy of `image` as `dtype`, padded with `fill`.
     pub fn padded(&self, launch: &mut Launch, image: &Tensor, dtype: DType, fill: f64) -> Result<Tensor> {
         let [canvas, inner] = self.canvas(launch, image, dtype, fill)?;
-        map(launch, &Formula::new([&Expr::from(image)]), &[&inner], DType::F32).map(|()| canvas)
+        if image.numel() > 0 {
+            let plan = Spread::plan(image.numel(), launch.device().lanes(), launch.device());
+            launch.replan(&plan)?;
+            crate::elementwise::copy(launch, plan.variant, image, &inner)?;
+        }
+        Ok(canvas)
     }
 
     /// The view of a padded image as [batch, down, across, tap down, tap across, channel], for a result of `size`.

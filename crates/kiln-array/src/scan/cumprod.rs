@@ -54,8 +54,14 @@ impl Op for Cumprod {
             launch.run(&Map::new(1).dtype(arithmetic), &[])?,
             Formula::new(&[Expr::from(&self.x), 0.into()]),
         );
-        let product =
-            Recurrence { formula: &formula, initial: Some(&one), dim, is_reversed: false, arithmetic };
+        let product = Recurrence {
+            formula: &formula,
+            initial: Some(&one),
+            dim,
+            is_reversed: false,
+            is_product: true,
+            arithmetic,
+        };
         product.launch(launch, &out.reshape(input.shape)?)
     }
 

@@ -11,7 +11,7 @@ use kiln_tile::{
     expr::{Formula, Fused},
     scaled,
     spread::{Spread, share},
-    sum::multiply_add,
+    sum::{joined, multiply, multiply_add},
 };
 
 /// The vectors of lines that a core takes at once, so that it reads long stretches.
@@ -34,6 +34,8 @@ pub(super) struct Recurrence<'a> {
     pub initial: Option<&'a Tensor>,
     pub dim: usize,
     pub is_reversed: bool,
+    /// Whether `b` is zero.
+    pub is_product: bool,
     pub arithmetic: DType,
 }
 
@@ -52,7 +54,10 @@ impl Recurrence<'_> {
         let (lanes, block) = match device.kind {
             DeviceKind::Cpu(_) if is_dense && cols > 2 * SCATTERED_LANES => (device.lanes(), CORE_BLOCK),
             DeviceKind::Cpu(_) if is_dense && cols > SCATTERED_LANES => (2 * SCATTERED_LANES, 1),
-            DeviceKind::Cpu(_) if cols > 1 => (SCATTERED_LANES, 1),
+            // A product waits less for its last step, so half as many keep it busy.
+            DeviceKind::Cpu(_) if cols > 1 => {
+                (SCATTERED_LANES >> usize::from(self.is_product && !is_dense), 1)
+            }
             DeviceKind::Gpu(_) if is_dense => (device.lanes(), 1),
             _ => (1, 1),
         };
@@ -94,7 +99,13 @@ impl Recurrence<'_> {
                     matrices,
                     len,
                     chunk,
-                    Walk { block, is_reversed: self.is_reversed, summarizes, spread },
+                    Walk {
+                        block,
+                        is_reversed: self.is_reversed,
+                        is_product: self.is_product && !summarizes,
+                        summarizes,
+                        spread
+                    },
                     elem,
                 );
             }
@@ -128,6 +139,7 @@ struct Walk {
     /// The vectors of lines in a task.
     block: usize,
     is_reversed: bool,
+    is_product: bool,
     /// Whether the result is each chunk's record, and not the states.
     summarizes: bool,
     spread: Spread,
@@ -202,7 +214,11 @@ fn scan_kernel<T: Numeric, N: Size>(
             }
             for at in 0..count {
                 let results = fused.results::<T, N>(&starts, left + at * lanes);
-                let (high, low) = multiply_add::<T, N>(results[0usize], highs[at], lows[at], results[1usize]);
+                let (high, low) = if comptime!(walk.is_product) {
+                    multiply::<T, N>(results[0usize], highs[at], lows[at])
+                } else {
+                    multiply_add::<T, N>(results[0usize], highs[at], lows[at], results[1usize])
+                };
                 highs[at] = high;
                 lows[at] = low;
                 if comptime!(walk.summarizes) {
@@ -210,7 +226,8 @@ fn scan_kernel<T: Numeric, N: Size>(
                     mantissas[at] = mantissa;
                     exponents[at] = exponent;
                 } else {
-                    out.store::<T, N>(target + row * pitch, left + at * lanes, high);
+                    let state = if comptime!(walk.is_product) { joined::<T, N>(high, low) } else { high };
+                    out.store::<T, N>(target + row * pitch, left + at * lanes, state);
                 }
             }
         }

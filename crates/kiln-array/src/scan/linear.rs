@@ -98,7 +98,14 @@ impl LinearScan {
     pub(super) fn recurrence(&self, axis: &Axis) -> Recurrence<'_> {
         let (formula, initial, arithmetic) =
             (&self.formula, self.initial.as_ref(), axis.input.dtype.arithmetic());
-        Recurrence { formula, initial, dim: axis.dim, is_reversed: self.is_reversed, arithmetic }
+        Recurrence {
+            formula,
+            initial,
+            dim: axis.dim,
+            is_reversed: self.is_reversed,
+            is_product: false,
+            arithmetic,
+        }
     }
 }
 

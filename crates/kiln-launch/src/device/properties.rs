@@ -33,6 +33,8 @@ pub struct Cpu {
     pub l2_bytes: usize,
     /// How it multiplies bytes.
     pub byte_dot: ByteDot,
+    /// The pages that a core prefetches side by side, to read memory at its best rate.
+    pub page_streams: usize,
 }
 
 /// A processor's instructions for sums of products of bytes.
@@ -70,6 +72,21 @@ fn l2_bytes() -> Option<usize> {
         let size = read("level").ok().filter(|level| level.trim() == "2").and_then(|_| read("size").ok())?;
         Some(size.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
     })
+}
+
+/// Most cores get more from memory in several streams than in one. Zen 5 gets a quarter less, since that upsets its own prefetcher.
+fn page_streams() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::__cpuid;
+        const ZEN_5: u32 = 0x1a;
+        let signature = __cpuid(1).eax;
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        if __cpuid(0).ebx.to_le_bytes() == *b"Auth" && family >= ZEN_5 {
+            return 1;
+        }
+    }
+    4
 }
 
 /// The width of `usize` in a device's kernels.
@@ -127,6 +144,7 @@ impl Device {
                 l1_bytes: hardware.max_shared_memory_size,
                 l2_bytes: l2_bytes().unwrap_or(16 * hardware.max_shared_memory_size),
                 byte_dot: ByteDot::of_host(),
+                page_streams: page_streams(),
             }),
             None => DeviceKind::Gpu(Gpu::of(properties)),
         };

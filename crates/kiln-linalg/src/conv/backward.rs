@@ -9,7 +9,7 @@ use kiln_launch::{
 
 use super::{
     Conv,
-    geometry::{Geometry, Planar, reach, unview},
+    geometry::{Geometry, Planar, add_scaled, dot, reach, unview},
     planes::as_images,
 };
 use crate::Matmul;
@@ -115,9 +115,14 @@ impl Op for ConvBackward {
         let (x, weight, grad) =
             (geometry.x.to_f64()?, geometry.weight.to_f64()?, conv.volume(&self.grad)?.to_f64()?);
         let (mut grad_x, mut grad_weight) = (vec![0.0; x.len()], vec![0.0; weight.len()]);
-        geometry.terms(|i, w, o| {
-            grad_x[i] += grad[o] * weight[w];
-            grad_weight[w] += grad[o] * x[i];
+        geometry.terms(|slid, at, placed, len| {
+            if geometry.is_transposed {
+                add_scaled(&mut grad_x[placed..], grad[slid], &weight[at..], len);
+                add_scaled(&mut grad_weight[at..], grad[slid], &x[placed..], len);
+            } else {
+                grad_x[slid] += dot(&grad[placed..], &weight[at..], len);
+                add_scaled(&mut grad_weight[at..], x[slid], &grad[placed..], len);
+            }
         });
         let outputs = conv.bias.as_ref().map_or(0, Tensor::numel);
         Ok(self.wanted.keep([
@@ -186,39 +191,44 @@ impl Planar {
         let results = spread.slice(2, 0..self.size[0])?.slice(3, 0..self.size[1])?;
         Cast::store(launch, &grad.permute([3, 0, 1, 2])?, &results)?;
         let left = spread.reshape([self.groups, 1, 1, outputs / self.groups, batch * height * width])?;
+        // The taps of a row are one wide matrix wherever their channels follow each other in memory.
+        let together = if self.groups == 1 && across.dilation == 1 { across.taps } else { 1 };
         let right = padded.as_strided(
-            [self.groups, down.taps, across.taps, pixels, each],
+            [self.groups, down.taps, across.taps / together, pixels, together * each],
             [each, down.dilation * width * channels, across.dilation * channels, channels, 1],
             0,
         )?;
-        let out = self.by_group(grad_weight)?.transpose(3, 4)?;
+        let out = grad_weight.reshape([down.taps, across.taps / together, together * each, outputs])?;
+        let out = self.by_group(&out)?.transpose(3, 4)?;
         launch.run(&Matmul::new(&left.slice(4, 0..pixels)?, &right), &[&out]).map(drop)
     }
 
-    /// For any window, a tap at a time.
+    /// For any window, a row of taps at a time. A depthwise convolution takes one.
     fn grad_weight_by_taps(&self, launch: &mut Launch, grad: &Tensor, sums: &Tensor) -> Result<()> {
         let Self { window, image, size, .. } = self;
         let (grad, padded) =
             (Cast::dense(launch, grad, DType::F32)?, window.padded(launch, image, DType::F32, 0.0)?);
         let pixels: usize = grad.shape()[..3].iter().product();
-        let as_matrices = |image: &Tensor| self.by_group(&image.reshape([pixels, image.shape()[3]])?);
-        window.taps().try_for_each(|tap| {
-            let (x, sums) = (
-                window.tap(&padded, *size, tap)?,
-                sums.select(0, tap[0] as isize)?.select(0, tap[1] as isize)?,
-            );
+        if self.is_depthwise() {
+            return window.taps().try_for_each(|tap| {
+                let products = Reduce::new(
+                    Reduction::Sum,
+                    Expr::from(window.tap(&padded, *size, tap)?) * &grad,
+                    [0, 1, 2],
+                );
+                let sums = sums.select(0, tap[0] as isize)?.select(0, tap[1] as isize)?;
+                launch.scope(|launch| launch.run(&products, &[&sums.reshape([self.groups])?]).map(drop))
+            });
+        }
+        let (windows, grad) =
+            (window.unfold(&padded, *size)?, self.by_group(&grad.reshape([pixels, grad.shape()[3]])?)?);
+        let [down, across, each, outputs] = std::array::from_fn(|dim| sums.shape()[dim]);
+        (0..down as isize).try_for_each(|row| {
+            let out = self.by_group(&sums.select(0, row)?.reshape([across * each, outputs])?)?;
             launch.scope(|launch| {
-                if self.is_depthwise() {
-                    let products = Reduce::new(Reduction::Sum, Expr::from(&x) * &grad, [0, 1, 2]);
-                    return launch.run(&products, &[&sums.reshape([self.groups])?]).map(drop);
-                }
-                let rows = as_matrices(&Cast::dense(launch, &x, DType::F32)?)?;
-                launch
-                    .run(
-                        &Matmul::new(&rows.transpose(1, 2)?, &as_matrices(&grad)?),
-                        &[&self.by_group(&sums)?],
-                    )
-                    .map(drop)
+                let met = Cast::dense(launch, &self.by_group(&windows.select(3, row)?)?, DType::F32)?;
+                let met = met.reshape([self.groups, pixels, across * each])?;
+                launch.run(&Matmul::new(&met.transpose(1, 2)?, &grad), &[&out]).map(drop)
             })
         })
     }

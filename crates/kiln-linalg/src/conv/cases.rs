@@ -43,6 +43,7 @@ impl Listed for Conv {
         let spread = transposed(dtype, &[2, 8, 4, 5], &[8, 6, 1, 2], 1).attr("stride", [2, 3]);
         cases.push(spread.random("x0", dtype, [2, 6, 7, 14]).attr("then", "product relu x0 add"));
         let volume = case(dtype, &[2, 4, 5, 6, 8], &[16, 8, 2, 1, 3], 1).attr("channels_last", true);
+        cases.push(case(dtype, &[1, 16, 33, 32], &[17, 16, 1, 1], 1).attr("then", "product relu"));
         cases.push(volume.random("x0", dtype, [2, 1, 5, 4, 16]).attr("then", "product x0 mul"));
         cases
     }

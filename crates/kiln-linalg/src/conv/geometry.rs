@@ -181,8 +181,9 @@ impl Geometry {
         Planar { window: Window([down, across]), image, weight, size: [height, width], groups: self.groups }
     }
 
-    /// Visits every product, as row-major positions in `x`, the weight and the result.
-    pub fn terms(&self, mut visit: impl FnMut(usize, usize, usize)) {
+    /// Visits every run of products: the row-major position of a value that the windows slide over, those of its weights and of
+    /// the values that those link it to, and their number. The first is in `x`, or if it is transposed in the result.
+    pub fn terms(&self, mut visit: impl FnMut(usize, usize, usize, usize)) {
         let (own, [each, all]) =
             ([1, 2, 3].map(|dim| self.x.shape()[dim]), [3, 4].map(|dim| self.weight.shape()[dim]));
         // The windows slide over one of the two, and each has its place in the other.
@@ -209,12 +210,11 @@ impl Geometry {
             };
             pairs = pairs.into_iter().flat_map(further).collect();
         }
+        let run = all / self.groups;
         for [pixel, tap, place] in pairs {
-            for (channel, last) in (0..each).flat_map(|channel| (0..all).map(move |last| (channel, last))) {
-                let (slid, placed) =
-                    ((pixel * self.groups + last / (all / self.groups)) * each + channel, place * all + last);
-                let (from, to) = if self.is_transposed { (placed, slid) } else { (slid, placed) };
-                visit(from, (tap * each + channel) * all + last, to);
+            for channel in 0..self.groups * each {
+                let (slid, first) = (pixel * self.groups * each + channel, channel / each * run);
+                visit(slid, (tap * each + channel % each) * all + first, place * all + first, run);
             }
         }
     }
@@ -258,4 +258,14 @@ pub(super) fn unview(
         .zip(values)
         .for_each(|(at, &value)| ordered[at] = value);
     Ok(ordered)
+}
+
+/// The sum of the products of the first `len` values of both.
+pub(super) fn dot(a: &[f64], b: &[f64], len: usize) -> f64 {
+    a[..len].iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Adds `factor` times `values` to the first `len` of `sums`.
+pub(super) fn add_scaled(sums: &mut [f64], factor: f64, values: &[f64], len: usize) {
+    sums[..len].iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
 }

@@ -15,8 +15,8 @@ pub use backward::ConvBackward;
 use geometry::Planar;
 use kiln_array::Cast;
 use kiln_launch::{
-    Check, Cost, DType, Device, DeviceKind, MmaInput, Op, OpLaunch, Output, Plan, Result, Summary, Tensor,
-    variants,
+    Check, Cost, DType, Device, DeviceKind, Launch, MmaInput, Op, OpLaunch, Output, Plan, Result, Summary,
+    Tensor, variants,
 };
 use kiln_tile::{
     expr::{Expr, Formula, NUMBERED},
@@ -186,6 +186,10 @@ impl Problem {
     }
 }
 
+/// The fewest outputs, and elements, of a result with its channels first that a CPU makes with them last and then copies.
+const LEAST_TRANSPOSED: usize = 16;
+const LEAST_STAGED: usize = 1 << 14;
+
 /// The most channels at which a depthwise convolution is also offered as one GEMM for each. Those waste all lanes but one.
 const FEW_GROUPS: usize = 4;
 
@@ -250,16 +254,53 @@ impl Op for Conv {
         &method: &Method,
         out: &Tensor,
     ) -> Result<()> {
-        let (geometry, shape, out) = (self.geometry()?, out.shape(), self.volume(out)?);
+        let (shape, out) = (out.shape(), self.volume(out)?);
+        // A CPU's stores would otherwise scatter each vector over the channels' planes.
+        let is_planar = out.layout().strides()[4] != 1
+            && out.shape()[4] >= LEAST_TRANSPOSED
+            && out.numel() >= LEAST_STAGED;
+        if is_planar && matches!(launch.device().kind, DeviceKind::Cpu(_)) {
+            let staged = launch.temporary(out.shape(), out.dtype())?;
+            self.queue(launch, problem, method, shape, &staged)?;
+            return Cast::store(launch, &staged, &out);
+        }
+        self.queue(launch, problem, method, shape, &out)
+    }
+
+    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
+        let geometry = self.geometry()?;
+        let (x, weight, shape) = (geometry.x.to_f64()?, geometry.weight.to_f64()?, &geometry.output.shape);
+        let bias = self.bias.as_ref().map_or(Ok(vec![0.0]), Tensor::to_f64)?;
+        let mut sums = bias.repeat(geometry.output.numel() / bias.len());
+        geometry.terms(|slid, at, placed, len| match geometry.is_transposed {
+            true => sums[slid] += geometry::dot(&x[placed..], &weight[at..], len),
+            false => geometry::add_scaled(&mut sums[placed..], x[slid], &weight[at..], len),
+        });
+        let sums = geometry::unview(&sums, &self.x, shape, |tensor| self.volume(tensor))?;
+        self.then.as_ref().map_or(Ok(sums.clone()), |(_, then)| then.reference(shape, &sums, DType::F32))
+    }
+}
+
+impl Conv {
+    /// `out` is a volume, for a result of `shape`.
+    fn queue(
+        &self,
+        launch: &mut Launch,
+        problem: &Problem,
+        method: Method,
+        shape: &[usize],
+        out: &Tensor,
+    ) -> Result<()> {
+        let geometry = self.geometry()?;
         let then = |view: &dyn Fn(&Tensor) -> Result<Tensor>| {
             self.epilogue(shape, &|tensor| view(&self.volume(tensor)?))
         };
         match method {
             Method::Phases => {
-                return geometry.launch_phases(launch, &then(&|tensor| Ok(tensor.clone()))?, &out);
+                return geometry.launch_phases(launch, &then(&|tensor| Ok(tensor.clone()))?, out);
             }
             Method::Planes => {
-                return geometry.launch_planes(launch, &then(&|tensor| Ok(tensor.clone()))?, &out);
+                return geometry.launch_planes(launch, &then(&|tensor| Ok(tensor.clone()))?, out);
             }
             _ => {}
         }
@@ -290,15 +331,5 @@ impl Op for Conv {
                 gpu::launch(launch, &geometry, &then, mma.map(|(_, sizes)| sizes), &out)
             }
         }
-    }
-
-    fn reference(&self, _: &Problem) -> Result<Vec<f64>> {
-        let geometry = self.geometry()?;
-        let (x, weight, shape) = (geometry.x.to_f64()?, geometry.weight.to_f64()?, &geometry.output.shape);
-        let bias = self.bias.as_ref().map_or(Ok(vec![0.0]), Tensor::to_f64)?;
-        let mut sums = bias.repeat(geometry.output.numel() / bias.len());
-        geometry.terms(|i, w, o| sums[o] += x[i] * weight[w]);
-        let sums = geometry::unview(&sums, &self.x, shape, |tensor| self.volume(tensor))?;
-        self.then.as_ref().map_or(Ok(sums.clone()), |(_, then)| then.reference(shape, &sums, DType::F32))
     }
 }

@@ -3,8 +3,10 @@
 use cubecl::prelude::*;
 use kiln_launch::{View, ViewMut};
 use kiln_tile::{
+    math::{Fold, fold_lanes},
     order::is_nan,
     spread::{Spread, in_bounds, share},
+    sum::{Sum, carry},
 };
 
 use super::{Border, NEARLY_ZERO, Sampling};
@@ -154,6 +156,83 @@ pub(super) fn blend_kernel<E: Numeric, N: Size>(
             }
             let to = out.start(at);
             out.store::<f32, N>(to, col, sum);
+        }
+    }
+}
+
+/// Adds each point's `grad` to its pixels' `sums`, which have a high and a low row. A task is a vector of channels of one image, so
+/// the order is fixed.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub(super) fn splat_kernel<N: Size>(
+    grad: &View<f32>,
+    pixels: &View<i32>,
+    weights: &View<f32>,
+    sums: &mut ViewMut<f32>,
+    images: usize,
+    in_image: usize,
+    #[comptime] spread: Spread,
+) {
+    let vectors = grad.len.div_ceil(N::value());
+    let tasks = share(images * vectors, spread);
+    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
+        let (first, col) = (in_bounds(task / vectors, images) * in_image, task % vectors * N::value());
+        for point in first..first + in_image {
+            let numbers = pixels.load_or::<i32, Corners>(pixels.start(point), 0usize, 0i32);
+            let (own, given) = (
+                weights.load::<Corners>(weights.start(point), 0usize),
+                grad.load::<N>(grad.start(point), col),
+            );
+            #[unroll]
+            for corner in 0..4usize {
+                let weight = own.extract(corner);
+                if u32::reinterpret(weight) != 0 {
+                    let highs = sums.start(numbers.extract(corner) as usize);
+                    let lows = highs + sums.pitch;
+                    let term = fma(given, Vector::new(weight), sums.load::<N>(lows, col));
+                    let (high, low) = carry::<f32, N>(sums.load::<N>(highs, col), term);
+                    sums.store::<f32, N>(highs, col, high);
+                    sums.store::<f32, N>(lows, col, low);
+                }
+            }
+        }
+    }
+}
+
+/// A corner that is outside stands for the first pixel, whatever that holds. Its slopes are zero.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub(super) fn grid_gradient_kernel<E: Numeric, G: Numeric, N: Size>(
+    x: &View<E>,
+    grad: &View<f32>,
+    pixels: &View<i32>,
+    slopes: &View<f32>,
+    out: &mut ViewMut<G>,
+    points: usize,
+    #[comptime] spread: Spread,
+    #[define(E, G)] _elems: [ElemType; 2],
+) {
+    let tasks = share(points, spread);
+    for task in range_stepped(tasks.start, tasks.end, tasks.step) {
+        let point = in_bounds(task, points);
+        let (numbers, given) =
+            (pixels.load_or::<i32, Corners>(pixels.start(point), 0usize, 0i32), grad.start(point));
+        let mut dots = Vector::<f32, Corners>::empty();
+        #[unroll]
+        for corner in 0..4usize {
+            let (from, mut sum) = (x.start(numbers.extract(corner) as usize), Sum::<f32, N>::new(true));
+            for col in range_stepped(0, x.len, N::value()) {
+                sum.add_product(x.load::<N>(from, col), grad.load::<N>(given, col));
+            }
+            dots.insert(corner, fold_lanes::<f32, N>(sum.value(), Fold::Sum));
+        }
+        let (to, zeros) = (out.start(point), Vector::<f32, Corners>::new(0.0f32));
+        #[unroll]
+        for side in 0..2usize {
+            let own = slopes.load::<Corners>(slopes.start(2 * point + side), 0usize);
+            out.set::<f32>(
+                to,
+                side,
+                fold_lanes::<f32, Corners>(select_many(own.equal(&zeros), zeros, own * dots), Fold::Sum),
+            );
         }
     }
 }

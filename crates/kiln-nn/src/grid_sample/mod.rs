@@ -3,11 +3,11 @@
 mod cases;
 mod kernels;
 
-use kernels::{blend_kernel, corners_kernel};
-use kiln_array::{Cast, Expr, IndexSelect, Map, Reduce, Reduction, ScatterAdd};
+use kernels::{blend_kernel, corners_kernel, grid_gradient_kernel, splat_kernel};
+use kiln_array::{Cast, Map};
 use kiln_launch::{
-    Check, DType, DeviceKind, Launch, MAX_NARROW, Op, OpLaunch, Output, Result, Steps, Summary, Tensor,
-    Wanted, launch, only,
+    Check, DType, Device, DeviceKind, Launch, MAX_NARROW, Op, OpLaunch, Output, Result, Steps, Summary,
+    Tensor, Wanted, launch, only,
 };
 use kiln_tile::spread::Spread;
 use serde::Deserialize;
@@ -53,12 +53,21 @@ pub struct GridSample {
 }
 
 /// The gradients `grad_x` and `grad_grid` of a [`GridSample`], summed in `f32` in a fixed order, and rounded once. It takes
-/// memory for four times the result in `f32`.
+/// memory for the result and twice `x`, in `f32`.
 #[derive(Clone, Debug)]
 pub struct GridSampleBackward {
     sample: GridSample,
     grad: Tensor,
     wanted: Wanted,
+}
+
+/// The channels in a vector. A CPU copies the images so that those lie side by side.
+fn lanes(device: &Device, channels: usize) -> usize {
+    if matches!(device.kind, DeviceKind::Cpu(_)) && channels >= 8 {
+        device.lanes().min(channels.next_power_of_two())
+    } else {
+        1
+    }
 }
 
 /// The view of [batch, channels, ..] with the channels last.
@@ -188,16 +197,18 @@ impl Op for GridSample {
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         let ([pixels, weights], mut x, channels) =
             (self.corners(launch, None)?, channels_last(&self.x)?, out.shape()[1]);
-        let mut lanes = 1;
-        if matches!(launch.device().kind, DeviceKind::Cpu(_)) && channels >= 8 {
-            // Neighbouring points then write few enough planes to stay in the cache.
-            (x, lanes) = (Cast::dense(launch, &x, x.dtype())?, 8);
+        let (lanes, out) = (lanes(launch.device(), channels), channels_last(out)?);
+        let mut to = out.clone();
+        if lanes > 1 {
+            x = Cast::dense(launch, &x, x.dtype())?;
+            to =
+                if out.layout().is_contiguous() { to } else { launch.temporary(out.shape(), out.dtype())? };
         }
         let spread = Spread::tasks(launch, out.numel() / lanes, 8 * out.numel(), lanes)?;
         let [pixels, weights] = [pixels, weights].map(|table| launch.rows_of(&table, 4));
         // SAFETY: the pixels are rows of `x`, and all others have a row for each point.
         unsafe {
-            let (from, to) = (launch.rows(&x), launch.rows_mut(&channels_last(out)?)?);
+            let (from, to) = (launch.rows(&x), launch.rows_mut(&to)?);
             launch!(
                 launch,
                 blend_kernel::launch_unchecked,
@@ -208,10 +219,10 @@ impl Op for GridSample {
                 to,
                 self.points(),
                 spread,
-                launch.elem(out)?
+                launch.elem(&out)?
             );
         }
-        Ok(())
+        if to.is(&out) { Ok(()) } else { Cast::store(launch, &to, &out) }
     }
 
     fn reference(&self, summary: &Summary) -> Result<Vec<f64>> {
@@ -259,36 +270,54 @@ impl Op for GridSampleBackward {
             (self.sample.points(), self.grad.shape()[1], channels_last(&self.sample.x)?);
         let slopes = launch.temporary(&[points, 2, 4], DType::F32)?;
         let [pixels, weights] = self.sample.corners(launch, Some(&slopes))?;
-        let (pixels, rows) = (pixels.reshape([4 * points])?, [x.numel() / channels, channels]);
-        let grad =
-            Cast::dense(launch, &channels_last(&self.grad)?, DType::F32)?.reshape([points, 1, channels])?;
-        // A corner that is outside stands for the first pixel, whatever that holds.
-        let times = |factors: &Tensor, values: &Tensor| {
-            Expr::from(factors).ne(0).select(Expr::from(factors) * values, 0.0)
-        };
+        let (grad, lanes) =
+            (Cast::dense(launch, &channels_last(&self.grad)?, DType::F32)?, lanes(launch.device(), channels));
         if let Some(out) = launch.output("grad_x") {
-            launch.scope(|launch| {
-                let terms = launch.run(&Map::new(times(&weights.unsqueeze(-1)?, &grad)), &[])?;
-                let sums = launch.run(&Map::new(0.0).shape(rows), &[])?;
-                launch.run(
-                    &ScatterAdd::slices(&sums, 0, &pixels, &terms.reshape([4 * points, channels])?),
-                    &[&sums],
-                )?;
-                Cast::store(launch, &sums.reshape(x.shape())?, &channels_last(&out)?)
-            })?;
+            let sums = launch.run(&Map::new(0.0).shape([&x.shape()[..3], &[2, channels]].concat()), &[])?;
+            let (images, work) = (x.shape()[0], 16 * grad.numel());
+            let spread = Spread::tasks(launch, images * channels.div_ceil(lanes), work, lanes)?;
+            // SAFETY: `sums` has a matrix for each pixel, and all others a row for each point.
+            unsafe {
+                let [pixels, weights] = [&pixels, &weights].map(|table| launch.rows_of(table, 4));
+                let (grad, sums) = (launch.rows(&grad), launch.matrices_mut(&sums)?);
+                launch!(
+                    launch,
+                    splat_kernel::launch_unchecked,
+                    lanes,
+                    grad,
+                    pixels,
+                    weights,
+                    sums,
+                    images,
+                    points / images,
+                    spread
+                );
+            }
+            Cast::store(launch, &sums.select(3, 0)?, &channels_last(&out)?)?;
         }
         let Some(out) = launch.output("grad_grid") else { return Ok(()) };
-        let x = Cast::dense(launch, &x, x.dtype())?.reshape(rows)?;
-        let values = launch.run(&IndexSelect::new(&x, 0, &pixels), &[])?.reshape([points, 4, channels])?;
-        let dots = launch.run(&Reduce::new(Reduction::Sum, Expr::from(values) * grad, [2]), &[])?;
-        let (lens, term) = (&out.shape()[..3], |corner: isize| {
-            Ok::<_, kiln_launch::Error>((slopes.select(2, corner)?, dots.select(1, corner)?))
-        });
-        let mut sum = Expr::from(0.0);
-        for (slopes, dots) in (0..4).map(term).collect::<Result<Vec<_>>>()? {
-            sum = sum + times(&slopes.reshape(out.shape())?, &dots.reshape([lens, &[1]].concat())?);
+        let x = if lanes > 1 { Cast::dense(launch, &x, x.dtype())? } else { x };
+        let spread = Spread::tasks(launch, points, 4 * grad.numel(), lanes)?;
+        // SAFETY: the pixels are rows of `x`, `slopes` has two rows for each point, and all others one.
+        unsafe {
+            let [pixels, slopes] = [&pixels, &slopes].map(|table| launch.rows_of(table, 4));
+            let (to, elems) = (launch.rows_mut(&out)?.scalar(), [launch.elem(&x)?, launch.elem(&out)?]);
+            let (x, grad) = (launch.rows(&x), launch.rows(&grad));
+            launch!(
+                launch,
+                grid_gradient_kernel::launch_unchecked,
+                lanes,
+                x,
+                grad,
+                pixels,
+                slopes,
+                to,
+                points,
+                spread,
+                elems
+            );
         }
-        launch.run(&Map::like(sum, &out), &[&out]).map(drop)
+        Ok(())
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {

@@ -66,3 +66,24 @@ fn a_write_to_a_view_changes_only_its_elements_and_keeps_its_turn() -> Result<()
     }
     Ok(())
 }
+
+#[test]
+fn a_large_copy_between_any_two_orders_of_dimensions_keeps_every_element() -> kiln::Result<()> {
+    let shape = [3, 141, 5, 19];
+    let values: Vec<_> = (0..shape.iter().product()).map(|at: usize| (at % 2039) as f32).collect();
+    for s in SESSIONS.iter() {
+        let x = s.tensor(&values, shape)?;
+        for (order, dtype) in [
+            ([0, 2, 3, 1], kiln::DType::F32),
+            ([3, 0, 1, 2], kiln::DType::F32),
+            ([2, 3, 0, 1], kiln::DType::F16),
+        ] {
+            let (view, back) = (x.permute(order)?, s.empty(shape, dtype)?);
+            let copy = s.cast(&view, dtype)?;
+            assert_eq!(copy.to_f64()?, view.to_f64()?);
+            s.copy_into(&copy, &back.permute(order)?)?;
+            assert_eq!(back.to_f64()?, x.to_f64()?);
+        }
+    }
+    Ok(())
+}

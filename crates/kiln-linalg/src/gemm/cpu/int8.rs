@@ -15,7 +15,7 @@ use kiln_tile::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::prefetch::Prefetcher;
+use super::prefetch::{self, Prefetcher};
 use crate::gemm::{Kernel, Operands, Order, Problem, epilogue::Epilogue, prologue::Prologue};
 use crate::{
     Quantization,
@@ -102,6 +102,7 @@ pub(crate) fn launch(
             blocks.rows,
             blocks.tile_rows,
             problem.order,
+            prefetch::pages(launch),
             blocks.how,
             operands.elems(launch)?,
         );
@@ -122,6 +123,7 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     block_rows: usize,
     #[comptime] tile_rows: usize,
     #[comptime] order: Order,
+    #[comptime] pages: usize,
     #[comptime] how: ByteDot,
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
@@ -157,7 +159,8 @@ fn bytes_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         for part in 0..parts {
             let top = rhs.start((first_panel + panel) * parts + part);
             for tile in 0..tiles {
-                let prefetcher = Prefetcher::new::<W>(rhs, top, end, tile, tiles, lhs.len, order);
+                let prefetcher =
+                    Prefetcher::new::<W>(rhs, top, end, tile, tiles, lhs.len, comptime!((order, pages)));
                 let own = settled(records_at + tile * groups * tile_rows * RECORD);
                 let acc = if comptime!(how == ByteDot::Avx2) {
                     multiply_by_rows::<W, N>(

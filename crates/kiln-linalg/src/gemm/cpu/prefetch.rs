@@ -1,19 +1,16 @@
 //! Prefetching B, for the CPU's kernels that read it in place.
 
 use cubecl::prelude::*;
-use kiln_launch::{View, settled};
+use kiln_launch::{DeviceKind, Launch, View, settled};
 use kiln_tile::cpu::{Cache, prefetch};
 
 use super::packing::size_of_elem;
 use crate::gemm::Order;
 use crate::{Quantization, quantized::GROUP};
 
-/// A core gets more from memory in several streams than in one. So packed weights are prefetched in windows of this
-/// many pages, a piece of each in turn.
-const PAGES: usize = 4;
+/// Packed weights are prefetched in windows of [some pages](kiln_launch::Cpu::page_streams), a piece of each in turn.
 const PAGE: usize = 4096;
 const PIECE: usize = 128;
-const WINDOW: usize = PAGES * PAGE;
 
 /// How far ahead along its rows a plain matrix is prefetched.
 const LEAD_BYTES: usize = 512;
@@ -27,11 +24,19 @@ pub(crate) struct Prefetcher {
     end: usize,
     #[cube(comptime)]
     order: Order,
+    #[cube(comptime)]
+    pages: usize,
+}
+
+/// The pages in a window.
+pub(crate) fn pages(launch: &Launch) -> usize {
+    if let DeviceKind::Cpu(cpu) = launch.device().kind { cpu.page_streams } else { 1 }
 }
 
 #[cube]
 impl Prefetcher {
-    /// For pass number `pass` over the panel at `top`, of `k_len`, where the core's panels end at `end`.
+    /// For pass number `pass` over the panel at `top`, of `k_len`, where the core's panels end at `end`. `walk` has the order
+    /// of B, and the [`pages`].
     ///
     /// The passes share out the next panel, so that the memory is never idle; a single one runs a window ahead of
     /// itself. The rows of a plain matrix are streams already.
@@ -42,8 +47,9 @@ impl Prefetcher {
         pass: usize,
         passes: usize,
         k_len: usize,
-        #[comptime] order: Order,
+        #[comptime] walk: (Order, usize),
     ) -> Prefetcher {
+        let (order, pages) = comptime!(walk);
         let size = size_of_elem::<W>();
         let line = rhs.pitch * size;
         if comptime!(order.is_in_panels()) {
@@ -53,15 +59,17 @@ impl Prefetcher {
                 lines =
                     k_len.div_ceil(comptime!(format.span_groups() * GROUP)) * comptime!(format.span_words());
             }
-            let lead = WINDOW + select(passes > 1, lines * line + lines * line / passes * pass, 0usize);
+            let lead = comptime!(pages * PAGE)
+                + select(passes > 1, lines * line + lines * line / passes * pass, 0usize);
             Prefetcher {
                 start: settled(top * size + lead),
                 step: settled(line.div_ceil(passes)),
                 end: end * size,
                 order,
+                pages,
             }
         } else {
-            Prefetcher { start: top * size + LEAD_BYTES, step: line, end, order }
+            Prefetcher { start: top * size + LEAD_BYTES, step: line, end, order, pages }
         }
     }
 
@@ -72,8 +80,9 @@ impl Prefetcher {
         for line in 0..lines {
             let mut at = self.start + (first + line) * self.step;
             if comptime!(self.order.is_in_panels()) {
-                let piece = at % WINDOW / PIECE;
-                at = min(at - piece * PIECE + piece % PAGES * PAGE + piece / PAGES * PIECE, self.end);
+                let pages = comptime!(self.pages);
+                let piece = at % comptime!(pages * PAGE) / PIECE;
+                at = min(at - piece * PIECE + piece % pages * PAGE + piece / pages * PIECE, self.end);
             }
             prefetch::<W>(rhs.buffer(), at, comptime!(lanes * size), Cache::Far);
         }

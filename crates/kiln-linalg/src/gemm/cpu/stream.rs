@@ -15,7 +15,7 @@ use kiln_tile::{
 
 use super::{
     packing::{Panels, Rows, Slice, pack_lhs},
-    prefetch::Prefetcher,
+    prefetch::{self, Prefetcher},
 };
 use crate::gemm::{
     Kernel, Operands, Order, Problem, epilogue::Epilogue, plan::MAX_STREAMED_ROWS, prologue::Prologue,
@@ -88,6 +88,7 @@ pub(crate) fn launch(
             problem.m,
             tile_rows,
             problem.order,
+            prefetch::pages(launch),
             operands.elems(launch)?,
         );
     }
@@ -106,6 +107,7 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
     m: usize,
     #[comptime] tile_rows: usize,
     #[comptime] order: Order,
+    #[comptime] pages: usize,
     #[define(E, G, W, B)] _elems: [ElemType; 4],
 ) {
     let lanes = N::value();
@@ -147,8 +149,18 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
                 let (top, col) = panels.start::<W, N>(rhs, panel);
                 for tile in 0..tiles {
                     let own = settled(lhs_at + tile * all.chunks * tile_rows);
-                    let (len, prefetcher) =
-                        (lhs.len, Prefetcher::new::<W>(rhs, top + col, end, tile, tiles, lhs.len, order));
+                    let (len, prefetcher) = (
+                        lhs.len,
+                        Prefetcher::new::<W>(
+                            rhs,
+                            top + col,
+                            end,
+                            tile,
+                            tiles,
+                            lhs.len,
+                            comptime!((order, pages)),
+                        ),
+                    );
                     let mut acc = if comptime!(order.is_in_panels()) {
                         multiply_panel::<W, N>(
                             &*scratch,

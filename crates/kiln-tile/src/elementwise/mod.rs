@@ -4,6 +4,8 @@
 //! A piece is a few pages for a core and one vector for a GPU's unit; its address is worked out
 //! once.
 
+mod transposed;
+
 use std::borrow::Cow;
 
 use cubecl::prelude::*;
@@ -87,6 +89,9 @@ pub fn piece<N: Size>(item: usize, len: usize, #[comptime] spread: Spread) -> Pi
 /// Queues `out = x`, converting to the type of `out`. `x` broadcasts to its shape.
 pub fn copy(launch: &mut Launch, spread: Spread, x: &Tensor, out: &Tensor) -> Result<()> {
     let x = broadcast(x, out)?;
+    if let Some([x, out]) = transposed::matrices(launch.device(), &x, out)? {
+        return launch.scope(|launch| transposed::copy(launch, &x, &out));
+    }
     let [x, out] = merge_rows([&x, out], 0)?;
     // SAFETY: the two views have one shape, and the kernel stays inside it.
     unsafe {
