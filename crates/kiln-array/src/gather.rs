@@ -26,6 +26,15 @@ impl Gather {
     pub fn new(x: &Tensor, dim: isize, index: &Tensor) -> Self {
         Self { x: x.clone(), dim, index: index.clone() }
     }
+
+    fn operands(&self) -> Result<[Tensor; 2]> {
+        Ok([at_least_1d(&self.x)?, at_least_1d(&self.index)?])
+    }
+}
+
+/// As in PyTorch, a tensor of rank 0 is indexed as one element in a line.
+pub(crate) fn at_least_1d(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.rank() == 0 { tensor.unsqueeze(0) } else { Ok(tensor.clone()) }
 }
 
 /// Checks an index with the rank of `x`, and gives the dimension that it selects from.
@@ -62,19 +71,20 @@ impl Op for Gather {
     }
 
     fn problem(&self) -> Result<Summary> {
-        check_index(Check(Self::NAME), &self.x, self.dim, &self.index)?;
+        let [x, index] = self.operands()?;
+        check_index(Check(Self::NAME), &x, self.dim, &index)?;
         Ok(Summary::new(Output { dtype: self.x.dtype(), ..Output::like(&self.index) }, 0).options(self.dim))
     }
 
-    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
-        let outs = &launch.outputs();
-        let (dim, layout) = (Check(Self::NAME).dim(self.dim, self.x.shape())?, self.x.layout());
+    fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        let ([x, index], out) = (self.operands()?, at_least_1d(out)?);
+        let (dim, layout) = (Check(Self::NAME).dim(self.dim, x.shape())?, x.layout());
         let fault = launch.index_fault("index", layout.shape()[dim])?;
         // Index 0 stands in for every index; the kernel adds `index * stride`.
         let mut strides = layout.strides().to_vec();
         let stride = std::mem::take(&mut strides[dim]);
-        let first = self.x.as_strided(self.index.shape(), strides, layout.offset())?;
-        let [first, index, out] = merge_rows([&first, &self.index, &outs[0]], 0)?;
+        let first = x.as_strided(index.shape(), strides, layout.offset())?;
+        let [first, index, out] = merge_rows([&first, &index, &out], 0)?;
         let spread = Spread::tasks(launch, out.numel(), out.numel(), 1)?;
         let elems = [launch.elem(&out)?, launch.elem(&index)?];
         // SAFETY: the views have one shape, and `fault` keeps every index below the length of `dim`.
@@ -96,8 +106,9 @@ impl Op for Gather {
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let (x, dim) = (self.x.to_f64()?, Check(Self::NAME).dim(self.dim, self.x.shape())?);
-        Ok(targets(&self.x, dim, &self.index)?.into_iter().map(|at| x[at]).collect())
+        let [x, index] = self.operands()?;
+        let (values, dim) = (x.to_f64()?, Check(Self::NAME).dim(self.dim, x.shape())?);
+        Ok(targets(&x, dim, &index)?.into_iter().map(|at| values[at]).collect())
     }
 }
 
@@ -152,6 +163,6 @@ pub(crate) fn case(dtype: DType, shape: &[usize], dim: usize, index: DType, coun
         "index",
         index,
         count,
-        Fill::Below(shape[dim]),
+        Fill::Below(*shape.get(dim).unwrap_or(&1)),
     )
 }

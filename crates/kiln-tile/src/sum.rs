@@ -49,7 +49,7 @@ pub fn multiply_add<T: Numeric, N: Size>(
 }
 
 /// `a * (high + low)` in two parts that are not carried, so that a chain of these waits for one multiplication each. `low` means
-/// nothing once `high` is not finite: see [`joined`].
+/// nothing once `high` is not finite: see [`joined()`].
 #[cube]
 pub fn multiply<T: Numeric, N: Size>(
     a: Vector<T, N>,
@@ -63,7 +63,7 @@ pub fn multiply<T: Numeric, N: Size>(
     (product, lost)
 }
 
-/// The value of the parts that [`multiply`] gives.
+/// The value of the parts that [`multiply()`] gives.
 #[cube]
 pub fn joined<T: Numeric, N: Size>(high: Vector<T, N>, low: Vector<T, N>) -> Vector<T, N> {
     let (elem, mut value) = (elem_type_of::<T>(), high);

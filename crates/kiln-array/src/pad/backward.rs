@@ -34,10 +34,19 @@ impl Op for PadBackward {
         let check = Check(Self::NAME);
         check.dtype("x", &self.pad.x, &[DType::FLOATS, &[DType::F64]].concat())?;
         check.like("grad", &self.grad, self.pad.problem()?.output())?;
-        Ok(Summary::new(Output::like(&self.pad.x), self.grad.numel() - self.pad.x.numel()))
+        Ok(Summary::new(Output::like(&self.pad.x), self.grad.numel().saturating_sub(self.pad.x.numel())))
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        if self.pad.cuts.any() {
+            let ((whole, is_first), cuts) = (self.pad.uncut()?, &self.pad.cuts.0);
+            if is_first {
+                let rest = launch.run(&whole.backward(&self.grad), &[])?;
+                return launch.run(&Pad::new(&rest, cuts), &[out]).map(drop);
+            }
+            let grad = launch.run(&Pad::new(&self.grad, cuts), &[])?;
+            return launch.run(&whole.backward(&grad), &[out]).map(drop);
+        }
         let (mode, mut grad) = (self.pad.mode, self.grad.clone());
         if mode != Padding::Constant {
             grad = launch.run(&Cast::new(&grad, grad.dtype().arithmetic()), &[])?;
@@ -72,13 +81,15 @@ impl Op for PadBackward {
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let (x, grad, shape) = (&self.pad.x, self.grad.to_f64()?, self.grad.shape());
-        let Some(rules) = self.pad.rules() else {
-            return Ok(self.pad.inside(shape)?.positions().map(|at| grad[at]).collect());
+        let ((pad, is_first), cuts) = (self.pad.uncut()?, &self.pad.cuts);
+        let (shape, grad) = (pad.problem()?.output().shape.clone(), self.grad.to_f64()?);
+        let grad = if is_first { grad } else { cuts.restore(grad, &shape)? };
+        let Some(rules) = pad.rules() else {
+            return Ok(pad.inside(&shape)?.positions().map(|at| grad[at]).collect());
         };
-        let mut sums = vec![0.0; x.numel()];
-        sources(x, shape, &rules)?.into_iter().zip(grad).for_each(|(at, grad)| sums[at] += grad);
-        Ok(sums)
+        let mut sums = vec![0.0; pad.x.numel()];
+        sources(&pad.x, &shape, &rules)?.into_iter().zip(grad).for_each(|(at, grad)| sums[at] += grad);
+        if is_first { cuts.restore(sums, self.pad.x.shape()) } else { Ok(sums) }
     }
 }
 
@@ -102,7 +113,11 @@ impl Listed for PadBackward {
 
 fn with_grad(case: Case) -> Case {
     let (dtype, mut shape) = (case.inputs[0].dtype, case.inputs[0].shape.clone());
-    let widths: Vec<[usize; 2]> = serde_json::from_value(case.attrs["widths"].clone()).unwrap_or_default();
-    shape.iter_mut().rev().zip(widths.iter().rev()).for_each(|(len, [before, after])| *len += before + after);
+    let widths: Vec<[isize; 2]> = serde_json::from_value(case.attrs["widths"].clone()).unwrap_or_default();
+    shape
+        .iter_mut()
+        .rev()
+        .zip(widths.iter().rev())
+        .for_each(|(len, [before, after])| *len = len.saturating_add_signed(before + after));
     case.random("grad", dtype, shape)
 }

@@ -1,6 +1,7 @@
 //! A tensor inside a border.
 
 mod backward;
+mod cuts;
 
 pub use backward::PadBackward;
 use kiln_launch::{
@@ -9,6 +10,8 @@ use kiln_launch::{
 };
 
 use serde::Deserialize;
+
+use self::cuts::Cuts;
 
 use crate::{
     Cast, Map,
@@ -36,6 +39,7 @@ pub enum Padding {
 pub struct Pad {
     x: Tensor,
     widths: Vec<[usize; 2]>,
+    cuts: Cuts,
     value: f64,
     mode: Padding,
 }
@@ -43,7 +47,28 @@ pub struct Pad {
 impl Pad {
     /// `widths` has the zeros before and after each of the last dimensions, in their order.
     pub fn new(x: &Tensor, widths: impl AsRef<[[usize; 2]]>) -> Self {
-        Self { x: x.clone(), widths: widths.as_ref().to_vec(), value: 0.0, mode: Padding::Constant }
+        Self {
+            x: x.clone(),
+            widths: widths.as_ref().to_vec(),
+            cuts: Cuts::default(),
+            value: 0.0,
+            mode: Padding::Constant,
+        }
+    }
+
+    /// The same where a negative width cuts elements off, as in PyTorch: off the padded result, or in circular mode off `x`.
+    pub fn signed(x: &Tensor, widths: impl AsRef<[[isize; 2]]>) -> Self {
+        let part = |of: fn(isize) -> isize| {
+            widths.as_ref().iter().map(|pair| pair.map(|width| of(width).unsigned_abs())).collect::<Vec<_>>()
+        };
+        Self { cuts: Cuts(part(|width| width.min(0))), ..Self::new(x, part(|width| width.max(0))) }
+    }
+
+    /// The same with no cuts, and whether it has [made them](Self::signed) in `x` already.
+    fn uncut(&self) -> Result<(Self, bool)> {
+        let is_first = self.mode == Padding::Circular;
+        let x = if is_first { self.cuts.view(&self.x)? } else { self.x.clone() };
+        Ok((Self { x, cuts: Cuts::default(), ..self.clone() }, is_first))
     }
 
     /// Fills the border with `value`.
@@ -98,6 +123,12 @@ impl Op for Pad {
         Check(Self::NAME).shape(self.widths.len() <= shape.len(), || {
             format!("there are {} widths for shape {shape:?}", self.widths.len())
         })?;
+        if self.cuts.any() {
+            let (whole, is_first) = self.uncut()?;
+            let shape = whole.problem()?.output().shape.clone();
+            let shape = if is_first { shape } else { self.cuts.layout(&shape)?.shape().to_vec() };
+            return Ok(Summary::new(Output::new(shape, self.x.dtype())?, 0));
+        }
         let (value, dtype) = (self.value, self.x.dtype());
         let range = *dtype.range().start() as f64..*dtype.range().end() as f64 + 1.0;
         Check(Self::NAME)
@@ -123,6 +154,11 @@ impl Op for Pad {
     }
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+        if self.cuts.any() {
+            let (whole, is_first) = self.uncut()?;
+            let padded = launch.run(&whole, is_first.then_some(out).as_slice())?;
+            return if is_first { Ok(()) } else { Cast::store(launch, &self.cuts.view(&padded)?, out) };
+        }
         if let Some(rules) = self.rules() {
             return remap(launch, &self.x, out, &rules);
         }
@@ -140,6 +176,16 @@ impl Op for Pad {
     }
 
     fn reference(&self, summary: &Summary) -> Result<Vec<f64>> {
+        if self.cuts.any() {
+            let (whole, is_first) = self.uncut()?;
+            let summary = whole.problem()?;
+            let values = whole.reference(&summary)?;
+            return Ok(if is_first {
+                values
+            } else {
+                self.cuts.layout(&summary.output().shape)?.positions().map(|at| values[at]).collect()
+            });
+        }
         let (x, shape) = (self.x.to_f64()?, &summary.output().shape);
         if let Some(rules) = self.rules() {
             return Ok(sources(&self.x, shape, &rules)?.into_iter().map(|at| x[at]).collect());
@@ -152,12 +198,10 @@ impl Op for Pad {
 
 impl Listed for Pad {
     fn from_args(args: &mut Args) -> Result<Self> {
-        Ok(Self {
-            x: args.tensor("x")?,
-            widths: args.attr("widths")?,
-            value: args.optional_attr("value")?.unwrap_or(0.0),
-            mode: args.optional_attr("mode")?.unwrap_or_default(),
-        })
+        let plain = Self::signed(&args.tensor("x")?, args.attr::<Vec<_>>("widths")?);
+        Ok(plain
+            .value(args.optional_attr("value")?.unwrap_or(0.0))
+            .mode(args.optional_attr("mode")?.unwrap_or_default()))
     }
 
     fn cases(dtype: DType) -> Vec<Case> {
@@ -169,6 +213,12 @@ impl Listed for Pad {
             case(dtype, &[2, 9, 111], &[[8, 0], [3, 40]]).attr("mode", "reflect"),
             case(dtype, &[3, 1, 5, 32], &[[2, 3], [0, 7], [0, 0]]).attr("mode", "replicate"),
             case(dtype, &[4, 70], &[[4, 1], [70, 2]]).attr("mode", "circular"),
+            case(dtype, &[4, 9], &[])
+                .attr("widths", serde_json::json!([[-4, 5], [2, -1]]))
+                .attr("mode", "replicate"),
+            case(dtype, &[4, 9], &[])
+                .attr("widths", serde_json::json!([[-2, 1], [3, -1]]))
+                .attr("mode", "circular"),
         ]
     }
 

@@ -64,7 +64,8 @@ impl Op for ScatterBackward {
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let ((dim, index, _), Update { x, source, adds, .. }) = (self.update.operands()?, &self.update);
+        let update = self.update.in_lines()?;
+        let ((dim, index, _), Update { x, source, adds, .. }) = (update.operands()?, &update);
         let grad = self.grad.to_f64()?;
         let (mut grad_x, mut grad_source) = (grad.clone(), vec![0.0; source.numel()]);
         let used = Layout::new(index.shape(), Layout::contiguous(source.shape())?.strides(), 0)?;

@@ -32,6 +32,7 @@ impl Listed for ScatterAdd {
         let mut cases = vec![
             elements(dtype, &[7, 10], 1, &[7, 90]),
             elements(dtype, &[3], 0, &[0]),
+            elements(dtype, &[], 0, &[]),
             elements(dtype, &[3, 5], 1, &[3, 700]),
             elements(dtype, &[900, 3], 0, &[300, 2]),
             slices(dtype, &[11, 70], 0, 700),

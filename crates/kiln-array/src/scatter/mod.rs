@@ -51,12 +51,12 @@ macro_rules! scatter {
                 self.0.problem()
             }
 
-            fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, _: &Tensor) -> Result<()> {
-                self.0.launch(launch)
+            fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
+                self.0.in_lines()?.launch(launch, out)
             }
 
             fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-                self.0.reference()
+                self.0.in_lines()?.reference()
             }
         }
     };

@@ -6,7 +6,7 @@ use kiln_tile::{axis::Axis, indices::check_indices, spread::Spread, sum::RUN};
 use super::kernels::{CompensationLaunch, elements_kernel, slices_kernel, slots_kernel};
 use crate::{
     Cast,
-    gather::{check_index, targets},
+    gather::{at_least_1d, check_index, targets},
 };
 
 /// The most elements of a slice that a core takes at once.
@@ -28,6 +28,12 @@ pub(super) struct Update {
 }
 
 impl Update {
+    /// The same with no tensor of rank 0, which its operands, its launch and its reference need.
+    pub fn in_lines(&self) -> Result<Self> {
+        let [x, index, source] = [&self.x, &self.index, &self.source].map(at_least_1d);
+        Ok(Self { x: x?, index: index?, source: source?, ..*self })
+    }
+
     /// The dimension, and the index and the source with one shape.
     pub fn operands(&self) -> Result<(usize, Tensor, Tensor)> {
         let (check, Self { x, index, source, .. }) = (Check(self.op), self);
@@ -180,8 +186,8 @@ impl Update {
     }
 
     pub fn problem(&self) -> Result<Summary> {
-        let (dim, index, _) = self.operands()?;
-        if self.x.shape()[dim] == 0 && index.numel() > 0 {
+        let (dim, index, _) = self.in_lines()?.operands()?;
+        if self.x.shape().get(dim) == Some(&0) && index.numel() > 0 {
             return Err(kiln_launch::Error::IndexOutOfRange {
                 op: self.op,
                 argument: "index",
@@ -192,11 +198,10 @@ impl Update {
         Ok(Summary::new(Output::like(&self.x), index.numel()))
     }
 
-    pub fn launch(&self, launch: &mut Launch) -> Result<()> {
-        let outs = &launch.outputs();
+    pub fn launch(&self, launch: &mut Launch, out: &Tensor) -> Result<()> {
         let ((dim, index, source), out, arithmetic) = (
             self.operands()?,
-            &outs[0],
+            &at_least_1d(out)?,
             if self.adds { self.x.dtype().arithmetic() } else { self.x.dtype() },
         );
         let sums = if arithmetic == out.dtype() {

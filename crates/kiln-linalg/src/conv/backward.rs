@@ -79,6 +79,7 @@ impl Op for ConvBackward {
                 .iter()
                 .try_for_each(|out| launch.run(&Map::like(0, out), &[out]).map(drop));
         }
+        let geometry = geometry.evened(launch)?;
         let adjoint = geometry.adjoint(&grad)?;
         if let Some(out) = launch.output("grad_x") {
             let out = self.conv.volume(&out)?;

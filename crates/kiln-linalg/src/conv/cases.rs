@@ -1,10 +1,27 @@
 //! What the tests, the benchmark and replay need of convolutions.
 
-use kiln_launch::{Args, Case, DType, Device, Draw, Listed, Result, Wanted};
+use kiln_launch::{Args, Case, Check, DType, Device, Draw, Listed, Op, Result, Wanted};
 use kiln_tile::expr::Expr;
+use serde::Deserialize;
 
 use super::{Conv, ConvBackward};
 use crate::gemm::gpu::sizes::Tile;
+
+/// An option of a case file, in any of PyTorch's forms.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a length, a list of them, `same` or `valid`")]
+enum Lengths {
+    All(usize),
+    Each(Vec<usize>),
+    Named(Named),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Named {
+    Same,
+    Valid,
+}
 
 impl Listed for Conv {
     const ALIASES: &[&str] =
@@ -16,10 +33,15 @@ impl Listed for Conv {
         let mut conv =
             Self::new(&args.tensor("x")?, &args.tensor("weight")?).bias(&args.optional_tensor("bias"));
         for (at, name) in ["stride", "padding", "dilation", "output_padding"].into_iter().enumerate() {
-            conv.options[at] = match args.clone().optional_attr::<usize>(name) {
-                Ok(Some(_)) => vec![args.attr(name)?; conv.x.rank().saturating_sub(2)],
-                _ => args.optional_attr(name)?.unwrap_or_default(),
-            };
+            match args.optional_attr(name)? {
+                Some(Lengths::All(len)) => conv.options[at] = vec![len; conv.weight.rank().saturating_sub(2)],
+                Some(Lengths::Each(lens)) => conv.options[at] = lens,
+                Some(Lengths::Named(Named::Same)) if name == "padding" => conv.keeps_lengths = true,
+                Some(Lengths::Named(_)) => {
+                    Check(Self::NAME).argument(name == "padding", || format!("`{name}` must be numbers"))?
+                }
+                None => {}
+            }
         }
         conv.is_transposed = alias.is_some_and(|alias| alias.contains("transpose"));
         conv.channels_last = args.optional_attr("channels_last")?.unwrap_or(false);
@@ -44,6 +66,7 @@ impl Listed for Conv {
         cases.push(spread.random("x0", dtype, [2, 6, 7, 14]).attr("then", "product relu x0 add"));
         let volume = case(dtype, &[2, 4, 5, 6, 8], &[16, 8, 2, 1, 3], 1).attr("channels_last", true);
         cases.push(case(dtype, &[1, 16, 33, 32], &[17, 16, 1, 1], 1).attr("then", "product relu"));
+        cases.push(case(dtype, &[4, 9, 8], &[6, 4, 2, 3], 1).attr("padding", "same").attr("dilation", 3));
         cases.push(volume.random("x0", dtype, [2, 1, 5, 4, 16]).attr("then", "product x0 mul"));
         cases
     }
@@ -84,6 +107,11 @@ impl Listed for ConvBackward {
             .into_iter()
             .chain([dilated.clone().attr("padding", [1, 3]), dilated.attr("only", ["grad_weight"])])
             .map(with_grad)
+            .chain([case(dtype, &[4, 9, 8], &[4, 4, 2, 3], 1).attr("padding", "same").random(
+                "grad",
+                dtype,
+                [4, 9, 8],
+            )])
             .collect()
     }
 

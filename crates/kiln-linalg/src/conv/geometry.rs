@@ -1,6 +1,7 @@
 //! A convolution's checked sizes, and its tensors in the order that kernels see them.
 
-use kiln_launch::{Check, MAX_NARROW, Op, Output, Result, Tensor, tensor_map::Slide};
+use kiln_array::Pad;
+use kiln_launch::{Check, Launch, MAX_NARROW, Op, Output, Result, Tensor, tensor_map::Slide};
 use kiln_tile::window::{Window, places};
 
 use super::Conv;
@@ -18,6 +19,8 @@ pub(super) struct Geometry {
     pub weight: Tensor,
     /// The lengths of the result.
     pub size: [usize; 3],
+    /// The zeros after `x` beyond the padding, in each dimension. See [`evened`](Self::evened).
+    pub trailing: [usize; 3],
     pub groups: usize,
     pub is_transposed: bool,
     pub output: Output,
@@ -46,10 +49,15 @@ fn widened(tensor: Tensor, dim: isize) -> Result<Tensor> {
 }
 
 impl Conv {
+    fn has_batch(&self) -> bool {
+        self.x.rank() == self.weight.rank()
+    }
+
     /// The view of a tensor like `x` or the result as [batch, depth, height, width, channels].
     pub(super) fn volume(&self, tensor: &Tensor) -> Result<Tensor> {
+        let tensor = if self.has_batch() { tensor.clone() } else { tensor.unsqueeze(0)? };
         let order: Vec<_> = [0].into_iter().chain(2..tensor.rank()).chain([1]).collect();
-        widened(if self.channels_last { tensor.clone() } else { tensor.permute(order)? }, 1)
+        widened(if self.channels_last { tensor } else { tensor.permute(order)? }, 1)
     }
 
     /// The view of a tensor like `weight` with the three dimensions of taps first, and its own first last.
@@ -72,14 +80,15 @@ impl Conv {
         let (check, &Self { ref x, groups, is_transposed, .. }) = (Check(Self::NAME), self);
         check.float("x", x)?;
         check.float("weight", &self.weight)?;
-        check.shape((3..=5).contains(&x.rank()) && self.weight.rank() == x.rank(), || {
+        check.shape((3..=5).contains(&self.weight.rank()) && (self.has_batch() || x.rank() + 1 == self.weight.rank()), || {
             format!(
-                "`x` has shape {:?} and `weight` {:?}, but both must have 3, 4 or 5 dimensions",
+                "`x` has shape {:?} and `weight` {:?}, but both must have 3, 4 or 5 dimensions, or `x` one fewer",
                 x.shape(),
                 self.weight.shape()
             )
         })?;
-        let (volume, weight, spatial) = (self.volume(x)?, Self::taps_first(&self.weight)?, x.rank() - 2);
+        let (volume, weight, spatial) =
+            (self.volume(x)?, Self::taps_first(&self.weight)?, self.weight.rank() - 2);
         let (channels, [each, all]) = (volume.shape()[4], [3, 4].map(|dim| weight.shape()[dim]));
         let whole = each.saturating_mul(groups);
         let (taken, outputs) = if is_transposed { (all, whole) } else { (whole, all) };
@@ -95,7 +104,15 @@ impl Conv {
             })?;
             numbers[3 - given.len()..].copy_from_slice(given);
         }
-        let [stride, padding, dilation, extra] = numbers;
+        let ([stride, mut padding, dilation, extra], mut trailing) = (numbers, [0; 3]);
+        if self.keeps_lengths {
+            check.argument(!is_transposed && (stride, padding) == ([1; 3], [0; 3]), || {
+                "`same` padding takes no stride and no other padding, and is not transposed".into()
+            })?;
+            let reaches =
+                [0, 1, 2].map(|at| weight.shape()[at].saturating_sub(1).saturating_mul(dilation[at]));
+            (padding, trailing) = (reaches.map(|reach| reach / 2), reaches.map(|reach| reach % 2));
+        }
         check.argument(is_transposed || extra == [0; 3], || {
             "only a transposed convolution has an `output_padding`".into()
         })?;
@@ -112,7 +129,7 @@ impl Conv {
             size[at] = if is_transposed {
                 transposed_len(check, slide, len, extra[at])?
             } else {
-                places(check, slide, len)?
+                places(check, slide, len + trailing[at])?
             };
         }
         if is_transposed {
@@ -122,6 +139,7 @@ impl Conv {
         }
         let mut shape = [&volume.shape()[..1], &size[3 - spatial..]].concat();
         shape.insert(if self.channels_last { 1 + spatial } else { 1 }, outputs);
+        shape.drain(..usize::from(!self.has_batch()));
         if let Some(bias) = &self.bias {
             check.float("bias", bias)?;
             check.has_shape("bias", bias, &[outputs])?;
@@ -132,6 +150,7 @@ impl Conv {
             x: volume,
             weight,
             size,
+            trailing,
             groups,
             is_transposed,
             output: Output::new(shape, x.dtype())?,
@@ -156,6 +175,15 @@ fn transposed_len(check: Check, slide: &Slide, len: usize, extra: usize) -> Resu
 }
 
 impl Geometry {
+    /// The same with any trailing zeros in a copy of `x`, since kernels pad both sides alike.
+    pub fn evened(self, launch: &mut Launch) -> Result<Self> {
+        if self.trailing == [0; 3] {
+            return Ok(self);
+        }
+        let widths: Vec<_> = self.trailing.into_iter().chain([0]).map(|after| [0, after]).collect();
+        Ok(Self { x: launch.run(&Pad::new(&self.x, widths), &[])?, trailing: [0; 3], ..self })
+    }
+
     pub fn flops(&self) -> usize {
         let places = if self.is_transposed { self.x.numel() } else { self.output.numel() };
         self.weight.shape()[..4].iter().fold(2 * places, |flops, &len| flops.saturating_mul(len))

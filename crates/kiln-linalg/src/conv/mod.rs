@@ -27,7 +27,7 @@ use kiln_tile::{
 use crate::gemm::gpu::sizes::{Extents, Tile};
 
 /// `conv1d`, `conv2d` or `conv3d`, as in PyTorch: `x` is [batch, channels] and then one to three lengths,
-/// and `weight` [outputs, channels of a group, taps..]. Each has a [transpose](Self::transposed) too.
+/// and `weight` [outputs, channels of a group, taps..]. The batch may be left out. Each has a [transpose](Self::transposed) too.
 ///
 /// `weight` and `bias` may have any float type. Sums are in `f32`, and the result is rounded once to the type of
 /// `x`. Padding is zeros, and `weight` must be finite. NaN in `x` reaches the results whose windows hold it. An empty batch gives an empty result.
@@ -46,6 +46,7 @@ pub struct Conv {
     groups: usize,
     channels_last: bool,
     is_transposed: bool,
+    keeps_lengths: bool,
     then: Option<(Expr, Formula)>,
 }
 
@@ -60,6 +61,7 @@ impl Conv {
             groups: 1,
             channels_last: false,
             is_transposed: false,
+            keeps_lengths: false,
             then: None,
         }
     }
@@ -88,6 +90,11 @@ impl Conv {
     /// The zeros on either side, in each dimension.
     pub fn padding(self, padding: impl AsRef<[usize]>) -> Self {
         self.option(1, padding.as_ref())
+    }
+
+    /// Pads so that the result has the lengths of `x`, as PyTorch's `padding="same"` does. An odd zero goes to the end.
+    pub fn same_padding(self) -> Self {
+        Self { keeps_lengths: true, ..self }
     }
 
     /// The distance between two taps, in each dimension.
@@ -119,7 +126,7 @@ impl Conv {
     fn epilogue(&self, shape: &[usize], view: &dyn Fn(&Tensor) -> Result<Tensor>) -> Result<Expr> {
         let biased = match &self.bias {
             Some(bias) => {
-                let after = if self.channels_last { 0 } else { shape.len() - 2 };
+                let after = if self.channels_last { 0 } else { self.weight.rank() - 2 };
                 Expr::product()
                     + view(&bias.reshape([bias.shape(), &vec![1; after]].concat())?.broadcast_to(shape)?)?
             }
@@ -291,7 +298,7 @@ impl Conv {
         shape: &[usize],
         out: &Tensor,
     ) -> Result<()> {
-        let geometry = self.geometry()?;
+        let geometry = self.geometry()?.evened(launch)?;
         let then = |view: &dyn Fn(&Tensor) -> Result<Tensor>| {
             self.epilogue(shape, &|tensor| view(&self.volume(tensor)?))
         };

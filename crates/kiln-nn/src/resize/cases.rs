@@ -18,9 +18,13 @@ impl Listed for Resize {
         let mut flag = |name| args.optional_attr(name).map(|flag| flag.unwrap_or(false));
         let (aligns_corners, antialiases, channels_last) =
             (flag("align_corners")?, flag("antialias")?, flag("channels_last")?);
+        // As in PyTorch, one number serves both sides of an image, and none keeps a length.
+        let (x, is_one) = (args.tensor("x")?, args.clone().attr::<usize>("size").is_ok());
+        let given: Vec<Option<usize>> = if is_one { vec![args.attr("size")?; 2] } else { args.attr("size")? };
+        let lens = x.shape().iter().skip(x.rank().saturating_sub(given.len() + usize::from(channels_last)));
         Ok(Self {
-            x: args.tensor("x")?,
-            size: args.attr("size")?,
+            size: given.iter().zip(lens).map(|(size, &len)| size.unwrap_or(len)).collect(),
+            x,
             mode,
             aligns_corners,
             antialiases,

@@ -38,6 +38,7 @@ pub enum Resampling {
 }
 
 /// `x`, which is floats of [batch, channels] and then one to three lengths, with those lengths changed to `size`.
+/// The batch may be left out.
 ///
 /// Positions are exact, sums are in `f32`, and the result is rounded once. A length may be up to 2^24.
 #[derive(Clone, Debug)]
@@ -91,10 +92,13 @@ impl Resize {
         ResizeBackward { resize: self, grad: grad.clone() }
     }
 
+    fn first_length(&self) -> usize {
+        self.x.rank() - self.size.len() - usize::from(self.channels_last)
+    }
+
     /// Each dimension that changes, with its filter, from the last to the first.
     fn filters(&self) -> Vec<(usize, Filter)> {
-        let (&Self { mode, aligns_corners, antialiases, .. }, first) =
-            (self, if self.channels_last { 1 } else { 2 });
+        let (&Self { mode, aligns_corners, antialiases, .. }, first) = (self, self.first_length());
         let filter = |(dim, &out): (usize, &usize)| {
             (dim, Filter { mode, aligns_corners, antialiases, len: self.x.shape()[dim], out })
         };
@@ -154,11 +158,11 @@ impl Op for Resize {
         let (check, Self { x, size, mode, aligns_corners, antialiases, channels_last }) =
             (Check(Self::NAME), self);
         check.float("x", x)?;
-        check.shape((1..=3).contains(&size.len()) && x.rank() == 2 + size.len(), || {
-            format!("`x` has shape {:?}, but must have a batch, channels and a length for each of the size {size:?}", x.shape())
+        check.shape((1..=3).contains(&size.len()) && [1, 2].contains(&x.rank().wrapping_sub(size.len())), || {
+            format!("`x` has shape {:?}, but must have any batch, then channels and a length for each of the size {size:?}", x.shape())
         })?;
         let mut shape = x.shape().to_vec();
-        for (len, &out) in shape[if *channels_last { 1 } else { 2 }..].iter_mut().zip(size) {
+        for (len, &out) in shape[self.first_length()..].iter_mut().zip(size) {
             check.shape(out.min(*len) > 0, || {
                 format!("shape {:?} cannot get the size {size:?}: a length is zero", x.shape())
             })?;

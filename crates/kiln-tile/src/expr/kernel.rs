@@ -34,7 +34,7 @@ pub struct Fused {
 
 impl Formula {
     /// The launch argument, for a kernel that takes its results as `arithmetic`. `views` stand for its tensors. Only
-    /// [`map`] reports an integer division by zero.
+    /// [`map`](super::map) reports an integer division by zero.
     pub fn fused(&self, views: Vec<AnyViewArg>, arithmetic: DType) -> FusedLaunch {
         let constants = self.words(arithmetic).into_iter().collect();
         FusedLaunch::new(

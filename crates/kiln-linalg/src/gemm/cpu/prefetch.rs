@@ -36,7 +36,7 @@ pub(crate) fn pages(launch: &Launch) -> usize {
 #[cube]
 impl Prefetcher {
     /// For pass number `pass` over the panel at `top`, of `k_len`, where the core's panels end at `end`. `walk` has the order
-    /// of B, and the [`pages`].
+    /// of B, and the [`pages()`].
     ///
     /// The passes share out the next panel, so that the memory is never idle; a single one runs a window ahead of
     /// itself. The rows of a plain matrix are streams already.
