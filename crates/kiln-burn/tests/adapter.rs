@@ -261,7 +261,8 @@ fn bad_calls_are_errors_that_name_the_cause() {
         ),
         (kiln_burn::swiglu(x.clone(), row.unsqueeze()).err(), "`up` [1, 8]"),
         (kiln_burn::cross_entropy(x.clone(), classes(DType::I32)).err(), "element 1 of `target`"),
-        (kiln_burn::cross_entropy(x.clone(), classes(DType::U32)).err(), "`targets`: kiln has no type u32"),
+        (kiln_burn::cross_entropy(x.clone(), classes(DType::U32)).err(), "element 1 of `target`"),
+        (kiln_burn::cross_entropy(x.clone(), classes(DType::U64)).err(), "`targets`: kiln has no type u64"),
         (
             kiln_burn::rope(heads.clone(), table.clone().require_grad(), table, Pairing::Halves).err(),
             "`cos` needs",

@@ -125,7 +125,7 @@ impl Listed for Map {
             unary.into_iter().chain([compared, three.attr("expr", "a b mul c add sigmoid a mul")])
         };
         let large = |name, dtype, fill| Case::new().filled(name, dtype, [4096, 2048], fill);
-        let others = ["round", "log1p", "expm1", "tan", "asin", "sinh", "softplus", "mish", "hardswish"]
+        let others = ["round", "log1p", "expm1", "atan", "asin", "sinh", "softplus", "mish", "hardswish"]
             .map(|function| large("x", DType::F32, Fill::Uniform(1.0)).attr("function", function));
         let double = ["exp", "sin"]
             .map(|function| large("x", DType::F64, Fill::Uniform(4.0)).attr("function", function));

@@ -89,7 +89,8 @@ impl Operator {
         let blank = |Input { name, dtype, shape, fill }: &Input| {
             let tensor = match (fill, dtype) {
                 (Fill::Values(values), DType::I32 | DType::I64) => {
-                    context.tensor_from_f64(values, shape, *dtype)
+                    let all: Vec<_> = values.iter().copied().cycle().take(shape.iter().product()).collect();
+                    context.tensor_from_f64(&all, shape, *dtype)
                 }
                 _ => context.unallocated(shape, *dtype),
             };

@@ -54,6 +54,7 @@ pub(crate) fn sample_words(format: Quantization, exactly: bool) -> Fill {
     let word = |at: u32| match at.wrapping_mul(0x9e37_79b9) {
         bits if format == Quantization::MXFP4 => (bits & 0x0303_0303 | 0x7878_7878) as i32,
         bits if exactly && format.table().is_some() => [0x2000, 0x0800][bits as usize >> 31],
+        bits if exactly && format == Quantization::Q2_K => [0x2048, 0x0848][bits as usize >> 31],
         bits if exactly => [0x2040, 0x0840][bits as usize >> 31],
         bits => (bits & 0x8fff_8fff) as i32,
     };

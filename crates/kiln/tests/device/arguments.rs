@@ -57,8 +57,7 @@ fn types_and_values_that_make_no_sense_are_named() {
     let (floats, ints) = (ones(s, &[2]), s.tensor(&[0, 1], [2]).unwrap());
     refused(s.add(&floats, &ints), &["add", "`b` is i32", "f32"]);
     refused(s.index_select(&floats, 0, &floats), &["index_select", "`index` is f32"]);
-    refused(s.eval(Expr::from(&floats) + &ints), &["map", "f32 and i32"]);
-    refused(s.eval(Expr::from(&ints).exp()), &["`exp`", "i32"]);
+    refused(s.eval(Expr::from(&floats) & &ints), &["map", "`bitwise_and`"]);
     refused(s.eval(Expr::product()), &["`product`"]);
     refused(s.run(&Pad::new(&ints, [[1, 1]]).value(0.5)), &["pad", "0.5", "i32"]);
     let endless = (0..100_000).fold(Expr::from(&floats), |x, _| x.abs());

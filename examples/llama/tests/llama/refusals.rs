@@ -29,7 +29,7 @@ fn an_unsupported_or_senseless_option_is_named() {
         (json!({ "num_attention_heads": 0 }), "`num_attention_heads` is invalid"),
         (json!({ "num_key_value_heads": 3 }), "no multiple"),
         (json!({ "hidden_size": null }), "`hidden_size` is missing"),
-        (json!({ "head_dim": 512 }), "`head_dim` is 512"),
+        (json!({ "head_dim": 514 }), "`head_dim` is 514"),
         (json!({ "intermediate_size": 4_000_000_000u32 }), "has shape [160, 64]"),
         (json!({ "num_hidden_layers": 4_000_000_000u32 }), "no tensor `model.layers.2."),
         (json!({ "max_position_embeddings": 2 }), "3 tokens, beyond the model's context of 2"),

@@ -89,6 +89,8 @@ impl LinearCrossEntropyBackward {
         let (LinearCrossEntropy { x, weight, bias, loss, .. }, own) =
             (&self.forward, |all: &Tensor| all.slice(0, classes.clone()));
         let logits = logits(launch, x, &own(weight)?, bias.as_ref().map(own).transpose()?.as_ref())?;
+        // It comes before the small temporaries, which would take the room that the last chunk had for it.
+        let rounded = launch.temporary(logits.shape(), x.dtype())?;
         // The target as a column of this chunk, and the numbers of those.
         let places = launch.run(
             &Map::new((Expr::from(&loss.target) - classes.start as i64).clamp(-1, classes.len() as i64))
@@ -103,7 +105,8 @@ impl LinearCrossEntropyBackward {
         let even = smoothing / self.forward.classes() as f64;
         let wanted = column(&places)?.eq(columns).select(1.0 - smoothing + even, even);
         let slopes = ((Expr::from(logits) - column(lse)?).exp() - wanted) * column(&self.grad)?;
-        let slopes = launch.run(&Map::new(column(&counts)?.select(slopes, 0.0)).dtype(x.dtype()), &[])?;
+        let slopes =
+            launch.run(&Map::new(column(&counts)?.select(slopes, 0.0)).dtype(x.dtype()), &[&rounded])?;
         launch.run(&Matmul::new(&slopes.transpose(0, 1)?, x), &[&own(grad_weight)?]).map(drop)
     }
 
