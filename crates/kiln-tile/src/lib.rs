@@ -25,6 +25,7 @@ pub mod registers;
 pub mod row;
 pub mod scaled;
 pub mod spread;
+pub mod square;
 pub mod sum;
 pub mod team;
 pub mod tile;

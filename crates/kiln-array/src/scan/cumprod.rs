@@ -89,6 +89,7 @@ impl Listed for Cumprod {
         let mut cases = vec![
             near_one(dtype, &[9, 300], 1),
             near_one(dtype, &[150, 70], 0),
+            near_one(dtype, &[5, 53, 37], 2),
             case(dtype, &[5], Fill::Values(vec![2.0, f64::INFINITY, -1.0, 0.0, 2.0]), 0),
             case(dtype, &[], Fill::Below(3), 0),
         ];

@@ -48,6 +48,9 @@ impl Recurrence<'_> {
         let initial =
             self.initial.map(|state| state.broadcast_to(&kept)?.unsqueeze(dim as isize)?.broadcast_to(shape));
         all.extend(broadcast.chain(initial).collect::<Result<Vec<_>>>()?);
+        if self.suits_squares(&device, out) {
+            return self.launch_squares(launch, &all);
+        }
         let all = as_lines(&all, dim)?;
         let [len, cols] = [2, 1].map(|back| all[0].shape()[all[0].rank() - back]);
         let is_dense = cols > 1 && all[0].layout().strides().last() == Some(&1);
@@ -162,6 +165,25 @@ fn scale<T: Numeric, N: Size>(
     }
 }
 
+/// Takes one step from the state `high + low`, and gives the new one.
+#[cube]
+pub(super) fn advance<T: Numeric, N: Size>(
+    factor: Vector<T, N>,
+    term: Vector<T, N>,
+    high: &mut Vector<T, N>,
+    low: &mut Vector<T, N>,
+    #[comptime] is_product: bool,
+) -> Vector<T, N> {
+    let (own, lost) = if comptime!(is_product) {
+        multiply::<T, N>(factor, *high, *low)
+    } else {
+        multiply_add::<T, N>(factor, *high, *low, term)
+    };
+    *high = own;
+    *low = lost;
+    if comptime!(is_product) { joined::<T, N>(own, lost) } else { own }
+}
+
 /// `first` has a row for the first state of each chunk.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn scan_kernel<T: Numeric, N: Size>(
@@ -214,11 +236,14 @@ fn scan_kernel<T: Numeric, N: Size>(
             }
             for at in 0..count {
                 let results = fused.results::<T, N>(&starts, left + at * lanes);
-                let (high, low) = if comptime!(walk.is_product) {
-                    multiply::<T, N>(results[0usize], highs[at], lows[at])
-                } else {
-                    multiply_add::<T, N>(results[0usize], highs[at], lows[at], results[1usize])
-                };
+                let (mut high, mut low) = (highs[at], lows[at]);
+                let state = advance::<T, N>(
+                    results[0usize],
+                    results[1usize],
+                    &mut high,
+                    &mut low,
+                    comptime!(walk.is_product),
+                );
                 highs[at] = high;
                 lows[at] = low;
                 if comptime!(walk.summarizes) {
@@ -226,7 +251,6 @@ fn scan_kernel<T: Numeric, N: Size>(
                     mantissas[at] = mantissa;
                     exponents[at] = exponent;
                 } else {
-                    let state = if comptime!(walk.is_product) { joined::<T, N>(high, low) } else { high };
                     out.store::<T, N>(target + row * pitch, left + at * lanes, state);
                 }
             }

@@ -159,6 +159,7 @@ impl Listed for LinearScan {
         let mut cases = vec![
             slow(&[2, 300, 24], 1).random("initial", DType::F32, [24]),
             slow(&[3, 2011], 1).attr("reversed", true).random("initial", dtype, [3]),
+            slow(&[5, 53, 37], 2).attr("reversed", true).random("initial", dtype, [53]),
             selective(dtype, [2, 70, 40, 16]),
             case(dtype, &[40, 600], 0),
             case(dtype, &[], 0),
@@ -192,7 +193,11 @@ impl Listed for LinearScan {
     }
 
     fn benchmarks(_: &Device) -> Vec<Case> {
-        vec![case(DType::F32, &[2, 2048, 2048], 1), selective(DType::F32, [1, 512, 1024, 16])]
+        vec![
+            case(DType::F32, &[2, 2048, 2048], 1),
+            case(DType::F32, &[2, 2048, 2048], 2),
+            selective(DType::F32, [1, 512, 1024, 16]),
+        ]
     }
 }
 

@@ -5,6 +5,7 @@ mod cumprod;
 mod cumsum;
 mod kernels;
 mod linear;
+mod squares;
 
 pub use backward::LinearScanBackward;
 pub use cumprod::Cumprod;

@@ -6,8 +6,10 @@ use std::cmp::Reverse;
 use cubecl::prelude::*;
 use kiln_launch::{DType, Device, DeviceKind, Launch, Result, Tensor, View, ViewMut, launch};
 
-use super::merge_rows;
-use crate::spread::{Spread, share};
+use crate::{
+    spread::{Spread, share},
+    square::transpose,
+};
 
 /// The side of a core's block, which stays in its cache.
 const BLOCK: usize = 128;
@@ -27,21 +29,34 @@ pub(super) fn matrices(device: &Device, x: &Tensor, out: &Tensor) -> Result<Opti
     let suits = matches!(device.kind, DeviceKind::Cpu(_))
         && out.numel() >= LEAST_ELEMENTS
         && [x, out].iter().all(|tensor| DType::FLOATS.contains(&tensor.dtype()));
-    let Some((along, across)) = dense(x).zip(dense(out)).filter(|(along, across)| suits && along != across)
-    else {
-        return Ok(None);
-    };
-    let mut others: Vec<_> = (0..x.rank()).filter(|dim| ![along, across].contains(dim)).collect();
-    others.sort_by_key(|&dim| Reverse(x.layout().strides()[dim]));
-    let order = [&[across], &others[..], &[along]].concat();
-    let (x, out) = (x.permute(&order)?, out.permute(&order)?);
-    let [x, out] = merge_rows([&x, &out], 1)?;
-    let last = x.rank() - 1;
-    if x.shape()[0].min(x.shape()[last]) < LEAST_SIDE {
+    let is_crossed = suits && dense(x).zip(dense(out)).is_some_and(|(along, across)| along != across);
+    if !is_crossed {
         return Ok(None);
     }
-    let ending = |ends: [usize; 2]| (1..last).chain(ends).collect::<Vec<_>>();
-    Ok(Some([x.permute(ending([0, last]))?, out.permute(ending([last, 0]))?]))
+    let [x, out] = coalesced(x, out)?;
+    let Some((along, across)) = dense(&x).zip(dense(&out)).filter(|(along, across)| along != across) else {
+        return Ok(None);
+    };
+    if x.shape()[along].min(x.shape()[across]) < LEAST_SIDE {
+        return Ok(None);
+    }
+    let mut others: Vec<_> = (0..x.rank()).filter(|dim| ![along, across].contains(dim)).collect();
+    others.sort_by_key(|&dim| Reverse(x.layout().strides()[dim]));
+    let ending = |ends: [usize; 2]| [&others[..], &ends].concat();
+    Ok(Some([x.permute(ending([across, along]))?, out.permute(ending([along, across]))?]))
+}
+
+/// Views in which the dimensions that follow each other in both memories are one.
+fn coalesced(x: &Tensor, out: &Tensor) -> Result<[Tensor; 2]> {
+    let mut order: Vec<_> = (0..x.rank()).collect();
+    order.sort_by_key(|&dim| (x.shape()[dim] > 1, Reverse(out.layout().strides()[dim])));
+    let follows = |&outer: &usize, &inner: &usize| {
+        let strides = [x, out].map(|tensor| tensor.layout().strides());
+        x.shape()[outer] == 1 || strides.iter().all(|own| own[outer] == own[inner] * x.shape()[inner])
+    };
+    let shape: Vec<usize> =
+        order.chunk_by(follows).map(|run| run.iter().map(|&dim| x.shape()[dim]).product()).collect();
+    Ok([x.permute(&order)?.reshape(&shape)?, out.permute(&order)?.reshape(&shape)?])
 }
 
 pub(super) fn copy(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> {
@@ -59,30 +74,6 @@ pub(super) fn copy(launch: &mut Launch, x: &Tensor, out: &Tensor) -> Result<()> 
         launch!(launch, transposing_kernel::launch_unchecked, lanes, from, to, tasks, elems);
     }
     Ok(())
-}
-
-/// Each pass interleaves the first half of the rows with the second, which turns the bits of an element's position by one place.
-#[cube]
-fn transpose<E: Numeric, N: Size>(square: &mut Array<Vector<E, N>>) {
-    let lanes = N::value();
-    let mut before = Array::<Vector<E, N>>::new(lanes);
-    for _ in 0..comptime!(lanes.ilog2() as usize) {
-        #[unroll]
-        for row in 0..lanes {
-            before[row] = square[row];
-        }
-        #[unroll]
-        for row in 0..lanes {
-            let (a, b) = (before[comptime!(row / 2)], before[comptime!(row / 2 + lanes / 2)]);
-            let mut mixed = Vector::<E, N>::empty();
-            #[unroll]
-            for lane in 0..comptime!(lanes / 2) {
-                mixed.insert(comptime!(2 * lane), a.extract(comptime!(row % 2 * lanes / 2 + lane)));
-                mixed.insert(comptime!(2 * lane + 1), b.extract(comptime!(row % 2 * lanes / 2 + lane)));
-            }
-            square[row] = mixed;
-        }
-    }
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]

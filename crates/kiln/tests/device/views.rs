@@ -69,9 +69,9 @@ fn a_write_to_a_view_changes_only_its_elements_and_keeps_its_turn() -> Result<()
 
 #[test]
 fn a_large_copy_between_any_two_orders_of_dimensions_keeps_every_element() -> kiln::Result<()> {
-    let shape = [3, 141, 5, 19];
-    let values: Vec<_> = (0..shape.iter().product()).map(|at: usize| (at % 2039) as f32).collect();
-    for s in SESSIONS.iter() {
+    let shapes = [[3, 141, 5, 19], [47, 41, 3, 3], [1, 2053, 1, 9]];
+    for (s, shape) in SESSIONS.iter().flat_map(|s| shapes.map(|shape| (s, shape))) {
+        let values: Vec<_> = (0..shape.iter().product()).map(|at: usize| (at % 2039) as f32).collect();
         let x = s.tensor(&values, shape)?;
         for (order, dtype) in [
             ([0, 2, 3, 1], kiln::DType::F32),
