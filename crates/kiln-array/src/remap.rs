@@ -5,9 +5,13 @@
 use cubecl::prelude::*;
 use kiln_launch::{Launch, Layout, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
+    cpu::{Cache, prefetch},
     elementwise::{copy_piece, piece, pieces, row_count},
     spread::Spread,
 };
+
+/// The bytes that a core asks for ahead of each read.
+const AHEAD: usize = 4096;
 
 /// Where an index of the result leads, along one dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,6 +91,7 @@ pub(crate) fn remap(launch: &mut Launch, x: &Tensor, out: &Tensor, rules: &[(Rul
             (first..last).rev().map(dim).collect(),
             dim(last),
             row_count(&out),
+            last > 0 && rule(last - 1).0 == Rule::Reverse,
             plan.variant,
             launch.elem(&x)?,
         );
@@ -103,7 +108,8 @@ struct Dim {
     rule: Rule,
 }
 
-/// `outer` has the dimensions from the last but one back to the first with a rule.
+/// `outer` has the dimensions from the last but one back to the first with a rule. If `is_mirrored` the last row is made
+/// first, so that the reads go up through memory, as a processor foresees.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn remap_kernel<E: Numeric, N: Size>(
     x: &View<E>,
@@ -111,12 +117,16 @@ fn remap_kernel<E: Numeric, N: Size>(
     outer: &Sequence<Dim>,
     last: &Dim,
     rows: usize,
+    #[comptime] is_mirrored: bool,
     #[comptime] spread: Spread,
     #[define(E)] _elem: ElemType,
 ) {
     let (items, lanes, rule) = (pieces::<N>(rows, out.len, spread), N::value(), comptime!(last.rule));
     for item in range_stepped(items.start, items.end, items.step) {
-        let piece = piece::<N>(item, out.len, spread);
+        let mut piece = piece::<N>(item, out.len, spread);
+        if comptime!(is_mirrored) {
+            piece.row = rows - 1 - piece.row;
+        }
         let (mut rest, mut row, mut below) = (piece.row, 0usize.runtime(), 1usize.runtime());
         #[unroll]
         for number in 0..outer.len() {
@@ -131,6 +141,15 @@ fn remap_kernel<E: Numeric, N: Size>(
         } else {
             let to = out.start(piece.row);
             for col in range_stepped(piece.start, piece.end, lanes) {
+                if comptime!(rule != Rule::Reverse) {
+                    let size = E::size();
+                    prefetch::<E>(
+                        x.buffer(),
+                        (from + col) * size + AHEAD,
+                        comptime!(lanes * size),
+                        Cache::Once,
+                    );
+                }
                 let mut values = Vector::<E, N>::new(E::from_int(0));
                 if col >= last.before && col + lanes <= last.before + x.len {
                     let first = if comptime!(rule == Rule::Reverse) {

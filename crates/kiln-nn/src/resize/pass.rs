@@ -6,6 +6,7 @@ use kiln_array::{Expr, Map, SearchSorted};
 use kiln_launch::{DType, DeviceKind, Launch, Result, Tensor, View, ViewMut, launch};
 use kiln_tile::{
     axis::as_lines,
+    cpu::{Cache, prefetch},
     math::minus_infinity,
     order::{rank, winner},
     spread::{Spread, in_bounds, share},
@@ -16,6 +17,9 @@ use super::table::Table;
 
 /// The elements of a row that a core takes at once.
 const CORE_BLOCK: usize = 1024;
+
+/// The bytes that a core asks for ahead of each read. Reads take turns among a window's rows, which a processor does not foresee.
+const AHEAD: usize = 2048;
 
 /// The lines in a vector, where they do not lie side by side. More would share too few sets of the cache.
 const SCATTERED_LANES: usize = 8;
@@ -118,6 +122,7 @@ fn pass_kernel<E: Numeric, O: Numeric, N: Size>(
     #[define(E, O)] _elems: [ElemType; 2],
 ) {
     let (places, blocks, pass) = (ranges.len, x.len.div_ceil(block), comptime!(walk.pass));
+    let lanes = N::value();
     // A core takes runs of rows, so that it divides once for each.
     let run = comptime!(if walk.spread == Spread::Cores { 64usize } else { 1 });
     let (runs, table) = (places.div_ceil(run), weights.start(0usize));
@@ -139,6 +144,10 @@ fn pass_kernel<E: Numeric, O: Numeric, N: Size>(
                 let (mut found, mut best) =
                     (Vector::<f32, N>::new(minus_infinity()), Vector::<i32, N>::min_value());
                 for row in first..end {
+                    if comptime!(walk.along_rows) {
+                        let (at, size) = (from + row * x.pitch + col, E::size());
+                        prefetch::<E>(x.buffer(), at * size + AHEAD, comptime!(lanes * size), Cache::Near);
+                    }
                     let values = x.load::<N>(from + row * x.pitch, col);
                     if comptime!(pass == Pass::Sum) {
                         let weight = weights
