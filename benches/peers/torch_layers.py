@@ -3,6 +3,7 @@
 Each task takes kiln's arguments, and gives a call whose result is kiln's first.
 """
 
+import ctypes
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -11,6 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Call = Callable[[], Tensor]
+
+# The most logits whose memory a peer keeps between calls. Its heap would outgrow the machine with the holes of larger ones.
+MOST_KEPT_LOGITS = 1 << 28
 
 SELECTIVE_SCAN = "dt rate mul exp dt x mul gain mul"
 
@@ -89,6 +93,8 @@ def linear_cross_entropy_backward(x: Tensor, weight: Tensor, target: Tensor, gra
         target, grad = target.clone(), grad.clone()
 
     def call() -> Tensor:
+        if len(x) * len(weight) > MOST_KEPT_LOGITS:
+            ctypes.CDLL(None).malloc_trim(0)
         with torch.inference_mode(False):
             return torch.autograd.grad(linear_cross_entropy(leaves[0], leaves[1], target)(), leaves, grad)[0]
 
