@@ -13,7 +13,7 @@ from torch import Tensor
 
 Call = Callable[[], Tensor]
 
-# The most logits whose memory a peer keeps between calls. Its heap would outgrow the machine with the holes of larger ones.
+# The most logits whose memory a peer keeps between calls. The holes of larger ones would exhaust the machine.
 MOST_KEPT_LOGITS = 1 << 28
 
 SELECTIVE_SCAN = "dt rate mul exp dt x mul gain mul"
