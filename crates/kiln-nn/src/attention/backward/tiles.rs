@@ -31,6 +31,9 @@ use crate::attention::{
 const TOP: f32 = 32768.0;
 const LEAST_MAX: f32 = 1e-30;
 
+/// Below the sum of the weights of any query that has seen a key.
+const LEAST_SUM: f32 = 0.5;
+
 /// The sizes of both kernels without tensor cores. On a GPU, wide heads are cut into tiles, and each computes the scores.
 pub(crate) fn fma_sizes(problem: &Problem, device: &Device) -> TileSizes {
     let width = padded(problem.dim.max(problem.value_dim));
@@ -206,6 +209,8 @@ fn queries_kernel<E: Numeric>(
         } else {
             let mut row_max = Block::column(rows, f32::min_value());
             let (mut denominator, mut total) = (Block::column(rows, 0.0f32), Block::column(rows, 0.0f32));
+            // The mean's rounding would reach every key with one sign. So `total` is of the distances from an estimate of it.
+            let mut estimate = Block::column(rows, 0.0f32);
             for keys in strip.key_steps(&*sizes, cut) {
                 let place = Scores { key_head, head, queries: rows, keys, transposed: false };
                 let scores = place.of(sizes, q.dot(qk.rhs.load_from(matrix, keys, features).transpose()));
@@ -213,18 +218,24 @@ fn queries_kernel<E: Numeric>(
                 let new_max = row_max.maximum(scores.row_max());
                 let (rescale, weights) = ((row_max - new_max).fast_exp(), (scores - new_max).fast_exp());
                 denominator *= rescale;
-                denominator += weights.row_sum();
+                let added = weights.row_sum();
+                let moved = estimate
+                    + (weights * (grads - estimate)).row_sum() / (denominator + added).maximum(LEAST_SUM);
                 total *= rescale;
-                total += (weights * grads).row_sum();
+                total += denominator * (estimate - moved) + (weights * (grads - moved)).row_sum();
+                estimate = moved;
+                denominator += added;
                 row_max = new_max;
             }
             if comptime!(sizes.has_sinks) {
+                total += estimate * denominator;
+                estimate = Block::column(rows, 0.0f32);
                 denominator += strip.sink_weights(&*sizes, row_max);
             }
             let inverse = denominator.map::<f32>(|denominator, row, _| {
                 sizes.inverse(&sizes.visible(key_head, row, head * sizes.queries + row), denominator)
             });
-            let mean = total * inverse;
+            let mean = estimate + total * inverse;
             record(statistics, head, MAX, row_max, at.cols);
             record(statistics, head, INVERSE, inverse, at.cols);
             record(statistics, head, MEAN, mean, at.cols);

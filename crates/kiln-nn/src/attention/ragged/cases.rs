@@ -113,7 +113,10 @@ impl Listed for RaggedAttentionBackward {
             case(dtype, [2, 1], 64, &[[40, 40]], 0),
             case(dtype, [1, 1], 512, &[[9, 40], [20, 20]], 0),
         ];
-        cases.map(with_grad).into()
+        // Equal values leave the scores no gradient, and any rounding would add up over the equal queries.
+        let level =
+            with_grad(case(dtype, [4, 2], 32, &[[900, 37], [400, 70]], 0)).constant(&["q", "v", "grad"]);
+        cases.map(with_grad).into_iter().chain([level]).collect()
     }
 
     fn long_cases() -> Vec<Case> {
