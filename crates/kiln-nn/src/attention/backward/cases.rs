@@ -34,7 +34,8 @@ impl Listed for AttentionBackward {
             bias(&[4, 140, 77]).attr("causal", true),
             bias(&[2, 1, 1, 77]).attr("only", ["grad_v", "grad_mask"]),
         ];
-        options.chain(edges).chain(mods).chain(others).map(with_grad).collect()
+        let far = (dtype == DType::F32).then(|| far_values(plain()));
+        options.chain(edges).chain(mods).chain(others).map(with_grad).chain(far).collect()
     }
 
     fn long_cases() -> Vec<Case> {
@@ -76,6 +77,13 @@ fn like_result(case: Case, name: &'static str) -> Case {
 
 pub(crate) fn with_grad(case: Case) -> Case {
     like_result(case, "grad")
+}
+
+/// Adds `grad`, and gives the values a common part that is far larger than their differences.
+pub(crate) fn far_values(mut case: Case) -> Case {
+    case.inputs[2].fill =
+        Fill::Values((0..251).map(|at| 4096.0 + f64::from(at * at % 251) / 251.0).collect());
+    with_grad(case)
 }
 
 /// Adds forward results that are made up, though no score is above their `lse`.

@@ -2,6 +2,7 @@
 
 mod bands;
 pub(super) mod cases;
+mod centre;
 pub(super) mod learned;
 mod statistics;
 pub(super) mod tiles;
@@ -179,14 +180,16 @@ pub(super) struct Call<'a> {
 }
 
 impl Call<'_> {
-    pub fn queue(&self, launch: &mut Launch, method: Method, learned: &[Tensor]) -> Result<()> {
+    pub fn queue(self, launch: &mut Launch, method: Method, learned: &[Tensor]) -> Result<()> {
         let statistics = self.statistics(launch)?;
+        let forward = &Attention { v: self.centred_values(launch)?, ..self.forward.clone() };
+        let call = Call { forward, ..self };
         match method {
-            Method::Bands => self.in_bands(launch, &statistics, learned)?,
-            Method::Mma(sizes) => self.in_tiles(launch, &statistics, sizes, true)?,
-            Method::Tiles(sizes) => self.in_tiles(launch, &statistics, sizes, false)?,
+            Method::Bands => call.in_bands(launch, &statistics, learned)?,
+            Method::Mma(sizes) => call.in_tiles(launch, &statistics, sizes, true)?,
+            Method::Tiles(sizes) => call.in_tiles(launch, &statistics, sizes, false)?,
         }
-        self.sink_gradient(launch, &statistics)
+        call.sink_gradient(launch, &statistics)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::attention::{
 
 /// The gradients `grad_q`, `grad_k` and `grad_v` of a [`RaggedAttention`], and `grad_sinks` if it has those.
 ///
-/// No scores are in memory: it needs 12 bytes for each query. The rounding is that of [`AttentionBackward`]. Padding gets zeros.
+/// No scores are in memory: it needs 12 bytes for each query, and at most a copy of `v`. The rounding is that of [`AttentionBackward`]. Padding gets zeros.
 #[derive(Clone, Debug)]
 pub struct RaggedAttentionBackward {
     /// It has the tensors as they were given.

@@ -6,7 +6,7 @@ use super::{RaggedAttention, RaggedAttentionBackward, bounds::NAMES};
 use crate::attention::{
     Attention, AttentionBackward, Options,
     backward::{
-        cases::{saved, with_grad},
+        cases::{far_values, saved, with_grad},
         saved_from_args,
     },
 };
@@ -116,7 +116,8 @@ impl Listed for RaggedAttentionBackward {
         // Equal values leave the scores no gradient, and any rounding would add up over the equal queries.
         let level =
             with_grad(case(dtype, [4, 2], 32, &[[900, 37], [400, 70]], 0)).constant(&["q", "v", "grad"]);
-        cases.map(with_grad).into_iter().chain([level]).collect()
+        let far = (dtype == DType::F32).then(|| far_values(case(dtype, [4, 2], 32, &[[60, 3], [40, 9]], 0)));
+        cases.map(with_grad).into_iter().chain([level]).chain(far).collect()
     }
 
     fn long_cases() -> Vec<Case> {
