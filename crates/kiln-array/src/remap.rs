@@ -91,7 +91,6 @@ pub(crate) fn remap(launch: &mut Launch, x: &Tensor, out: &Tensor, rules: &[(Rul
             (first..last).rev().map(dim).collect(),
             dim(last),
             row_count(&out),
-            last > 0 && rule(last - 1).0 == Rule::Reverse,
             plan.variant,
             launch.elem(&x)?,
         );
@@ -108,8 +107,8 @@ struct Dim {
     rule: Rule,
 }
 
-/// `outer` has the dimensions from the last but one back to the first with a rule. If `is_mirrored` the last row is made
-/// first, so that the reads go up through memory, as a processor foresees.
+/// `outer` has the dimensions from the last but one back to the first with a rule. If the rows are reversed, the last is
+/// made first, so that the reads go up through memory, as a processor foresees.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn remap_kernel<E: Numeric, N: Size>(
     x: &View<E>,
@@ -117,15 +116,18 @@ fn remap_kernel<E: Numeric, N: Size>(
     outer: &Sequence<Dim>,
     last: &Dim,
     rows: usize,
-    #[comptime] is_mirrored: bool,
     #[comptime] spread: Spread,
     #[define(E)] _elem: ElemType,
 ) {
     let (items, lanes, rule) = (pieces::<N>(rows, out.len, spread), N::value(), comptime!(last.rule));
     for item in range_stepped(items.start, items.end, items.step) {
         let mut piece = piece::<N>(item, out.len, spread);
-        if comptime!(is_mirrored) {
-            piece.row = rows - 1 - piece.row;
+        let dims = outer.len();
+        if comptime!(dims > 0) {
+            let dim = &outer[0usize];
+            if comptime!(dim.rule == Rule::Reverse) {
+                piece.row = rows - 1 - piece.row;
+            }
         }
         let (mut rest, mut row, mut below) = (piece.row, 0usize.runtime(), 1usize.runtime());
         #[unroll]

@@ -39,13 +39,10 @@ impl Op for PadBackward {
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         if self.pad.cuts.any() {
-            let ((whole, is_first), cuts) = (self.pad.uncut()?, &self.pad.cuts.0);
-            if is_first {
-                let rest = launch.run(&whole.backward(&self.grad), &[])?;
-                return launch.run(&Pad::new(&rest, cuts), &[out]).map(drop);
-            }
-            let grad = launch.run(&Pad::new(&self.grad, cuts), &[])?;
-            return launch.run(&whole.backward(&grad), &[out]).map(drop);
+            let (whole, first, last) = self.pad.uncut()?;
+            let grad = launch.run(&Pad::new(&self.grad, last.0), &[])?;
+            let rest = launch.run(&whole.backward(&grad), &[])?;
+            return launch.run(&Pad::new(&rest, first.0), &[out]).map(drop);
         }
         let (mode, mut grad) = (self.pad.mode, self.grad.clone());
         if mode != Padding::Constant {
@@ -81,15 +78,15 @@ impl Op for PadBackward {
     }
 
     fn reference(&self, _: &Summary) -> Result<Vec<f64>> {
-        let ((pad, is_first), cuts) = (self.pad.uncut()?, &self.pad.cuts);
+        let (pad, first, last) = self.pad.uncut()?;
         let (shape, grad) = (pad.problem()?.output().shape.clone(), self.grad.to_f64()?);
-        let grad = if is_first { grad } else { cuts.restore(grad, &shape)? };
+        let grad = last.restore(grad, &shape)?;
         let Some(rules) = pad.rules() else {
             return Ok(pad.inside(&shape)?.positions().map(|at| grad[at]).collect());
         };
         let mut sums = vec![0.0; pad.x.numel()];
         sources(&pad.x, &shape, &rules)?.into_iter().zip(grad).for_each(|(at, grad)| sums[at] += grad);
-        if is_first { cuts.restore(sums, self.pad.x.shape()) } else { Ok(sums) }
+        first.restore(sums, self.pad.x.shape())
     }
 }
 

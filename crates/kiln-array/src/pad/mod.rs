@@ -64,11 +64,11 @@ impl Pad {
         Self { cuts: Cuts(part(|width| width.min(0))), ..Self::new(x, part(|width| width.max(0))) }
     }
 
-    /// The same with no cuts, and whether it has [made them](Self::signed) in `x` already.
-    fn uncut(&self) -> Result<(Self, bool)> {
-        let is_first = self.mode == Padding::Circular;
-        let x = if is_first { self.cuts.view(&self.x)? } else { self.x.clone() };
-        Ok((Self { x, cuts: Cuts::default(), ..self.clone() }, is_first))
+    /// The same with no cuts, on what is left of `x`; the cuts that were made in `x`; and those to make in the result.
+    fn uncut(&self) -> Result<(Self, Cuts, Cuts)> {
+        let (all, none) = (self.cuts.clone(), Cuts::default());
+        let (first, last) = if self.mode == Padding::Circular { (all, none) } else { (none, all) };
+        Ok((Self { x: first.view(&self.x)?, cuts: Cuts::default(), ..self.clone() }, first, last))
     }
 
     /// Fills the border with `value`.
@@ -124,9 +124,8 @@ impl Op for Pad {
             format!("there are {} widths for shape {shape:?}", self.widths.len())
         })?;
         if self.cuts.any() {
-            let (whole, is_first) = self.uncut()?;
-            let shape = whole.problem()?.output().shape.clone();
-            let shape = if is_first { shape } else { self.cuts.layout(&shape)?.shape().to_vec() };
+            let (whole, _, last) = self.uncut()?;
+            let shape = last.layout(&whole.problem()?.output().shape)?.shape().to_vec();
             return Ok(Summary::new(Output::new(shape, self.x.dtype())?, 0));
         }
         let (value, dtype) = (self.value, self.x.dtype());
@@ -155,9 +154,9 @@ impl Op for Pad {
 
     fn launch(&self, launch: &mut OpLaunch<Self>, _: &Summary, _: &Steps, out: &Tensor) -> Result<()> {
         if self.cuts.any() {
-            let (whole, is_first) = self.uncut()?;
-            let padded = launch.run(&whole, is_first.then_some(out).as_slice())?;
-            return if is_first { Ok(()) } else { Cast::store(launch, &self.cuts.view(&padded)?, out) };
+            let (whole, _, last) = self.uncut()?;
+            let padded = launch.run(&whole, &[])?;
+            return Cast::store(launch, &last.view(&padded)?, out);
         }
         if let Some(rules) = self.rules() {
             return remap(launch, &self.x, out, &rules);
@@ -177,14 +176,10 @@ impl Op for Pad {
 
     fn reference(&self, summary: &Summary) -> Result<Vec<f64>> {
         if self.cuts.any() {
-            let (whole, is_first) = self.uncut()?;
+            let (whole, _, last) = self.uncut()?;
             let summary = whole.problem()?;
             let values = whole.reference(&summary)?;
-            return Ok(if is_first {
-                values
-            } else {
-                self.cuts.layout(&summary.output().shape)?.positions().map(|at| values[at]).collect()
-            });
+            return Ok(last.layout(&summary.output().shape)?.positions().map(|at| values[at]).collect());
         }
         let (x, shape) = (self.x.to_f64()?, &summary.output().shape);
         if let Some(rules) = self.rules() {

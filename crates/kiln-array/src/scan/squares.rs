@@ -76,14 +76,13 @@ fn squares_kernel<T: Numeric, N: Size>(
                 origins[lane * tensors + tensor] = starts[tensor];
             }
             targets[lane] = out.start(line);
-            #[comptime]
-            if let ComptimeOption::Some(initial) = initial {
-                terms[lane] = Vector::new(initial.get::<T>(initial.start(line), 0usize));
-            }
         }
-        if comptime!(initial.is_some()) {
-            transpose::<T, N>(&mut terms);
-            high = terms[0usize];
+        #[comptime]
+        if let ComptimeOption::Some(initial) = initial {
+            #[unroll]
+            for lane in 0..side {
+                high.insert(lane, initial.get::<T>(initial.start(min(top + lane, lines - 1)), 0usize));
+            }
         }
         for square in 0..squares {
             let col = side * if comptime!(is_reversed) { squares - 1 - square } else { square };

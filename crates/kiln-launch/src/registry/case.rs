@@ -83,8 +83,7 @@ impl Case {
 
     fn cycled(mut self, names: &[&str], values: &[f64]) -> Self {
         for input in self.inputs.iter_mut().filter(|input| names.contains(&input.name)) {
-            input.fill =
-                Fill::Values(values.iter().copied().cycle().take(input.shape.iter().product()).collect());
+            input.fill = Fill::Values(repeated(values, &input.shape));
         }
         self
     }
@@ -94,6 +93,11 @@ impl Case {
         self.attrs.insert(name.to_string(), value.into());
         self
     }
+}
+
+/// `values` in turn, until they fill `shape`.
+pub(super) fn repeated(values: &[f64], shape: &[usize]) -> Vec<f64> {
+    values.iter().copied().cycle().take(shape.iter().product()).collect()
 }
 
 /// The shapes and attributes, as in `x=7x576 dim=-1`. A type that differs from the first is named.

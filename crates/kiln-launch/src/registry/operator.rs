@@ -89,8 +89,7 @@ impl Operator {
         let blank = |Input { name, dtype, shape, fill }: &Input| {
             let tensor = match (fill, dtype) {
                 (Fill::Values(values), DType::I32 | DType::I64) => {
-                    let all: Vec<_> = values.iter().copied().cycle().take(shape.iter().product()).collect();
-                    context.tensor_from_f64(&all, shape, *dtype)
+                    context.tensor_from_f64(&super::case::repeated(values, shape), shape, *dtype)
                 }
                 _ => context.unallocated(shape, *dtype),
             };

@@ -62,7 +62,12 @@ impl Problem {
 
     /// The most tiles of `height` that cover `len` rows. Each packed sequence has tiles of its own.
     pub(super) fn tiles(&self, len: usize, height: usize) -> usize {
-        self.packed.map_or(len.div_ceil(height), |sequences| len / height + sequences + ragged::MARGINS)
+        self.segments().map_or(len.div_ceil(height), |segments| len / height + segments)
+    }
+
+    /// The packed sequences, and the margins around them.
+    pub(super) fn segments(&self) -> Option<usize> {
+        self.packed.map(|sequences| sequences + ragged::MARGINS)
     }
 
     /// The number of multiply-adds. That of packed sequences is a guess, since their lengths are on the device.

@@ -29,8 +29,7 @@ pub(super) fn matrices(device: &Device, x: &Tensor, out: &Tensor) -> Result<Opti
     let suits = matches!(device.kind, DeviceKind::Cpu(_))
         && out.numel() >= LEAST_ELEMENTS
         && [x, out].iter().all(|tensor| DType::FLOATS.contains(&tensor.dtype()));
-    let is_crossed = suits && dense(x).zip(dense(out)).is_some_and(|(along, across)| along != across);
-    if !is_crossed {
+    if !suits {
         return Ok(None);
     }
     let [x, out] = coalesced(x, out)?;

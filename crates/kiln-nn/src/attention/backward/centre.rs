@@ -8,18 +8,21 @@ use kiln_launch::{DType, DeviceKind, Launch, Result, Tensor, View, ViewMut, laun
 use kiln_tile::spread::{Spread, share};
 
 use super::Call;
-use crate::attention::{mask::Sizes, ragged::MARGINS};
+use crate::attention::mask::Sizes;
 
 impl Call<'_> {
-    /// `v`, centred where that is allowed. A half type has too few digits to gain from it.
-    pub(super) fn centred_values(&self, launch: &mut Launch) -> Result<Tensor> {
+    /// `v`, centred where that is allowed, and where a gradient needs that of the scores. A half type has too few digits to gain from it.
+    pub(super) fn centred_values(&self, launch: &mut Launch, learned: &[Tensor]) -> Result<Tensor> {
         let (problem, v) = (self.problem, &self.forward.v);
         let is_free = self.saved.is_none() && !problem.has_sinks && problem.options.dropout.is_none();
-        if !is_free || v.dtype() != DType::F32 || v.numel() == 0 || self.grad.numel() == 0 {
+        let is_needed = self.outs[..2].iter().any(Option::is_some)
+            || launch.output("grad_mask").is_some()
+            || !learned.is_empty();
+        if !is_free || !is_needed || v.dtype() != DType::F32 || v.numel() == 0 || self.grad.numel() == 0 {
             return Ok(v.clone());
         }
         let centred = launch.temporary(v.shape(), DType::F32)?;
-        let key_heads = problem.key_heads * problem.packed.map_or(1, |sequences| sequences + MARGINS);
+        let key_heads = problem.key_heads * problem.segments().unwrap_or(1);
         let lanes = if let DeviceKind::Cpu(_) = launch.device().kind { launch.device().lanes() } else { 1 };
         launch.scope(|launch| {
             let spread =

@@ -182,7 +182,7 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     pub fn queue(self, launch: &mut Launch, method: Method, learned: &[Tensor]) -> Result<()> {
         let statistics = self.statistics(launch)?;
-        let forward = &Attention { v: self.centred_values(launch)?, ..self.forward.clone() };
+        let forward = &Attention { v: self.centred_values(launch, learned)?, ..self.forward.clone() };
         let call = Call { forward, ..self };
         match method {
             Method::Bands => call.in_bands(launch, &statistics, learned)?,
