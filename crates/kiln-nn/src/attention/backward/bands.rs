@@ -109,7 +109,7 @@ impl Call<'_> {
         let Some(lengths) = &self.forward.lengths else { return Cast::dense(launch, x, DType::F32) };
         let (batch, keys) = (lengths.numel(), self.problem.keys);
         let inside = Expr::position().remainder(keys.max(1) as i64).lt(lengths.reshape([batch, 1, 1, 1])?);
-        let inside = launch.run(&Map::new(inside).shape([batch, 1, keys, 1]), &[])?;
+        let inside = launch.run(&Map::new(inside).shape([batch, 1, keys, 1]).dtype(DType::F32), &[])?;
         launch.run(&Map::new(Expr::from(inside).select(x, 0.0)).dtype(DType::F32), &[])
     }
 

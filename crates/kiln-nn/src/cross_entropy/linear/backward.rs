@@ -99,7 +99,8 @@ impl LinearCrossEntropyBackward {
         )?;
         let columns =
             launch.run(&Map::new(Expr::position()).shape([classes.len()]).dtype(DType::I32), &[])?;
-        let counts = launch.run(&Map::new(Expr::from(&loss.target).ne(loss.ignore_index)), &[])?;
+        let counts =
+            launch.run(&Map::new(Expr::from(&loss.target).ne(loss.ignore_index)).dtype(DType::F32), &[])?;
         let (smoothing, column) =
             (f64::from(loss.smoothing), |tensor: &Tensor| tensor.unsqueeze(1).map(Expr::from));
         let even = smoothing / self.forward.classes() as f64;
