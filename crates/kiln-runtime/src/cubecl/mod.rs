@@ -8,9 +8,11 @@ mod guard;
 pub(crate) mod host;
 mod packed;
 mod packer;
+mod passes;
 mod recording_client;
 #[cfg(any(feature = "metal", target_vendor = "apple"))]
 mod safe_math;
+pub(crate) mod signs;
 mod stored_id;
 mod streams;
 mod transfer;

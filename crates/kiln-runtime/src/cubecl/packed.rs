@@ -219,6 +219,7 @@ impl Packed {
         };
         #[cfg(any(feature = "metal", target_vendor = "apple"))]
         let kernel = super::safe_math::on_metal(client, kernel);
+        let kernel = super::signs::on_vulkan(client, kernel);
         let info = MetadataBindingInfo::new(info.data.clone(), info.dynamic_metadata_offset);
         client.launch(kernel, self.count.clone(), KernelArguments { resources, declared_io, info });
     }

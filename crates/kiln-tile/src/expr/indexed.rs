@@ -206,7 +206,6 @@ pub struct Indexed {
 /// The values of a formula's steps.
 #[derive(CubeType)]
 pub struct Values<N: Size> {
-    /// As `u32`, a whole number would lose its sign in SPIR-V.
     bits: Sequence<Vector<i32, N>>,
     /// One more than the number of a tensor that the value was looked up outside of, or than [`BY_ZERO`], or else zero.
     strays: Sequence<Vector<u32, N>>,

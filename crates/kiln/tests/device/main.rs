@@ -31,6 +31,7 @@ mod rerun;
 mod safety;
 mod sessions;
 mod sharing;
+mod signs;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod simulated;
 mod solvers;

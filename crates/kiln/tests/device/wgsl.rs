@@ -93,5 +93,5 @@ fn every_variant_agrees_with_its_reference_as_wgsl() {
         Some(_) => variables.extend([("KILN_TEST_FIXED", "1"), ("KILN_TEST_CASES", "0")]),
         None => variables.push(("KILN_TEST_CASES", "6")),
     }
-    rerun_on("wgsl", &["operators::every_variant", "quantized::"], &variables);
+    rerun_on("wgsl", &["operators::every_variant", "quantized::", "signs::"], &variables);
 }

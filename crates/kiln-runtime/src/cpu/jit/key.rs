@@ -80,7 +80,7 @@ const KNOWN_DIALECTS: &[&str] = &[
     "vector",
 ];
 
-/// The hash of the processor, the compiler, and kiln's way to call that. kiln's pass runs before a kernel is hashed.
+/// The hash of the processor, the compiler, and kiln's way to call that. kiln's passes run before a kernel is hashed.
 static TOOLCHAIN: LazyLock<Key> = LazyLock::new(|| {
     let [mut major, mut minor, mut patch] = [0; 3];
     // SAFETY: each pointer is to a number that it may write.

@@ -98,5 +98,6 @@ fn define(kernel: &dyn CubeKernel, options: Options) -> Result<KernelDefinition,
         return Err(format!("the kernel is not valid: {}", errors.join("; ")));
     }
     options.cubes.rewrite(&mut definition)?;
+    crate::cubecl::signs::for_llvm(&definition.body);
     Ok(definition)
 }

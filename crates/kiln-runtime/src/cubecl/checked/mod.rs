@@ -17,15 +17,13 @@ use cubecl::{
     CubeKernel,
     frontend::slice::from_raw_parts,
     intrinsic,
-    ir::{
-        OpInserter, Scope,
-        prelude::{Operation, Ptr, Value},
-    },
+    ir::{Scope, prelude::Value},
     prelude::*,
 };
 
 pub use self::report::{Argument, Violation};
 pub(crate) use self::report::{CheckedLaunch, describe};
+use super::passes::{before, operations};
 
 thread_local! {
     /// While this thread expands a checked kernel.
@@ -89,25 +87,6 @@ pub(super) fn append_buffer(scope: &Scope) -> Value {
     let entry = scope.state().entry_func.get_entry_block(scope.ctx());
     let position = entry.deref(scope.ctx()).get_num_arguments();
     scope.global(position, None, u32::__expand_as_type(scope))
-}
-
-/// Calls `insert` with a scope whose code goes just before `op`.
-fn before<T>(body: &Scope, op: Ptr<Operation>, insert: impl FnOnce(&Scope) -> T) -> T {
-    let mut inserter = OpInserter::new_before_operation(op);
-    insert(&Scope::from_context_and_inserter(body.ctx_mut(), &mut inserter))
-}
-
-/// Every operation of the kernel, in order.
-fn operations(body: &Scope) -> Vec<Ptr<Operation>> {
-    fn collect(body: &Scope, op: Ptr<Operation>, all: &mut Vec<Ptr<Operation>>) {
-        use cubecl::ir::dialect::OperationExt;
-
-        all.push(op);
-        op.deref(body.ctx()).immediately_nested_ops(body.ctx()).for_each(|inner| collect(body, inner, all));
-    }
-    let mut all = Vec::new();
-    collect(body, cubecl::ir::prelude::Op::get_operation(&body.state().module), &mut all);
-    all
 }
 
 /// A kernel with its checks, and with the flag as its last buffer.

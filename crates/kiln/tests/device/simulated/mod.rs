@@ -66,7 +66,7 @@ fn every_cuda_variant_agrees_with_its_reference() {
 
 #[test]
 fn tensor_maps_streams_events_and_graphs_work_under_cuda() {
-    let mut modules = vec!["tensor_maps::", "streams::", "events::", "recordings::"];
+    let mut modules = vec!["tensor_maps::", "streams::", "events::", "recordings::", "signs::"];
     if crate::fixed_cases().is_none() {
         modules.extend([
             "state::",
