@@ -1,5 +1,5 @@
 //! The compilers for the CPU and for Vulkan may convert or shift an integer as if it had the other sign. These passes give
-//! casts an operand with which they do not.
+//! casts and shifts a form in which they do not.
 
 use cubecl::{
     CubeKernel,
@@ -15,14 +15,17 @@ use cubecl::{
 
 use super::passes::{before, operations};
 
-define_scalar!(Narrow);
+define_scalar!(Operand);
 define_size!(Lanes);
 
 /// LLVM's integers have no sign, so CubeCL takes it from a value's earlier types, and a value shares those with its casts
-/// of the same width. Such a cast becomes a bitcast, which makes a new value.
+/// of the same width. Such a cast becomes a bitcast, which makes a new value. For `>>`, CubeCL finds no sign in a vector's type.
 #[cfg(feature = "cpu")]
 pub(crate) fn for_llvm(body: &Scope) {
-    use cubecl::ir::{dialect::general::ReinterpretCastOp, prelude::Typed};
+    use cubecl::ir::{
+        dialect::{bitwise::ShiftRightOp, general::ReinterpretCastOp},
+        prelude::Typed,
+    };
 
     let ctx = body.ctx();
     // On the CPU an index has 64 bits, whatever the kernel's address type.
@@ -34,6 +37,16 @@ pub(crate) fn for_llvm(body: &Scope) {
             replace_operand(body, op, |scope, old| {
                 scope.register_with_result(&ReinterpretCastOp::new(scope.ctx_mut(), result, old))
             });
+        }
+    }
+    for op in operations(body).into_iter().filter(|op| op.is_op::<ShiftRightOp>(ctx)) {
+        let (value, by) = (op.operand(ctx, 0), op.operand(ctx, 1));
+        if value.scalar_ty(ctx).is_signed_int(ctx) && !value.is_signed_int(ctx) {
+            body.register_value_type::<Operand, Lanes>(value);
+            let shifted = before(body, op, |scope| {
+                shift_in_sign::expand::<Operand, Lanes>(scope, value.into(), by.into()).read_value(scope)
+            });
+            op.result(ctx).replace_all_uses_with(ctx, &shifted);
         }
     }
 }
@@ -56,10 +69,10 @@ fn for_naga(body: &Scope) {
     for (op, [from, to]) in integer_casts(body) {
         let changes_sign = is_integer(body, to) && from.is_signed_int(ctx) != to.is_signed_int(ctx);
         if changes_sign && from.size_bits(ctx) < to.size_bits(ctx) {
-            body.register_value_type::<Narrow, Lanes>(op.operand(ctx, 0));
+            body.register_value_type::<Operand, Lanes>(op.operand(ctx, 0));
             replace_operand(body, op, |scope, old| match from.is_signed_int(ctx) {
-                true => widen::expand::<Narrow, i64, Lanes>(scope, old.into()).read_value(scope),
-                false => widen::expand::<Narrow, u64, Lanes>(scope, old.into()).read_value(scope),
+                true => widen::expand::<Operand, i64, Lanes>(scope, old.into()).read_value(scope),
+                false => widen::expand::<Operand, u64, Lanes>(scope, old.into()).read_value(scope),
             });
         }
     }
@@ -123,4 +136,13 @@ impl CubeKernel for KeptSigns {
 #[cube]
 fn widen<T: Int, Wide: Int, N: Size>(value: Vector<T, N>) -> Vector<Wide, N> {
     Vector::<Wide, N>::cast_from(value)
+}
+
+/// An arithmetic shift, from a `>>` that shifts in zeros. For a constant `by`, LLVM makes one instruction of it.
+#[cfg(feature = "cpu")]
+#[cube]
+fn shift_in_sign<T: Int, N: Size>(value: Vector<T, N>, by: Vector<T, N>) -> Vector<T, N> {
+    let bits = T::size_bits();
+    let sign_bit = Vector::new(T::from_int(1)) << (Vector::new(T::from_int(comptime!(bits as i64 - 1))) - by);
+    ((value >> by) ^ sign_bit) - sign_bit
 }

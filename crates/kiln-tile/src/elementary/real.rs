@@ -172,7 +172,6 @@ pub(crate) fn frexp<F: Real>(x: Lanes<F>) -> (Lanes<F>, Lanes<F>) {
     // A subnormal value is its bits times the least one.
     let is_tiny = raw.less_than(&pattern::<F>(comptime!(1i64 << F::FRACTION)));
     let normal = select_many(is_tiny, to_bits::<F>(Vector::cast_from(raw)), raw);
-    // CubeCL's CPU backend shifts signed vectors as if they had no sign, so this one is kept positive.
     let carry = pattern::<F>(comptime!(F::bits_of(1.0) - F::bits_of(std::f64::consts::FRAC_1_SQRT_2)));
     let exponent = ((normal + carry) >> shift) - pattern::<F>(comptime!(F::BIAS));
     let of_tiny = exponent - pattern::<F>(comptime!(F::BIAS + F::FRACTION - 1));

@@ -201,9 +201,8 @@ fn whole_binary<I: Int>(a: Lanes<I>, b: Lanes<I>, #[comptime] function: Binary) 
         Binary::BitwiseXor => a ^ b,
         Binary::BitwiseLeftShift => select_many(shifts_in, a << (b & last), zero),
         Binary::BitwiseRightShift => {
-            // CubeCL's CPU backend shifts in zeros, whatever the sign.
             let sign = select_many(a.less_than(&zero), Vector::new(I::new(-1)), zero);
-            select_many(shifts_in, (a ^ sign) >> (b & last), zero) ^ sign
+            select_many(shifts_in, a >> (b & last), sign)
         }
         Binary::Pow => whole_power::<I>(a, b),
         _ => whole_division::<I>(a, b, function),
