@@ -12,8 +12,8 @@ use crate::{
 pub const BACKENDS: &[&str] =
     if cfg!(target_vendor = "apple") { &["cpu", "wgpu"] } else { &["cpu", "cuda", "wgpu"] };
 
-/// The packages that need Burn, which takes long to build.
-const BURN: [&str; 2] = ["kiln-burn", "kiln-train"];
+/// The packages that need Burn or candle, which take long to build.
+const BURN: [&str; 4] = ["kiln-burn", "kiln-train", "kiln-candle", "kiln-frameworks"];
 
 /// Whether a command takes those in.
 #[derive(Clone, Copy, PartialEq)]

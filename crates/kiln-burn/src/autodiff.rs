@@ -85,7 +85,7 @@ fn track<B: Buffers, C: CheckpointStrategy>(
         Operand::Int(tensor) => Operand::Int(tensor.clone()),
         Operand::Bool(tensor) => Operand::Bool(tensor.clone()),
     };
-    let result = B::forward(layer, std::array::from_fn(inner))?;
+    let result = B::forward(layer.clone(), std::array::from_fn(inner))?;
 
     // A place with no parent repeats the first, and no gradient comes for it.
     let parent = |at: usize| float(at).filter(|_| at < with_gradient);

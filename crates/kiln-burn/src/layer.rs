@@ -4,11 +4,20 @@ use std::cmp::Reverse;
 
 use kiln::{
     Error, Layout, Op, Output, Result, Session, Tensor,
-    ops::{Attention, CrossEntropy, GroupNorm, LayerNorm, Linear, Pairing, RmsNorm, Rope, SwiGlu},
+    ops::{
+        Attention, CrossEntropy, GroupNorm, LayerNorm, Linear, Pairing, Precision, RmsNorm, Rope, Sddmm,
+        Spmm, SwiGlu, Weight,
+    },
+    sparse::{Csr, Pattern},
+};
+
+use crate::{
+    paged::Step,
+    resident::{Home, Resident},
 };
 
 /// A function, and its arguments that are no tensors.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[allow(clippy::enum_variant_names, reason = "a layer norm is called that")]
 pub enum Layer {
     Attention(Scores),
@@ -16,8 +25,12 @@ pub enum Layer {
     GroupNorm { groups: usize, eps: f32 },
     LayerNorm { eps: f32 },
     Linear,
+    PagedAttention(Box<Step>),
+    QuantizedLinear(Resident<Weight>, Precision),
     RmsNorm { eps: f32 },
     Rope { pairing: Pairing },
+    Sddmm(Resident<Pattern>),
+    Spmm(Resident<Pattern>),
     SwiGlu,
 }
 
@@ -44,7 +57,7 @@ impl Scores {
 
 impl Layer {
     /// The function's name, and those of its tensors. The first few of those have gradients.
-    pub fn signature(self) -> (&'static str, &'static [&'static str], usize) {
+    pub fn signature(&self) -> (&'static str, &'static [&'static str], usize) {
         match self {
             Self::Attention(_) => ("attention", &["q", "k", "v", "mask"], 3),
             Self::CrossEntropy => ("cross_entropy", &["logits", "targets"], 1),
@@ -54,12 +67,26 @@ impl Layer {
             Self::RmsNorm { .. } => ("rms_norm", &["x", "weight"], 2),
             Self::Rope { .. } => ("rope", &["x", "cos", "sin"], 1),
             Self::SwiGlu => ("swiglu", &["gate", "up"], 2),
+            Self::PagedAttention(_) => ("paged_attention", &["q", "k", "v"], 0),
+            Self::QuantizedLinear(..) => ("quantized_linear", &["x", "bias"], 2),
+            Self::Sddmm(_) => ("sddmm", &["a", "b"], 2),
+            Self::Spmm(_) => ("spmm", &["values", "dense"], 2),
+        }
+    }
+
+    /// Where it must run, if it has a value of kiln's own.
+    pub fn home(&self) -> Option<&Home> {
+        match self {
+            Self::PagedAttention(step) => Some(&step.pools.home),
+            Self::QuantizedLinear(weight, _) => Some(&weight.home),
+            Self::Sddmm(pattern) | Self::Spmm(pattern) => Some(&pattern.home),
+            _ => None,
         }
     }
 
     /// Queues its result, or with `grad` for that, the gradients of its inputs.
-    pub fn run(self, session: &Session, inputs: &[Tensor], grad: Option<&Tensor>) -> Result<Vec<Tensor>> {
-        let (x, second, third) = (&inputs[0], &inputs[1], inputs.get(2));
+    pub fn run(&self, session: &Session, inputs: &[Tensor], grad: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let (x, second, third) = (&inputs[0], &inputs[inputs.len().min(2) - 1], inputs.get(2));
         macro_rules! either_way {
             ($op:expr, $inputs:expr) => {
                 match grad {
@@ -68,7 +95,33 @@ impl Layer {
                 }
             };
         }
-        match self {
+        match *self {
+            Self::PagedAttention(ref step) => {
+                run(session, &step.append(session, [x, second, &inputs[2]])?, &[])
+            }
+            Self::QuantizedLinear(ref weight, precision) => {
+                let layer = Linear::new(x, &weight.value).bias(inputs.get(1));
+                grad.map_or_else(
+                    || run(session, &layer.clone().precision(precision), &[]),
+                    |grad| run(session, &layer.clone().backward(grad), inputs),
+                )
+            }
+            Self::Spmm(ref pattern) => {
+                let product = Spmm::new(&Csr::on(&pattern.value, x)?, second);
+                grad.map_or_else(
+                    || run(session, &product, &[]),
+                    |grad| run(session, &product.clone().backward(grad)?, &[]),
+                )
+            }
+            Self::Sddmm(ref pattern) => {
+                let Some(grad) = grad else {
+                    return run(session, &Sddmm::new(&pattern.value, x, second)?, &[]);
+                };
+                let grad = Csr::on(&pattern.value, grad)?;
+                let grad_a = run(session, &Spmm::new(&grad, &second.transpose(0, 1)?), &[])?;
+                let grad_b = run(session, &Spmm::transposed(&grad, x)?, &[])?[0].transpose(0, 1)?;
+                Ok([grad_a, vec![grad_b]].concat())
+            }
             Self::Attention(scores) => either_way!(scores.attention(inputs), inputs),
             Self::CrossEntropy => either_way!(CrossEntropy::new(x, second), inputs),
             Self::GroupNorm { groups, eps } => {

@@ -1,4 +1,6 @@
-//! kiln's fused kernels as functions on [Burn](https://burn.dev) tensors, with gradients.
+//! [Burn](https://burn.dev) models on kiln's kernels. After `kiln_burn::install()?`, an unchanged model runs on them.
+//!
+//! The other functions call one fused kernel on Burn's tensors, with gradients, whether or not kiln is installed.
 //!
 //! ```
 //! use burn::tensor::{Device, Tensor};
@@ -25,14 +27,31 @@
 mod autodiff;
 mod backends;
 mod extension;
+#[cfg(feature = "fusion")]
+mod fusion;
 mod layer;
+mod paged;
+mod quantized;
+mod resident;
+mod sparse;
 mod tensors;
 
 use burn::tensor::{Bool, Int, Tensor};
 use extension::{Argument, call};
-pub use kiln::{Error, Result, ops::Pairing};
+pub use kiln::{
+    Error, Result,
+    ops::{Pairing, Precision, Quantization},
+};
 use layer::{Layer, Scores};
+pub use paged::{PagedCache, Sequence};
+pub use quantized::{QuantizedWeight, quantized_linear};
+pub use sparse::{SparsePattern, sddmm, spmm};
 pub use tensors::session;
+#[cfg(feature = "fusion")]
+pub use {
+    fusion::{explain, install},
+    kiln_graph::Explanation,
+};
 
 /// `x @ weight + bias`, as in Burn's `Linear`: `weight` is [inputs, outputs].
 pub fn linear<const D: usize>(x: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>) -> Result<Tensor<D>> {

@@ -10,12 +10,17 @@ use burn::{
     tensor::{BoolStore, DType as Theirs, Device},
 };
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
-use kiln::{DType, Error, Layout, Result, Session, Tensor, cubecl::zspace::metadata::Metadata};
+use kiln::{
+    DType, Error, Layout, Result, Session, Tensor,
+    cubecl::{server::Handle, zspace::metadata::Metadata},
+};
 
 use crate::layer::Layer;
 
 /// The most sessions that are kept. Burn has a stream for each thread, and threads come and go.
 const SESSIONS: usize = 64;
+
+pub(crate) const TILED: &str = "it is stored in tiles, which no strides describe";
 
 const TYPES: [(DType, Theirs); 12] = [
     (DType::U8, Theirs::U8),
@@ -47,7 +52,7 @@ pub(crate) fn cube_device(device: &Device) -> Result<CubeDevice> {
     }
 }
 
-fn session_on(device: &CubeDevice) -> Result<Session> {
+pub(crate) fn session_on(device: &CubeDevice) -> Result<Session> {
     static OPEN: Mutex<VecDeque<(CubeDevice, StreamId, Session)>> = Mutex::new(VecDeque::new());
     let (mut open, stream) = (OPEN.lock().unwrap_or_else(PoisonError::into_inner), StreamId::current());
     let known = open.iter().position(|known| known.0 == *device && known.1 == stream);
@@ -62,40 +67,64 @@ fn session_on(device: &CubeDevice) -> Result<Session> {
 
 /// [`Layer::run`], on Burn's tensors.
 pub(crate) fn run(layer: Layer, inputs: &[CubeTensor], grad: Option<&CubeTensor>) -> Result<Vec<CubeTensor>> {
-    let (session, (op, names, _)) = (session_on(&inputs[0].device)?, layer.signature());
+    let (device, work) = (&inputs[0].device, |session: &Session| run_in(session, &layer, inputs, grad));
+    layer.home().map_or_else(|| work(&session_on(device)?), |home| home.visit(device, work))
+}
+
+fn run_in(
+    session: &Session,
+    layer: &Layer,
+    inputs: &[CubeTensor],
+    grad: Option<&CubeTensor>,
+) -> Result<Vec<CubeTensor>> {
+    let (op, names, _) = layer.signature();
     let import = |(tensor, name): (&CubeTensor, &&str)| {
-        import(&session, tensor).map_err(|error| Error::Argument { op, reason: format!("`{name}`: {error}") })
+        import(session, tensor).map_err(|error| Error::Argument { op, reason: format!("`{name}`: {error}") })
     };
     let ours = inputs.iter().zip(names).map(import).collect::<Result<Vec<_>>>()?;
     let grad = grad.map(|grad| import((grad, &"grad"))).transpose()?;
-    layer.run(&session, &ours, grad.as_ref())?.iter().map(|result| export(result, &inputs[0])).collect()
+    layer.run(session, &ours, grad.as_ref())?.iter().map(|result| export(result, &inputs[0])).collect()
 }
 
-fn import(session: &Session, tensor: &CubeTensor) -> Result<Tensor> {
-    let known = TYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype);
-    let &(dtype, _) = known.ok_or_else(|| Error::UnknownDType { name: tensor.dtype.name().into() })?;
+pub(crate) fn dtype(theirs: Theirs) -> Result<DType> {
+    let known = TYPES.iter().find(|known| known.1 == theirs);
+    known.map(|known| known.0).ok_or_else(|| Error::UnknownDType { name: theirs.name().into() })
+}
+
+pub(crate) fn import(session: &Session, tensor: &CubeTensor) -> Result<Tensor> {
     if tensor.meta.is_tiled() {
-        return Err(Error::Shape {
-            op: "import",
-            reason: "it is stored in tiles, which no strides describe".into(),
-        });
+        return Err(Error::Shape { op: "import", reason: TILED.into() });
     }
+    view(session, &tensor.handle, tensor.dtype, tensor.meta.shape(), tensor.meta.strides())
+}
+
+pub(crate) fn view(
+    session: &Session,
+    handle: &Handle,
+    theirs: Theirs,
+    shape: &[usize],
+    strides: &[usize],
+) -> Result<Tensor> {
     // A bool in a word is read from its first byte.
-    let width = tensor.dtype.size() / dtype.size();
-    let strides: Vec<_> = tensor.meta.strides().iter().map(|stride| stride * width).collect();
-    session.import(&tensor.handle, dtype, &Layout::new(tensor.meta.shape(), &strides, 0)?)
+    let dtype = dtype(theirs)?;
+    let strides: Vec<_> = strides.iter().map(|stride| stride * (theirs.size() / dtype.size())).collect();
+    session.import(handle, dtype, &Layout::new(shape, &strides, 0)?)
+}
+
+/// Those of `tensor`, for Burn. kiln gives a length of 1 no stride, which Burn would take for a broadcast.
+pub(crate) fn strides(tensor: &Tensor) -> Vec<usize> {
+    let (mut strides, mut extent) = (tensor.layout().strides().to_vec(), 1);
+    for (stride, &len) in strides.iter_mut().zip(tensor.shape()).rev() {
+        *stride = if len == 1 || tensor.numel() == 0 { extent } else { *stride };
+        extent = extent.max(*stride * len);
+    }
+    strides
 }
 
 /// `tensor`, which starts where its buffer does, on the device of `neighbour`.
 fn export(tensor: &Tensor, neighbour: &CubeTensor) -> Result<CubeTensor> {
     let known = TYPES.iter().find(|(ours, _)| *ours == tensor.dtype());
     let &(_, dtype) = known.ok_or_else(|| Error::UnknownDType { name: tensor.dtype().to_string() })?;
-    // kiln gives a length of 1 no stride, which Burn would take for a broadcast.
-    let (mut strides, mut extent) = (tensor.layout().strides().to_vec(), 1);
-    for (stride, &len) in strides.iter_mut().zip(tensor.shape()).rev() {
-        *stride = if *stride == 0 { extent } else { *stride };
-        extent = extent.max(*stride * len);
-    }
-    let metadata = Metadata::new(tensor.shape().to_vec(), strides);
+    let metadata = Metadata::new(tensor.shape().to_vec(), strides(tensor));
     Ok(CubeTensor::new(neighbour.client.clone(), tensor.export()?, metadata, neighbour.device.clone(), dtype))
 }

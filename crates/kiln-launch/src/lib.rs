@@ -24,7 +24,8 @@ pub use check::Check;
 pub use context::{Candidates, Choice, Chooser, DynOp, KernelHandle, Placeholder, Recording};
 pub use device::{Addressing, ByteDot, Context, Cpu, Device, DeviceKind, Fragment, Gpu, MmaInput, PlaneSize};
 pub use kiln_runtime::{
-    BY_ZERO, Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, Timing,
+    BY_ZERO, Cost, DType, Element, Error, Event, MAX_THREADS, MemoryUsage, Result, ThreadPool, Timing,
+    with_thread_pool,
 };
 #[doc(hidden)]
 pub use kiln_runtime::{Observer, ProblemId, Ran, catch_panic};

@@ -24,7 +24,7 @@ mod queue;
 
 pub use self::{
     buffer::{Access, Buffer, Region},
-    cpu::{Block, MAX_THREADS, try_copy, try_vec},
+    cpu::{Block, MAX_THREADS, ThreadPool, try_copy, try_vec, with_thread_pool},
     cubecl::{
         BufferRef, GRANULE, KernelFn, RecordedLaunch, RecordingClient, checked, fingerprint, name_argument,
         note_compile, refuse,

@@ -38,7 +38,7 @@ pub use half::{bf16, f16};
 pub use kiln_launch::{
     Case, Context, DType, Device, DeviceKind, DynOp, Element, Error, Event, Fill, Grid, HostSlice,
     KernelHandle, Layout, MemoryUsage, Op, Output, Outputs, Plan, Recording, Result, Scope, Tensor,
-    kernel_cache,
+    ThreadPool, kernel_cache, with_thread_pool,
 };
 pub use kiln_sparse as sparse;
 pub use kiln_tune as tune;

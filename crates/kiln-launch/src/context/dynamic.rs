@@ -10,6 +10,9 @@ pub trait DynOp {
     /// The names of the variants that can run it on `device`, best guess first.
     fn variants_on(&self, device: &Device) -> Result<Vec<&'static str>>;
 
+    /// Checks it and runs nothing. It gives [unallocated](Context::unallocated) tensors like its results.
+    fn check_on(&self, context: &Context) -> Result<Outputs>;
+
     /// [`Context::run_all`].
     fn run_on(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs>;
 }
@@ -21,6 +24,10 @@ impl<O: Op> DynOp for O {
 
     fn variants_on(&self, device: &Device) -> Result<Vec<&'static str>> {
         Ok(O::plans(&self.problem()?, device).iter().map(|plan| plan.variant.name()).collect())
+    }
+
+    fn check_on(&self, context: &Context) -> Result<Outputs> {
+        context.check(self, &[]).map(|(_, operands)| operands.outs)
     }
 
     fn run_on(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs> {
@@ -37,6 +44,10 @@ macro_rules! boxed {
 
             fn variants_on(&self, device: &Device) -> Result<Vec<&'static str>> {
                 (**self).variants_on(device)
+            }
+
+            fn check_on(&self, context: &Context) -> Result<Outputs> {
+                (**self).check_on(context)
             }
 
             fn run_on(&self, context: &Context, outs: &[&Tensor], variant: Option<&str>) -> Result<Outputs> {

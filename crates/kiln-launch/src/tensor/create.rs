@@ -43,8 +43,8 @@ impl Context {
         Ok(self.view_of(self.queue("tensor")?.allocate(bytes.len(), Some(bytes))?, layout, dtype))
     }
 
-    /// A tensor that gets its memory when a job first uses it.
-    pub(crate) fn unallocated(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    /// Like [`empty`](Self::empty), but it gets its memory when a call first uses it, as a result does.
+    pub fn unallocated(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let layout = self.layout_for(shape, dtype)?;
         Ok(self.view_of(Buffer::new(layout.numel() * dtype.size()), layout, dtype))
     }

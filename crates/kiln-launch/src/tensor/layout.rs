@@ -114,7 +114,7 @@ impl Layout {
 
     /// Whether each dimension steps clear of all those with smaller strides, which proves that no
     /// two elements share a position.
-    pub(crate) fn is_injective(&self) -> bool {
+    pub fn is_injective(&self) -> bool {
         let mut dims = self.runs(self.rank);
         dims.sort_unstable_by_key(|&(_, stride)| stride);
         let mut reach = 0;

@@ -33,6 +33,13 @@ impl Context {
         })?;
         Ok(self.view_of(buffer, layout, dtype))
     }
+
+    /// [`Tensor::export`] of each. An export runs all that is queued, so exporting results one by one would move all
+    /// but the first.
+    pub fn export_all(&self, tensors: &[Tensor]) -> Vec<Result<Handle>> {
+        tensors.iter().for_each(|tensor| tensor.buffer.share());
+        tensors.iter().map(Tensor::export).collect()
+    }
 }
 
 impl Tensor {

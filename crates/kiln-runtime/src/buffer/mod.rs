@@ -113,7 +113,7 @@ impl Buffer {
     }
 
     /// Notes that another framework on CubeCL can reach it.
-    pub(crate) fn share(&self) {
+    pub fn share(&self) {
         self.shared.store(true, Relaxed);
     }
 

@@ -3,6 +3,7 @@
 mod block;
 #[cfg(feature = "cpu")]
 mod jit;
+mod lent;
 #[cfg(unix)]
 mod pages;
 #[cfg(feature = "cpu")]
@@ -11,6 +12,7 @@ mod pool;
 #[cfg(feature = "cpu")]
 pub(crate) use self::{block::usage, jit::Program};
 pub use block::{Block, try_copy, try_vec};
+pub use lent::{ThreadPool, with_thread_pool};
 
 /// The most threads that a kernel can run on.
 pub const MAX_THREADS: usize = 1024;

@@ -20,7 +20,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::MAX_THREADS;
+use super::{MAX_THREADS, ThreadPool, lent::with_lent};
 use crate::{
     Lock,
     process::{PerProcess, spin::spin_for},
@@ -93,6 +93,9 @@ pub(super) fn run(units: usize, threads: usize, has_barriers: bool, task: Task) 
     }
     let run = |at: usize| Run { next: (at * units / count).into(), end: (at + 1) * units / count };
     let runs: SmallVec<[Run; 16]> = (0..count).map(run).collect();
+    if !has_barriers && with_lent(|pool| run_on(pool, &runs, task)).is_some() {
+        return Ok(());
+    }
     let workers = POOL.reserve(count - 1, has_barriers)?;
     let launch = Launch {
         task,
@@ -118,6 +121,19 @@ pub(super) fn run(units: usize, threads: usize, has_barriers: bool, task: Task) 
     }
     launch.join();
     Ok(())
+}
+
+/// The first threads of `pool` to arrive take a run each.
+fn run_on(pool: &ThreadPool, runs: &[Run], task: Task) {
+    let launch = Launch { task, runs, has_barriers: false, workers: 0.into(), launcher: thread::current() };
+    let arrivals = AtomicUsize::new(0);
+    pool(&|| {
+        Some(arrivals.fetch_add(1, Relaxed))
+            .filter(|&own| own < runs.len())
+            .map_or((), |own| launch.work(own))
+    });
+    // A pool may have no thread at all.
+    launch.work(0);
 }
 
 impl Default for Pool {
@@ -244,6 +260,23 @@ mod tests {
             assert_eq!(counts.map(AtomicUsize::into_inner), [5000, 4000, 3000, 2000, 1000]);
         };
         thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(session))));
+    }
+
+    #[test]
+    fn a_lent_pool_runs_every_unit_once_however_many_threads_it_has() {
+        for size in [0, 1, 5] {
+            let (counts, caller) = ([const { AtomicUsize::new(0) }; 9], thread::current().id());
+            let pool = |work: &(dyn Fn() + Sync)| {
+                thread::scope(|scope| (0..size).for_each(|_| drop(scope.spawn(work))))
+            };
+            let task = |unit: usize| {
+                let is_lent = thread::current().name().is_none() && thread::current().id() != caller;
+                counts[unit].fetch_add(usize::from(is_lent == (size > 0)), Relaxed);
+            };
+            crate::with_thread_pool(&pool, || run(9, 3, false, &task)).unwrap();
+            assert_eq!(counts.map(AtomicUsize::into_inner), [1; 9]);
+            assert!(with_lent(|_| ()).is_none());
+        }
     }
 
     #[test]

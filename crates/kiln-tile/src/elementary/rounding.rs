@@ -1,6 +1,7 @@
 //! Rounding to whole numbers, and division with a remainder. All are exact.
 
 use cubecl::prelude::*;
+use kiln_launch::DType;
 
 use super::real::{
     Lanes, Real, Width, frexp, from_bits, head, is_signed, keep_nan, ldexp, nan, number, odd, pattern,
@@ -20,6 +21,30 @@ pub(crate) fn round<F: Real>(x: Lanes<F>) -> Lanes<F> {
     let (excess, above) = (x.abs() - below, below + number::<F>(1.0));
     let even = select_many((below * half).floor().equal(&(below * half)), below, above);
     odd::<F>(x, select_many(excess.equal(&half), even, select_many(excess.greater_than(&half), above, below)))
+}
+
+/// The nearest value of `dtype`, with ties to even. It works on the bits, so a device need not have the type.
+#[cube]
+pub(crate) fn round_to(x: Lanes<f32>, #[comptime] dtype: DType) -> Lanes<f32> {
+    if comptime!(dtype == DType::F32) {
+        x
+    } else {
+        let dropped = comptime!(if dtype == DType::F16 { 13u32 } else { 16u32 });
+        let size = Lanes::<u32>::reinterpret(x) & Vector::new(0x7fff_ffffu32);
+        let last = (size >> Vector::new(dropped)) & Vector::new(1u32);
+        let raised = size + last + Vector::new(comptime!((1u32 << (dropped - 1)) - 1));
+        let mut kept = raised & Vector::new(comptime!(u32::MAX << dropped));
+        if comptime!(dtype == DType::F16) {
+            // Below 2^-14 its values are multiples of 2^-24, and from 2^16 on it has none.
+            let steps = round::<f32>(Lanes::<f32>::reinterpret(size) * number::<f32>(16_777_216.0));
+            let small = Lanes::<u32>::reinterpret(steps * number::<f32>(5.960_464_477_539_063e-8));
+            kept = select_many(size.less_than(&Vector::new(0x3880_0000u32)), small, kept);
+            kept =
+                select_many(kept.less_than(&Vector::new(0x4780_0000u32)), kept, Vector::new(0x7f80_0000u32));
+        }
+        let signed = kept | (Lanes::<u32>::reinterpret(x) & Vector::new(0x8000_0000u32));
+        select_many(size.greater_than(&Vector::new(0x7f80_0000u32)), x, Lanes::<f32>::reinterpret(signed))
+    }
 }
 
 /// What is left of `a` by a division towards zero, with C's special values. It is a long division of the mantissas,

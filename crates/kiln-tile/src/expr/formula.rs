@@ -40,6 +40,7 @@ pub(super) enum Step {
     Unary(Unary, usize),
     Binary(Binary, usize, usize),
     Select(usize, usize, usize),
+    RoundTo(DType, usize),
 }
 
 impl Step {
@@ -47,6 +48,7 @@ impl Step {
         match self {
             Self::Unary(function, _) => function.domain(),
             Self::Binary(function, ..) => function.domain(),
+            Self::RoundTo(..) => Domain::Floats,
             _ => Domain::All,
         }
     }
@@ -54,7 +56,7 @@ impl Step {
     /// The steps whose values it computes on. A condition is none of them.
     pub(super) fn operands(self) -> impl Iterator<Item = usize> {
         match self {
-            Self::Unary(_, x) => [Some(x), None],
+            Self::Unary(_, x) | Self::RoundTo(_, x) => [Some(x), None],
             Self::Binary(_, a, b) | Self::Select(_, a, b) => [Some(a), Some(b)],
             _ => [None; 2],
         }
@@ -67,11 +69,16 @@ impl Step {
         if let Self::Binary(function, _, b) = self { function.is_division().then_some(b) } else { None }
     }
 
-    /// Refuses a bit operation, unless its operands `are_whole`.
+    /// Refuses a bit operation, unless its operands `are_whole`, and a rounding to any type but a narrow float.
     pub(super) fn check_operands(self, check: Check, are_whole: bool) -> Result<()> {
         let name = match self {
             Self::Unary(function, _) => function.name(),
             Self::Binary(function, ..) => function.name(),
+            Self::RoundTo(dtype, _) => {
+                return check.argument(DType::FLOATS.contains(&dtype), || {
+                    format!("`round_to` takes f32, f16 or bf16, but is given {dtype}")
+                });
+            }
             _ => return Ok(()),
         };
         check.argument(are_whole || self.domain() != Domain::Integers, || {
@@ -145,6 +152,7 @@ impl Lowering {
             Node::Product => Step::Product,
             Node::Position => Step::Position,
             Node::Unary(function, x) => Step::Unary(*function, self.lower(x)),
+            Node::RoundTo(dtype, x) => Step::RoundTo(*dtype, self.lower(x)),
             Node::Binary(function, [a, b]) if function.is_comparison() => {
                 let [a, b] = self.lower_compared(a, b);
                 Step::Binary(*function, a, b)
@@ -223,6 +231,7 @@ impl Lowering {
             Step::Tensor(at) | Step::Lookup(at, ..) => {
                 Some(self.tensors[at].dtype()).filter(|dtype| dtype.is_float())
             }
+            Step::RoundTo(dtype, _) => Some(dtype),
             Step::Unary(Unary::Neg | Unary::Abs | Unary::Relu, x) => self.stored(x),
             Step::Binary(Binary::Maximum | Binary::Minimum, a, b) | Step::Select(_, a, b) => {
                 self.stored(a).or(self.stored(b)).filter(|&dtype| holds(dtype, a) && holds(dtype, b))

@@ -1,5 +1,6 @@
 //! The functions of an expression, and the methods that apply them.
 
+use kiln_launch::DType;
 use serde::{Deserialize, Serialize};
 
 use super::Expr;
@@ -120,7 +121,18 @@ pub(super) enum Domain {
     Integers,
 }
 
+impl Domain {
+    fn has(self, dtype: DType) -> bool {
+        self == Self::All || (self == Self::Floats) == dtype.is_float()
+    }
+}
+
 impl Unary {
+    /// Whether it takes values of `dtype` with no conversion.
+    pub fn takes(self, dtype: DType) -> bool {
+        self.domain().has(dtype)
+    }
+
     /// Those that take floats.
     pub const OF_FLOATS: &[Self] = Self::ALL.split_at(Self::BitwiseNot as usize).0;
 
@@ -159,12 +171,18 @@ impl Binary {
         }
     }
 
-    pub(super) fn is_comparison(self) -> bool {
+    /// Whether it takes values of `dtype` with no conversion.
+    pub fn takes(self, dtype: DType) -> bool {
+        self.domain().has(dtype)
+    }
+
+    /// Whether it gives a bool.
+    pub fn is_comparison(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
     }
 
     /// Whether integers have no result for a divisor of zero.
-    pub(super) fn is_division(self) -> bool {
+    pub fn is_division(self) -> bool {
         matches!(self, Self::FloorDivide | Self::TruncDivide | Self::Remainder | Self::Fmod)
     }
 }

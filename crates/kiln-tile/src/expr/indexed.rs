@@ -70,7 +70,7 @@ impl Formula {
                 Step::Lookup(at, count, indices) => (is_whole(at), any(&indices[..count.min(MAX_INDICES)])),
                 Step::Constant(index) => (self.whole(index).is_some(), 0),
                 Step::Coordinate(number) => (true, 1 << number.min(COORDINATES)),
-                Step::Product | Step::Position | Step::Uniform(_) => (false, PRODUCT),
+                Step::Product | Step::Position | Step::Uniform(_) | Step::RoundTo(..) => (false, PRODUCT),
                 Step::Unary(function, x) => (function.domain() != Domain::Floats && all(&[x]), any(&[x])),
                 Step::Binary(function, a, b) => (
                     function.is_comparison()
@@ -106,6 +106,7 @@ impl Formula {
         self.program.steps.iter().try_for_each(|step| match *step {
             Step::Tensor(at) => check.broadcast(inputs[at].0, inputs[at].1, &shape).map(drop),
             Step::Coordinate(number) => check.limit(number, COORDINATES - 1, || "a coordinate's number".into()),
+            Step::RoundTo(..) => check.argument(false, || "its expressions take no `round_to`".into()),
             Step::Lookup(at, count, indices) => {
                 let (name, tensor) = inputs[at];
                 check.shape(count == tensor.rank() && (tensor.numel() > 0 || shape.contains(&0)), || {
@@ -172,7 +173,7 @@ impl Formula {
                     Step::Unary(function, x) => function.reference(values[x]),
                     Step::Binary(function, a, b) => function.reference(values[a], values[b]),
                     Step::Select(condition, a, b) => values[if values[condition] != 0.0 { a } else { b }],
-                    Step::Tensor(_) | Step::Position | Step::Uniform(_) => f64::NAN,
+                    Step::Tensor(_) | Step::Position | Step::Uniform(_) | Step::RoundTo(..) => f64::NAN,
                 });
             }
             formula.program.roots.iter().map(|&root| values[root]).collect()

@@ -10,7 +10,10 @@ use super::{
     typing::{Class, Typing},
 };
 use crate::{
-    elementary::real::{Lanes, Width, bind_width},
+    elementary::{
+        real::{Lanes, Width, bind_width},
+        rounding::round_to,
+    },
     math::counting,
     order::is_nan,
     random::{uniform, words},
@@ -225,6 +228,7 @@ impl Fused {
             }
             Step::Uniform(index) => Vector::cast_from(self.random::<Width>(index, position)),
             Step::Unary(function, x) => unary::<T, Width>(values.get::<T, Width>(x), function),
+            Step::RoundTo(dtype, x) => Vector::cast_from(round_to(values.get::<f32, Width>(x), dtype)),
             Step::Binary(function, a, b) => {
                 binary::<T, Width>(values.get::<T, Width>(a), values.get::<T, Width>(b), function)
             }

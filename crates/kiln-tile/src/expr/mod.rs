@@ -20,7 +20,7 @@ pub use formula::{Formula, MAX_STEPS, MAX_TENSORS, NUMBERED, Program};
 pub use function::{Binary, Unary};
 pub use indexed::{COORDINATES, Indexed, IndexedLaunch, Values};
 pub use kernel::{Fused, FusedLaunch};
-use kiln_launch::Tensor;
+use kiln_launch::{DType, Tensor};
 pub use sweep::{Sweep, SweepLaunch, map, map_all, map_kernel};
 pub use typing::Typing;
 
@@ -49,6 +49,7 @@ enum Node {
     Coordinate(usize),
     Lookup(Tensor, Vec<Expr>),
     Unary(Unary, Expr),
+    RoundTo(DType, Expr),
     Binary(Binary, [Expr; 2]),
     Select([Expr; 3]),
     /// It stands for a chain so deep that walking it could overflow the stack.
@@ -136,6 +137,7 @@ impl Expr {
         let mut walk = |operand: &Expr| operand.with_leaves(done, leaf);
         let again = match &*self.node {
             Node::Unary(function, x) => walk(x)?.unary(*function),
+            Node::RoundTo(dtype, x) => walk(x)?.round_to(*dtype),
             Node::Binary(function, [a, b]) => walk(a)?.binary(*function, walk(b)?),
             Node::Select([condition, a, b]) => walk(condition)?.select(walk(a)?, walk(b)?),
             Node::Lookup(tensor, indices) => {
@@ -150,6 +152,12 @@ impl Expr {
     /// `function` of it.
     pub fn unary(&self, function: Unary) -> Self {
         Self::new(Node::Unary(function, self.clone()))
+    }
+
+    /// The float that it would be once stored as `dtype`, which is f32, f16 or bf16. Its slope is 1, and it does not
+    /// change the type of the result. Attention's expressions do not take it.
+    pub fn round_to(&self, dtype: DType) -> Self {
+        Self::new(Node::RoundTo(dtype, self.clone()))
     }
 
     /// `function` of it and `other`.
@@ -176,7 +184,7 @@ impl Expr {
 impl Node {
     fn operands(&self) -> &[Expr] {
         match self {
-            Self::Unary(_, operand) => std::slice::from_ref(operand),
+            Self::Unary(_, operand) | Self::RoundTo(_, operand) => std::slice::from_ref(operand),
             Self::Binary(_, operands) => operands,
             Self::Select(operands) => operands,
             Self::Lookup(_, indices) => indices,

@@ -222,6 +222,7 @@ impl Formula {
                     Step::Uniform(index) => float(host_uniform(self.seed(index), place as u64)),
                     Step::Unary(function, x) if takes_wholes => whole(function.whole_reference(values[x].1)),
                     Step::Unary(function, x) => float(function.reference(values[x].0)),
+                    Step::RoundTo(dtype, x) => float(dtype.round(DType::F32.round(values[x].0))),
                     Step::Binary(function, a, b) if takes_wholes => {
                         whole(function.whole_reference(values[a].1, values[b].1))
                     }

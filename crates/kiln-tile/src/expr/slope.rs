@@ -120,6 +120,7 @@ impl Expr {
         };
         let slope = match &*self.node {
             Node::Unary(function, x) => x.slope_with(done).map(|slope| x.backward(*function, slope)),
+            Node::RoundTo(_, x) => x.slope_with(done),
             Node::Select([condition, a, b]) => {
                 either([a, b].map(|side| side.slope_with(done))).map(|[da, db]| condition.select(da, db))
             }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use kiln_launch::{Args, Error, Result, Tensor};
+use kiln_launch::{Args, DType, Error, Result, Tensor};
 use serde::{Deserialize, de::value::StrDeserializer};
 
 use super::{Binary, Expr, Unary};
 
 impl Expr {
     /// Reads postfix words, as in `a b mul 0.5 add gelu`. A word is a function, `where`, a number, `product`,
-    /// `position`, `uniform:SEED`, `normal:SEED`, or before all those the name of a tensor, which is taken from `args`. `table@` looks
+    /// `position`, `as_f32`, `as_f16`, `as_bf16`, `uniform:SEED`, `normal:SEED`, or before all those the name of a tensor, which is taken from `args`. `table@` looks
     /// up `table` at the values before it.
     pub fn from_postfix(text: &str, args: &mut Args) -> Result<Self> {
         Self::from_postfix_with(text, args, &[])
@@ -61,6 +61,9 @@ impl Expr {
                         let (b, a, condition) = (pop()?, pop()?, pop()?);
                         condition.select(a, b)
                     }
+                    "as_f32" => pop()?.round_to(DType::F32),
+                    "as_f16" => pop()?.round_to(DType::F16),
+                    "as_bf16" => pop()?.round_to(DType::BF16),
                     "product" => Expr::product(),
                     "position" => Expr::position(),
                     _ => {

@@ -91,7 +91,7 @@ impl Formula {
                 Step::Position => Type::Weak,
                 Step::Binary(function, ..) if function.is_comparison() => Type::Weak,
                 _ if step.domain() == Domain::Floats => Type::Float,
-                Step::Unary(_, x) => types[x],
+                Step::Unary(_, x) | Step::RoundTo(_, x) => types[x],
                 Step::Binary(_, a, b) | Step::Select(_, a, b) => types[a].and(types[b]),
                 Step::Product | Step::Uniform(_) | Step::Coordinate(_) | Step::Lookup(..) => Type::Float,
             });

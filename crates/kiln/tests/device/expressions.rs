@@ -113,3 +113,26 @@ fn dividing_an_integer_by_zero_is_an_error_that_spares_the_state() -> kiln::Resu
     }
     Ok(())
 }
+
+#[test]
+fn round_to_gives_what_a_store_of_that_type_would() {
+    // Every pattern of the upper half, with ties and their neighbours in both types.
+    let lows = [0, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xefff, 0xf000];
+    let values = (0..=0xffffu32).flat_map(|high| lows.map(|low| f32::from_bits(high << 16 | low)));
+    let values: Vec<_> = values.filter(|value| !value.is_subnormal()).collect();
+    for session in SESSIONS.iter() {
+        let x = session.tensor(&values, [values.len()]).unwrap();
+        for &dtype in DType::FLOATS {
+            let rounded = session.eval(Expr::from(&x).round_to(dtype)).unwrap().to_vec::<f32>().unwrap();
+            for (&value, got) in values.iter().zip(rounded) {
+                let want = dtype.round(value.into()) as f32;
+                assert!(
+                    got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),
+                    "{value:e} as {dtype}: {got:e}"
+                );
+            }
+        }
+        let refusal = session.eval(Expr::from(&x).round_to(DType::I32)).unwrap_err();
+        assert!(refusal.to_string().contains("`round_to` takes f32, f16 or bf16"), "{refusal}");
+    }
+}
