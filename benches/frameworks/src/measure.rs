@@ -21,6 +21,8 @@ const LEAST_STEPS: usize = 5;
 /// Runs `step`, and prints as JSON its first time, its later ones, a sample of its first results, and the peak memory.
 pub fn report(mut step: Step) -> Result<()> {
     // What loading took at its peak says nothing of the kernels.
+    // SAFETY: the call has no precondition.
+    unsafe { libmimalloc_sys::mi_collect(true) };
     let _ = fs::write("/proc/self/clear_refs", "5");
     let (mut times, mut sample) = (Vec::new(), Vec::new());
     while times.len() < CHECKED + LEAST_STEPS || times[CHECKED..].iter().sum::<f64>() < SECONDS {

@@ -9,7 +9,7 @@ use crate::bridge::call;
 /// [`candle_nn::attention::flash_attn`], on [batch, length, heads, dim]. It gives [batch, heads, length, dim].
 ///
 /// It takes any batch, type, mask and device, where candle's takes only some, and `T` does not matter. Its result is like
-/// candle's: for a batch of one it is f32, and if that is causal it has no dimension for the batch. A causal batch of several
+/// candle's: for a batch of one it is f32. A causal batch of several
 /// lines its last query up with its last key, whatever the offset.
 pub fn flash_attn<T: WithDType + num_traits::Float>(
     q: &Tensor,
@@ -54,11 +54,7 @@ pub fn flash_attn<T: WithDType + num_traits::Float>(
     let scores = Scores { scale: softmax_scale, is_causal, softcap: softcap.filter(|&cap| cap != 0.0) };
     let out =
         scores.attend([&in_heads(q, queries)?, &in_heads(k, keys)?, &in_heads(v, keys)?], mask.as_ref())?;
-    match (batch, attn_mask.is_causal()) {
-        (1, true) => out.to_dtype(DType::F32)?.squeeze(0),
-        (1, false) => out.to_dtype(DType::F32),
-        _ => Ok(out),
-    }
+    if batch == 1 { out.to_dtype(DType::F32) } else { Ok(out) }
 }
 
 /// ALiBi's, as [heads, 1, 1].

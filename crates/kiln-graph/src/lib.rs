@@ -14,8 +14,8 @@
 //!
 //! let inputs = [session.tensor(&[1.0f32, 2.0], [1, 2])?, session.tensor(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?];
 //! let mut explanation = Explanation::default();
-//! let results = plan.run_explained(inputs, &mut explanation)?;
-//! assert_eq!(results.outputs[0].to_vec::<f32>()?, [0.0, 2.0]);
+//! let outputs = plan.run_explained(inputs, &mut explanation)?;
+//! assert_eq!(outputs[0].to_vec::<f32>()?, [0.0, 2.0]);
 //! assert_eq!(explanation.to_string().trim(), "1 x matmul: matmul sub relu");
 //! # Ok::<(), kiln::Error>(())
 //! ```
@@ -33,4 +33,4 @@ pub use build::Graph;
 pub use explain::{Call, Explanation, Left};
 pub use node::{ConvOptions, Placement, PoolWindow, Scalar, Slice, Value};
 pub use plan::Plan;
-pub use run::{Frozen, Input, Results, freeze};
+pub use run::{Frozen, Input, freeze};

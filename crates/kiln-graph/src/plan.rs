@@ -46,6 +46,8 @@ pub(crate) struct Role {
     pub user: Option<Value>,
     /// For the last node of a chain, the matmul or convolution whose epilogue that is.
     pub product: Option<Value>,
+    /// A convolution whose weight it is.
+    pub conv: Option<Value>,
     /// The order of its dimensions in memory that spares a later reshape a copy.
     pub memory_order: Option<Dims>,
     /// The place in the order of the last step that needs it.
@@ -118,6 +120,7 @@ impl Plan {
             roles: vec![Role::default(); count],
             demands: vec![Demand::None; count],
             chains: vec![None; count],
+            readers: vec![None; count],
             places: vec![0; count],
         };
         for output in outputs {
@@ -138,6 +141,8 @@ struct Planner<'a> {
     demands: Vec<Demand>,
     /// For the last node of each chain that can take members.
     chains: Vec<Option<Chain>>,
+    /// For each node, the end of the chain that last read it.
+    readers: Vec<Option<Value>>,
     /// For each node, the place in the order at which it is computed.
     places: Vec<usize>,
 }
@@ -171,13 +176,20 @@ impl Planner<'_> {
             let role = &mut self.roles[operand.0];
             (role.user, role.last_use) = (Some(value), role.last_use.max(self.places[value.0]));
         }
+        if let Op::Conv(_) = node.op {
+            self.roles[node.operands[1].0].conv = Some(value);
+        }
         if let Op::Permute(order) = &node.op
             && order.last() == Some(&(node.rank() - 1))
             && self.roles[value.0].user.is_some_and(|user| {
                 matches!(self.graph[user].op, Op::Reshape) && self.graph[user].rank() < node.rank()
             })
         {
-            self.roles[node.operands[0].0].memory_order = Some(order.clone());
+            let source = |own: &Value| matches!(graph[*own].op, Op::Reshape).then(|| graph[*own].operands[0]);
+            let sources = std::iter::successors(Some(node.operands[0]), source);
+            for alike in sources.filter(|&own| graph[own].shape == graph[node.operands[0]].shape) {
+                self.roles[alike.0].memory_order = Some(order.clone());
+            }
         }
     }
 
@@ -186,7 +198,7 @@ impl Planner<'_> {
         if let Demand::Chain(end) = wanted
             && let Some(chain) = &mut self.chains[end.0]
         {
-            chain.tensors += usize::from(known != wanted && !is_constant);
+            chain.tensors += usize::from(self.readers[value.0].replace(end) != Some(end) && !is_constant);
         }
         self.demands[value.0] = match known {
             Demand::None => wanted,
@@ -214,8 +226,10 @@ impl Planner<'_> {
             || node.op.is_elementwise()
                 && keeps_its_type(graph, node)
                 && (node.numel() == elements || elements <= FEW_ELEMENTS || is_cheap(&node.op));
-        let tensors =
-            node.operands.iter().filter(|&&operand| !matches!(graph[operand].op, Op::Constant(_))).count();
+        let is_new = |&&operand: &&Value| {
+            self.readers[operand.0] != Some(end) && !matches!(graph[operand].op, Op::Constant(_))
+        };
+        let tensors = node.operands.iter().filter(is_new).count();
         let longer =
             chain.with(graph, node).filter(|_| is_wanted && chain.tensors + tensors <= MAX_TENSORS + 1);
         self.chains[end.0] =

@@ -19,8 +19,12 @@ use burn_cubecl::{
 pub use explain::explain;
 use kiln::{Error, Result};
 
-/// The most operations in a block. Nothing fuses across the end of one, and nothing in one starts before it ends.
-const MAX_OPERATIONS: usize = 1024;
+/// The most operations in a block for a GPU. Nothing fuses across the end of one, and nothing in one starts before it ends.
+const GPU_OPERATIONS: usize = 1024;
+
+/// The same for the CPU. There a block should end when the user's thread waits for a result: until then, that thread polls
+/// Burn's full queue, on one of the kernels' cores.
+const CPU_OPERATIONS: usize = 16_384;
 
 /// The score of each operation, which is past any that Burn's own fusers give.
 const SCORE: u64 = 1 << 32;
@@ -74,7 +78,9 @@ impl OperationFuser<CubeOptimization> for Fuser {
         if !self.is_closed && !is_foreign {
             self.operations.push(Arc::new(operation.clone()));
         }
-        self.is_closed |= is_foreign || self.operations.len() == MAX_OPERATIONS;
+        self.is_closed |= is_foreign
+            || self.operations.len()
+                == if matches!(self.device, CubeDevice::Cpu(_)) { CPU_OPERATIONS } else { GPU_OPERATIONS };
     }
 
     fn finish(&mut self) -> CubeOptimization {

@@ -1,6 +1,6 @@
 //! The operations of a block that become one graph, and the buffers that it takes from Burn and gives back.
 
-use std::{collections::BTreeMap, mem};
+use std::{collections::HashMap, mem};
 
 use burn::backend::{
     ExecutionError,
@@ -8,8 +8,9 @@ use burn::backend::{
     ir::{OperationIr, ScalarIr, TensorError, TensorId, TensorIr, TensorStatus},
 };
 use burn_cubecl::{CubeDevice, fusion::CubeFusionHandle};
-use kiln::{DType, Error, Result, Session, Tensor};
-use kiln_graph::{Graph, Input, Scalar, Value};
+use foldhash::fast::FixedState;
+use kiln::{DType, Error, Result, Session, Tensor, cubecl::server::Handle};
+use kiln_graph::{Graph, Input, Plan, Scalar, Value};
 
 use super::explain::Listener;
 use crate::tensors::{self, TILED};
@@ -20,7 +21,7 @@ pub(super) struct Segment<'a> {
     pub context: &'a mut Context<CubeFusionHandle>,
     pub graph: Graph,
     /// The tensors that the graph knows, by their relative ids.
-    known: BTreeMap<TensorId, Known>,
+    known: HashMap<TensorId, Known, FixedState>,
     /// Those of its inputs.
     inputs: Vec<TensorId>,
 }
@@ -43,7 +44,7 @@ impl<'a> Segment<'a> {
             device,
             context,
             graph: Graph::new(session),
-            known: BTreeMap::new(),
+            known: HashMap::default(),
             inputs: Vec::new(),
         }
     }
@@ -122,104 +123,112 @@ impl<'a> Segment<'a> {
     pub fn run(&mut self, listener: &mut Listener) {
         let (graph, known) =
             (mem::replace(&mut self.graph, Graph::new(self.session)), mem::take(&mut self.known));
-        let input_ids = mem::take(&mut self.inputs);
-        let inputs: Vec<_> = input_ids.iter().map(|id| self.input(id, known[id].is_consumed)).collect();
-        let (ids, values): (Vec<_>, Vec<_>) = known
-            .iter()
-            .filter(|(_, own)| !own.is_input && !own.is_consumed)
-            .map(|(&id, own)| (id, own.value))
-            .unzip();
-        let results = self.queue(graph, inputs, &ids, values, listener);
-        let (outputs, moved) = match results {
-            Ok(results) => (results.outputs, results.moved),
-            Err(error) => return ids.iter().for_each(|id| self.register(id, Err(error.clone()))),
-        };
-        let (moved_ids, moved): (Vec<_>, Vec<_>) =
-            moved.into_iter().map(|(at, tensor)| (input_ids[at], tensor)).unzip();
-        let tensors = [outputs, moved].concat();
-        let handles = self.session.export_all(&tensors);
-        for (at, ((id, tensor), handle)) in
-            ids.iter().chain(&moved_ids).zip(&tensors).zip(handles).enumerate()
-        {
-            // A weight that failed to move stays as it was.
-            if handle.is_ok() || at < ids.len() {
-                let (client, device, dtype) =
-                    (self.session.client(), self.device.clone(), self.context.tensors[id].dtype);
-                let (strides, start) =
-                    (tensors::strides(tensor).into(), tensor.layout().offset() * tensor.dtype().size());
-                let handle =
-                    handle.map(|handle| if start == 0 { handle } else { handle.offset_start(start as u64) });
-                let whole = |handle| CubeFusionHandle {
-                    client,
-                    handle,
-                    device,
-                    dtype,
-                    strides,
-                    tiles: None,
-                    qparams: None,
-                };
-                self.register(id, handle.map(whole));
+        let inputs: Vec<_> =
+            mem::take(&mut self.inputs).into_iter().map(|id| (id, known[&id].is_consumed)).collect();
+        let wanted = known.iter().filter(|(_, own)| !own.is_input && !own.is_consumed);
+        let mut outputs: Vec<_> = wanted.map(|(&id, own)| (id, own.value)).collect();
+        outputs.sort_unstable_by_key(|&(id, _)| id);
+        match self.queue(graph, &inputs, &outputs, listener) {
+            Ok(tensors) => {
+                for (((id, _), tensor), handle) in
+                    outputs.iter().zip(&tensors).zip(self.session.export_all(&tensors))
+                {
+                    self.register(id, handle.map(|handle| (tensor, handle)));
+                }
             }
+            Err(error) => outputs.iter().for_each(|(id, _)| self.register(id, Err(error.clone()))),
         }
     }
 
     fn queue(
-        &self,
+        &mut self,
         mut graph: Graph,
-        inputs: Vec<Result<Input>>,
-        ids: &[TensorId],
-        mut values: Vec<Value>,
+        inputs: &[(TensorId, bool)],
+        outputs: &[(TensorId, Value)],
         listener: &mut Listener,
-    ) -> Result<kiln_graph::Results> {
-        for (value, id) in values.iter_mut().zip(ids) {
-            // Burn may keep a bool in a word.
-            if self.context.tensors[id].dtype.size() != graph.dtype(*value).size() {
-                *value = graph.cast(*value, DType::U32)?;
-            }
-        }
-        let (plan, inputs) = (graph.plan(&values)?, inputs.into_iter().collect::<Result<Vec<_>>>()?);
-        let mut results = match listener.explanation() {
+    ) -> Result<Vec<Tensor>> {
+        // Burn may keep a bool in a word.
+        let stored = |&(id, value): &(TensorId, Value)| match self.context.tensors[&id].dtype.size()
+            == graph.dtype(value).size()
+        {
+            true => Ok(value),
+            false => graph.cast(value, DType::U32),
+        };
+        let values = outputs.iter().map(stored).collect::<Result<Vec<_>>>()?;
+        let plan = graph.plan(&values)?;
+        let inputs = inputs
+            .iter()
+            .enumerate()
+            .map(|(number, (id, is_consumed))| self.input(&plan, number, id, *is_consumed));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let outputs = match listener.explanation() {
             Some(explanation) => plan.run_explained(inputs, explanation),
             None => plan.run(inputs),
-        }?;
-        for output in &mut results.outputs {
-            if !self.can_share(output)? {
-                *output = self.session.cast(output, output.dtype())?;
-            }
-        }
-        Ok(results)
+        };
+        outputs?.into_iter().map(|output| self.shareable(output)).collect()
     }
 
-    /// Whether Burn can bind `view` where it starts, and it keeps little memory alive that it does not use.
-    fn can_share(&self, view: &Tensor) -> Result<bool> {
-        let start = (view.layout().offset() * view.dtype().size()) as u64;
+    /// `view`, or a copy if Burn cannot bind it where it starts, or if it would keep much more memory alive than it uses.
+    fn shareable(&self, view: Tensor) -> Result<Tensor> {
+        let start = first_byte(&view);
         let is_bound =
             start == 0 || start.is_multiple_of(self.session.client().properties().memory.alignment);
-        Ok(is_bound && 2 * view.numel() >= view.buffer()?.numel())
+        if is_bound && 2 * view.numel() >= view.buffer()?.numel() {
+            Ok(view)
+        } else {
+            self.session.cast(&view, view.dtype())
+        }
     }
 
     /// Burn's tensors never change, and it writes a buffer only through its last handle. So may kiln.
-    fn input(&mut self, id: &TensorId, is_consumed: bool) -> Result<Input> {
+    fn input(&mut self, plan: &Plan, number: usize, id: &TensorId, is_consumed: bool) -> Result<Input> {
         let global = &self.context.tensors[id];
-        let status = if is_consumed { TensorStatus::ReadWrite } else { TensorStatus::ReadOnly };
-        let theirs = self.context.handles.get_handle(&global.id, &status);
+        let theirs = self
+            .context
+            .handles
+            .get_handle_ref(&global.id)
+            .expect("an input has a handle until its graph runs");
         let is_last = theirs.handle.can_mut();
         let tensor =
             tensors::view(self.session, &theirs.handle, global.dtype, &global.shape, &theirs.strides)?;
-        Ok(match (is_consumed, is_last) {
-            (true, true) => Input::Donated(tensor),
-            (true, false) => Input::Shared(tensor),
-            (false, _) => Input::Movable(tensor),
-        })
+        if is_consumed {
+            self.context.handles.remove_handle(global.id);
+            return Ok(if is_last { Input::Donated(tensor) } else { Input::Shared(tensor) });
+        }
+        let Some(moved) = is_last.then(|| plan.rearrange(number, &tensor, true)).transpose()?.flatten()
+        else {
+            return Ok(Input::Shared(tensor));
+        };
+        self.register(id, moved.export().map(|handle| (&moved, handle)));
+        Ok(Input::Shared(moved))
     }
 
-    fn register(&mut self, id: &TensorId, handle: Result<CubeFusionHandle>) {
-        let (id, handles) = (self.context.tensors[id].id, &mut self.context.handles);
-        match handle {
-            Ok(handle) => handles.register_handle(id, handle),
+    fn register(&mut self, id: &TensorId, result: Result<(&Tensor, Handle)>) {
+        let (TensorIr { id, dtype, .. }, handles) = (&self.context.tensors[id], &mut self.context.handles);
+        match result {
+            Ok((tensor, whole)) => {
+                let (client, device, strides) =
+                    (self.session.client(), self.device.clone(), tensors::strides(tensor).into());
+                let handle =
+                    if first_byte(tensor) == 0 { whole } else { whole.offset_start(first_byte(tensor)) };
+                let theirs = CubeFusionHandle {
+                    client,
+                    handle,
+                    device,
+                    dtype: *dtype,
+                    strides,
+                    tiles: None,
+                    qparams: None,
+                };
+                handles.register_handle(*id, theirs);
+            }
             Err(error) => {
-                handles.set_error(id, TensorError::new(ExecutionError::generic(format!("kiln: {error}"))))
+                handles.set_error(*id, TensorError::new(ExecutionError::generic(format!("kiln: {error}"))))
             }
         }
     }
+}
+
+fn first_byte(tensor: &Tensor) -> u64 {
+    (tensor.layout().offset() * tensor.dtype().size()) as u64
 }

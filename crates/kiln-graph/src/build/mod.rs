@@ -64,7 +64,7 @@ impl Graph {
         self[value].dtype
     }
 
-    fn add(&mut self, op: Op, operands: &[Value], shape: &[usize], dtype: DType) -> Result<Value> {
+    pub(crate) fn add(&mut self, op: Op, operands: &[Value], shape: &[usize], dtype: DType) -> Result<Value> {
         let device = self.session.device();
         device.storage_type(dtype)?;
         let bytes = Layout::contiguous(shape)?.numel() * dtype.size();

@@ -40,10 +40,9 @@ struct Pieces {
 pub(super) fn attention(rewriter: &mut Rewriter, root: Value) -> Option<Value> {
     let Pieces { product, values, shape, scale, bias, fill, zeroes_hidden_rows } = pieces(rewriter, root)?;
     let [queries, keys] = [0, 1].map(|at| rewriter.graph[product].operands[at]);
-    let last = rewriter.graph[keys].rank() - 1;
-    let keys = rewriter.graph.transpose(keys, last - 1, last).ok()?;
     let mut heads = |x: Value, of: Value| in_heads(rewriter, x, of, &shape);
     let (q, k, v) = (heads(queries, product)?, heads(keys, product)?, heads(values, root)?);
+    let k = rewriter.graph.transpose(k, 2, 3).ok()?;
     let grouped = ungrouped(rewriter, k).zip(ungrouped(rewriter, v));
     let (k, v) = grouped
         .filter(|(k, v)| k[1] == v[1])

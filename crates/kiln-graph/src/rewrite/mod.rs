@@ -38,11 +38,19 @@ fn patterns(op: &Op) -> &'static [Pattern] {
         Op::Binary(Sub) => &[softmax::log_softmax],
         Op::Unary(Unary::Exp) => &[activation::sigmoid],
         Op::Cast => &[norm::narrowed, softmax::narrowed],
+        Op::Reshape => &[reshaped_twice],
         Op::Matmul => &[attention::attention],
         Op::Concat(_) => &[rope::pairs],
         Op::Reduce(Reduction::Sum, _) => &[rope::by_matmul],
         _ => &[],
     }
+}
+
+/// A rewrite may end in a reshape that its user undoes, and that would take a copy.
+fn reshaped_twice(rewriter: &mut Rewriter, root: Value) -> Option<Value> {
+    let node = rewriter.graph[root].clone();
+    let source = rewriter.operand(node.operands[0], |op| matches!(op, Op::Reshape))?;
+    rewriter.graph.add(Op::Reshape, &[source], &node.shape, node.dtype).ok()
 }
 
 /// Rewrites `graph`, if `fuses`. It gives the nodes that `outputs` need, each after its operands, and their pieces.
@@ -108,9 +116,18 @@ impl Rewriter<'_> {
             }
         }
         dead.sort_unstable_by_key(|value| value.0);
+        // They are told with the new call, or else with the last new node that computes.
+        let added = || {
+            (first..self.uses.len())
+                .map(Value)
+                .map(|own| if own == new { root } else { own })
+                .filter(|own| self.uses[own.0] > 0)
+        };
+        let call = added().find(|&own| matches!(self.graph[own].op, Op::Call { .. }));
+        let heir = call.or(added().rfind(|&own| self.graph[own].op.name().is_some())).unwrap_or(root);
         for value in dead {
             let (name, own) = (self.graph[value].op.name(), mem::take(&mut self.pieces[value.0]));
-            self.pieces[root.0].extend(own.iter().copied().chain(name.filter(|_| own.is_empty())));
+            self.pieces[heir.0].extend(own.iter().copied().chain(name.filter(|_| own.is_empty())));
         }
     }
 }

@@ -12,9 +12,6 @@ use kiln::{Layout, Result, Tensor, ops::Weight};
 pub enum Input {
     /// It is read where it is, at every run, and never written. So a change between runs is always seen.
     Shared(Tensor),
-    /// The same, for a caller that can keep an equal tensor in its place. A convolution's weight is then moved to the order
-    /// in memory that its kernel reads, once, and comes back in [`Results::moved`](crate::Results::moved).
-    Movable(Tensor),
     /// The run may write it. No other input may overlap it.
     Donated(Tensor),
     /// It never changes, so the run may keep a copy in another form.
@@ -24,7 +21,7 @@ pub enum Input {
 impl Input {
     pub(super) fn tensor(&self) -> &Tensor {
         match self {
-            Self::Shared(tensor) | Self::Movable(tensor) | Self::Donated(tensor) => tensor,
+            Self::Shared(tensor) | Self::Donated(tensor) => tensor,
             Self::Frozen(frozen) => &frozen.tensor,
         }
     }

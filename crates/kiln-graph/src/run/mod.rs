@@ -23,19 +23,11 @@ use crate::{
 /// The most parts of one [`Concat`].
 const MAX_PARTS: usize = 32;
 
-/// What a run gives. Its calls are queued, so reading a tensor waits for it and reports any failure.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Results {
-    /// The plan's outputs. They may have any strides, and may be views of each other or of an input.
-    pub outputs: Vec<Tensor>,
-    /// The number of each [movable](Input::Movable) input that has moved, and its new tensor.
-    pub moved: Vec<(usize, Tensor)>,
-}
-
 impl Plan {
-    /// Queues its calls on `inputs`, which are in the order of [`Graph::input`](crate::Graph::input).
-    pub fn run(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) -> Result<Results> {
+    /// Queues its calls on `inputs`, which are in the order of [`Graph::input`](crate::Graph::input), and gives its outputs.
+    ///
+    /// Those may have any strides, and may be views of each other or of an input. Reading one waits for it, and reports any failure.
+    pub fn run(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) -> Result<Vec<Tensor>> {
         Run::new(self, inputs.into_iter().map(Into::into).collect(), None)?.finish()
     }
 
@@ -44,7 +36,7 @@ impl Plan {
         &self,
         inputs: impl IntoIterator<Item = impl Into<Input>>,
         explanation: &mut Explanation,
-    ) -> Result<Results> {
+    ) -> Result<Vec<Tensor>> {
         Run::new(self, inputs.into_iter().map(Into::into).collect(), Some(explanation))?.finish()
     }
 }
@@ -53,7 +45,6 @@ impl Plan {
 enum Owner {
     Graph,
     Caller,
-    Movable(usize),
     Frozen(Frozen),
 }
 
@@ -77,7 +68,6 @@ struct Run<'a> {
     slots: Vec<Option<Box<Slot>>>,
     /// The place in the plan's order.
     place: usize,
-    moved: Vec<(usize, Tensor)>,
     explanation: Option<&'a mut Explanation>,
 }
 
@@ -102,16 +92,15 @@ impl<'a> Run<'a> {
             }
             let owner = Rc::new(match input {
                 Input::Shared(_) => Owner::Caller,
-                Input::Movable(_) => Owner::Movable(number),
                 Input::Donated(_) => Owner::Graph,
                 Input::Frozen(frozen) => Owner::Frozen(frozen),
             });
             slots[value.0] = Some(Box::new(Slot { tensor, owner, further: Vec::new() }));
         }
-        Ok(Self { plan, session: &graph.session, slots, place: 0, moved: Vec::new(), explanation })
+        Ok(Self { plan, session: &graph.session, slots, place: 0, explanation })
     }
 
-    fn finish(mut self) -> Result<Results> {
+    fn finish(mut self) -> Result<Vec<Tensor>> {
         let (plan, mut releases) = (self.plan, self.plan.releases.iter().peekable());
         for (place, &value) in plan.order.iter().enumerate() {
             self.place = place;
@@ -123,8 +112,7 @@ impl<'a> Run<'a> {
                 self.slots[done.0] = None;
             }
         }
-        let outputs = plan.outputs.iter().map(|&output| self.tensor(output)).collect::<Result<_>>()?;
-        Ok(Results { outputs, moved: self.moved })
+        plan.outputs.iter().map(|&output| self.tensor(output)).collect()
     }
 
     /// The result of `value`, which is computed now if it is not stored yet.

@@ -1,12 +1,17 @@
 //! Matmuls and convolutions, and the forms of their weights.
 
 use kiln::{
-    Result, Tensor,
+    Result, Session, Tensor,
     ops::{Expr, Linear, Matmul},
 };
 
-use super::{Owner, Run, layout::arranged};
-use crate::node::{ConvOptions, Dims, Op, Value, is_narrow_float};
+use kiln_launch::Check;
+
+use super::{Owner, Run, Slot, layout::arranged};
+use crate::{
+    Plan,
+    node::{ConvOptions, Dims, Op, Value, is_narrow_float},
+};
 
 impl Run<'_> {
     /// Queues the matmul or convolution `value`, with an `epilogue`. The call stands for `nodes`.
@@ -44,22 +49,43 @@ impl Run<'_> {
     /// A convolution's `weight`, as [taps.., channels, outputs] in memory if a copy of it can be kept. Otherwise the
     /// operator makes that copy at each call.
     fn filter(&mut self, weight: Value, options: &ConvOptions) -> Result<Tensor> {
-        let slot = self.slot(weight)?.clone();
-        let (tensor, session) = (&slot.tensor, self.session);
-        let order: Dims = (2..tensor.rank()).chain([1, 0]).collect();
-        if options.transposed || tensor.permute(&order)?.layout().is_contiguous() {
-            return Ok(slot.tensor);
-        }
-        let out = || arranged(session, tensor.shape(), tensor.dtype(), Some(&order));
-        match &*slot.owner {
-            Owner::Frozen(frozen) => frozen.filter(tensor, || self.copy(tensor, Some(&out()?), &[])),
-            &Owner::Movable(number) if self.plan.graph.inputs[number] == weight => {
-                let moved = self.copy(tensor, Some(&out()?), &[])?;
-                self.moved.push((number, moved.clone()));
-                self.slots[weight.0].iter_mut().for_each(|slot| slot.tensor = moved.clone());
-                Ok(moved)
+        let Slot { tensor, owner, .. } = self.slot(weight)?.clone();
+        match (&*owner, better_filter(self.session, &tensor, options)?) {
+            (Owner::Frozen(frozen), Some(out)) => {
+                frozen.filter(&tensor, || self.copy(&tensor, Some(&out), &[]))
             }
-            _ => Ok(slot.tensor),
+            _ => Ok(tensor),
         }
     }
+}
+
+impl Plan {
+    /// Moves `tensor`, for input number `input`, to the order in memory that its kernel reads, if it is a convolution's weight
+    /// and has another. It gives the tensor that the caller must keep in its place, so nothing can grow stale.
+    ///
+    /// If `tensor` has no gaps and `may_overwrite` holds, that is in the same memory. Otherwise it is a copy.
+    pub fn rearrange(&self, input: usize, tensor: &Tensor, may_overwrite: bool) -> Result<Option<Tensor>> {
+        let (session, layout) = (&self.graph.session, tensor.layout());
+        let user = self.graph.inputs.get(input).and_then(|&value| Some((value, self.roles[value.0].conv?)));
+        let Some((value, Op::Conv(options))) = user.map(|(value, conv)| (value, &self.graph[conv].op)) else {
+            return Ok(None);
+        };
+        Check("rearrange").has_shape("tensor", tensor, self.graph.shape(value))?;
+        let Some(copy) = better_filter(session, tensor, options)? else { return Ok(None) };
+        session.copy_into(tensor, &copy)?;
+        if !(may_overwrite && layout.is_injective() && layout.span().len() == tensor.numel()) {
+            return Ok(Some(copy));
+        }
+        // If the copy has failed, the weight must stay as it is.
+        copy.wait()?;
+        let moved = tensor.as_strided(tensor.shape(), copy.layout().strides(), layout.offset())?;
+        session.copy_into(&copy, &moved).map(|()| Some(moved))
+    }
+}
+
+/// A tensor like `weight` that is [taps.., channels, outputs] in memory, if its convolution would make such a copy.
+fn better_filter(session: &Session, weight: &Tensor, options: &ConvOptions) -> Result<Option<Tensor>> {
+    let order: Dims = (2..weight.rank()).chain([1, 0]).collect();
+    let is_ready = options.transposed || weight.permute(&order)?.layout().is_contiguous();
+    (!is_ready).then(|| arranged(session, weight.shape(), weight.dtype(), Some(&order))).transpose()
 }

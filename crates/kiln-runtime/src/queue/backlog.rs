@@ -23,6 +23,10 @@ use crate::{
 /// How long the CPU works on a batch while other threads may be waiting, if its kernels are shorter.
 const TIME_SLICE: Duration = Duration::from_micros(200);
 
+/// The same on CubeCL's thread, which serves other sessions too, and does not say when they wait. Each turn there wakes two
+/// threads, on cores that the kernels are using.
+const LENT_TIME_SLICE: Duration = Duration::from_millis(50);
+
 /// The work of sibling streams, in the order of the calls.
 pub(super) struct Backlog {
     pub runner: Runner,
@@ -101,7 +105,6 @@ impl Backlog {
     pub fn advance(&mut self, batch: &Batch) -> Progress {
         self.bytes = 0;
         let is_cpu = self.runner.device.gpu().map(|gpu| gpu.begin_batch()).is_none();
-        // CubeCL's thread serves other sessions too, and does not say when they wait.
         let (is_lent, start) = (self.runner.device.executor().client().is_some(), Instant::now());
         let is_own = |step: &Step| Arc::ptr_eq(&step.stream, batch.stream);
         let selected = (is_cpu && batch.stream.queued.load(Relaxed) < self.steps.len()).then(|| {
@@ -120,7 +123,10 @@ impl Backlog {
                 left.push(step);
             } else {
                 self.run(step);
-                if is_cpu && (is_lent || batch.waiters.load(Relaxed) > 0) && start.elapsed() > TIME_SLICE {
+                let slice = (batch.waiters.load(Relaxed) > 0)
+                    .then_some(TIME_SLICE)
+                    .or(is_lent.then_some(LENT_TIME_SLICE));
+                if is_cpu && slice.is_some_and(|slice| start.elapsed() > slice) {
                     progress = Progress::Paused;
                     break;
                 }

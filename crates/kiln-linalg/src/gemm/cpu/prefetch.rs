@@ -12,9 +12,6 @@ use crate::{Quantization, quantized::GROUP};
 const PAGE: usize = 4096;
 const PIECE: usize = 128;
 
-/// How far ahead along its rows a plain matrix is prefetched.
-const LEAD_BYTES: usize = 512;
-
 /// What a pass over a panel prefetches: with line number `i` of the panel, the byte `start + i * step`.
 #[derive(CubeType)]
 pub(crate) struct Prefetcher {
@@ -39,7 +36,7 @@ impl Prefetcher {
     /// of B, and the [`pages()`].
     ///
     /// The passes share out the next panel, so that the memory is never idle; a single one runs a window ahead of
-    /// itself. The rows of a plain matrix are streams already.
+    /// itself. For a plain matrix, `top` is that of the panel to prefetch.
     pub fn new<W: Numeric>(
         rhs: &View<W>,
         top: usize,
@@ -69,7 +66,7 @@ impl Prefetcher {
                 pages,
             }
         } else {
-            Prefetcher { start: top * size + LEAD_BYTES, step: line, end, order, pages }
+            Prefetcher { start: top * size, step: line, end, order, pages }
         }
     }
 

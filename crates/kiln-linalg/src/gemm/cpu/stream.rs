@@ -14,7 +14,7 @@ use kiln_tile::{
 };
 
 use super::{
-    packing::{Panels, Rows, Slice, pack_lhs},
+    packing::{Panels, Rows, Slice, pack_lhs, size_of_elem},
     prefetch::{self, Prefetcher},
 };
 use crate::gemm::{
@@ -39,6 +39,9 @@ const PANEL_RUN: usize = 256;
 /// each slice.
 const SLICE: usize = 8;
 const SMALL_TILE: usize = 4;
+
+/// How far ahead along its rows a plain matrix is prefetched. Past the end of a core's run, that goes on in the next slice.
+const LEAD_BYTES: usize = 1024;
 
 fn run(order: Order) -> usize {
     if order.is_in_panels() { PANEL_RUN } else { RUN }
@@ -142,18 +145,27 @@ fn stream_kernel<E: Numeric, G: Numeric, W: Numeric, B: Numeric, N: Size>(
         }
         let panels = Panels { matrix: expert, count: across * parts, first: first * parts, parts, order };
         let slices = max(lhs.len, 1usize).div_ceil(k_len);
+        let size = size_of_elem::<W>();
+        let lead = min(comptime!(LEAD_BYTES / (lanes * size)), count) * parts;
         for slice in 0..slices {
             carry_slices::<N>(scratch, highs_at, acc_at, count * parts * rows, slice, slices);
             let start = slice * k_len;
             for panel in 0..count * parts {
                 let (top, col) = panels.start::<W, N>(rhs, panel);
+                let mut ahead = top;
+                if comptime!(!order.is_in_panels()) {
+                    let wraps = panel + lead >= count * parts;
+                    let (top, col) =
+                        panels.start::<W, N>(rhs, panel + lead - select(wraps, count * parts, 0usize));
+                    ahead = top + col + select(wraps, k_len * rhs.pitch, 0usize);
+                }
                 for tile in 0..tiles {
                     let own = settled(lhs_at + tile * all.chunks * tile_rows);
                     let (len, prefetcher) = (
                         lhs.len,
                         Prefetcher::new::<W>(
                             rhs,
-                            top + col,
+                            ahead,
                             end,
                             tile,
                             tiles,
