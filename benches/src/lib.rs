@@ -7,6 +7,7 @@ pub mod devices;
 mod encoder;
 mod experts;
 mod formats;
+mod frameworks;
 mod fused_loss;
 pub mod lint_cuda;
 pub mod model;

@@ -14,7 +14,7 @@ use crate::{
     charts,
     encoder::Load,
     experts::Mixture,
-    formats, fused_loss,
+    formats, frameworks, fused_loss,
     model::{Subject, Trial},
     multi::Job,
     operators,
@@ -48,6 +48,9 @@ pub struct Options {
     /// Also time this one peer; `pytorch` runs on the GPU if the backend is cuda
     #[arg(long, value_name = "NAME", conflicts_with = "peers")]
     peer: Option<String>,
+    /// Also time Burn and candle models, with kiln and without
+    #[arg(long)]
+    frameworks: bool,
     /// Only the rows of operators
     #[arg(long)]
     operators: bool,
@@ -104,6 +107,8 @@ pub fn run(options: &Options) -> Result<()> {
     let mixtures: Vec<_> = Mixture::ALL.into_iter().filter(|mixture| wanted(mixture.label())).collect();
     let formats: Vec<_> =
         Quantization::ALL.iter().filter(|&&format| wanted(formats::label(format))).collect();
+    let is_wanted = |model: &&frameworks::Model| options.frameworks && model.labels().into_iter().any(wanted);
+    let hosted: Vec<_> = frameworks::Model::ALL.iter().filter(is_wanted).collect();
     let has_loss = wanted(fused_loss::label());
     let pressures: Vec<_> = runtime::Load::ALL.into_iter().filter(|load| wanted(load.label())).collect();
     let starts: Vec<_> =
@@ -114,6 +119,7 @@ pub fn run(options: &Options) -> Result<()> {
             + loads.len()
             + mixtures.len()
             + formats.len()
+            + hosted.len()
             + usize::from(has_loss)
             + pressures.len()
             + starts.len()
@@ -211,6 +217,10 @@ pub fn run(options: &Options) -> Result<()> {
         for &trial in trials {
             record(subject.measure(trial, &peers).with_context(|| trial.label(&options.model))?)?;
         }
+    }
+    for model in hosted {
+        let measured = model.measure(&session, wanted).with_context(|| model.labels().swap_remove(0))?;
+        measured.into_iter().try_for_each(&mut record)?;
     }
     // These start CubeCL's own CPU runtime, whose thread would poll beside any later row.
     for kind in overheads {

@@ -26,8 +26,9 @@ fn main() -> Result<()> {
                 println!("cargo::rerun-if-changed=../../{path}");
                 assert!(fs::read_to_string(root.join(path))?.contains(block), "{path} lacks {block}");
             } else if block.contains("fn main(") {
+                let feature = if ["burn", "candle"].contains(&&*name) { "feature = \"burn\"" } else { "" };
                 index += &format!(
-                    "#[cfg(test)] mod {name}_{at} {{ {block} #[test] fn runs() {{ main().unwrap() }} }}\n"
+                    "#[cfg(all(test, {feature}))] mod {name}_{at} {{ {block} #[test] fn runs() {{ main().unwrap() }} }}\n"
                 );
             } else if lead == "<!-- in a kernel -->" {
                 let arguments =

@@ -13,7 +13,7 @@ pub const BACKENDS: &[&str] =
     if cfg!(target_vendor = "apple") { &["cpu", "wgpu"] } else { &["cpu", "cuda", "wgpu"] };
 
 /// The packages that need Burn or candle, which take long to build.
-const BURN: [&str; 4] = ["kiln-burn", "kiln-train", "kiln-candle", "kiln-frameworks"];
+const BURN: [&str; 5] = ["kiln-burn", "kiln-train", "kiln-candle", "kiln-frameworks", "kiln-peer-candle"];
 
 /// Whether a command takes those in.
 #[derive(Clone, Copy, PartialEq)]

@@ -14,22 +14,51 @@ use crate::{
     system::{Result, at, output, root, run, spell},
 };
 
+/// Each adapter, and something that its example prints only if kiln has run it.
+const ADAPTERS: [(&str, &str); 2] = [("burn", "2 x attention"), ("candle", "rms_norm_backward")];
+
 /// A folder outside the checkout, where projects share their builds.
 struct Scratch(PathBuf);
 
 pub fn check(options: &[OsString]) -> Result<()> {
-    if !options.is_empty() {
-        return Err("check-install takes no options".into());
+    if let Some(unknown) =
+        options.iter().find(|option| !["kiln", "burn", "candle"].iter().any(|part| option == part))
+    {
+        return Err(format!("check-install takes kiln, burn and candle, not {unknown:?}").into());
     }
     let changes = output(Command::new("git").current_dir(root()).args(["status", "--porcelain"]));
     if !changes.ok_or("check-install needs git, and a checkout made with it")?.is_empty() {
         eprintln!("warning: the projects that use git see only what is committed");
     }
     llvm::ensure()?;
+    let (scratch, url) = (Scratch::new()?, format!("file://{}", root().display()));
+    let is_wanted = |part: &str| options.is_empty() || options.iter().any(|option| option == part);
+    if is_wanted("kiln") {
+        check_library(&scratch, &url)?;
+    }
+    let mut adapters = ADAPTERS.into_iter().filter(|(name, _)| is_wanted(name));
+    adapters.try_for_each(|(name, wanted)| check_adapter(&scratch, &url, name, wanted))
+}
+
+/// Builds the program of an adapter's page in the manual, with the dependencies that the page gives.
+fn check_adapter(scratch: &Scratch, url: &str, name: &str, wanted: &str) -> Result<()> {
+    let (path, project) = (root().join(format!("docs/{name}.md")), format!("on-{name}"));
+    let page = at(&path, fs::read_to_string(&path))?;
+    let dependencies =
+        first_block(&page, "toml").replace("[dependencies]\n", "").replace("URL-OF-THIS-REPOSITORY", url);
+    run(scratch.cargo("build").current_dir(scratch.project(
+        &project,
+        &dependencies,
+        &first_example(&page)?,
+    )?))?;
+    expect(&read(&mut scratch.program(&format!("target/debug/{project}")))?, wanted)?;
+    eprintln!("check-install: the manual's example for {name} runs on kiln");
+    Ok(())
+}
+
+fn check_library(scratch: &Scratch, url: &str) -> Result<()> {
     let (vulkan, readme) = (lavapipe::ensure()?, root().join("README.md"));
     let program = first_example(&at(&readme, fs::read_to_string(&readme))?)?;
-    let scratch = Scratch::new()?;
-    let url = format!("file://{}", root().display());
     let sources = [
         ("git", format!("git = {url:?}"), String::new()),
         ("archives", format!("version = \"{}\"", env!("CARGO_PKG_VERSION")), scratch.unpack_archives()?),
@@ -57,22 +86,27 @@ pub fn check(options: &[OsString]) -> Result<()> {
         }
     }
     let mut install = scratch.cargo("install");
-    run(install.args(["--debug", "--git", &url, "kiln-llama", "--root"]).arg(&scratch.0))?;
+    run(install.args(["--debug", "--git", url, "kiln-llama", "--root"]).arg(&scratch.0))?;
     let prompt = ["--prompt", "What is the capital of France?", "--tokens", "16"];
     expect(&read(scratch.program("bin/kiln-llama").args(prompt))?, "Paris")?;
     eprintln!("check-install: `cargo install` gives a kiln-llama that generates text");
     Ok(())
 }
 
-/// The first block of Rust in `readme`.
-fn first_example(readme: &str) -> Result<String> {
-    let lines =
-        readme.lines().skip_while(|line| *line != "```rust").skip(1).take_while(|line| *line != "```");
-    let program: String = lines.flat_map(|line| [line, "\n"]).collect();
+/// The first block of `language` in `page`.
+fn first_block(page: &str, language: &str) -> String {
+    let opening = format!("```{language}");
+    let lines = page.lines().skip_while(|line| *line != opening).skip(1).take_while(|line| *line != "```");
+    lines.flat_map(|line| [line, "\n"]).collect()
+}
+
+/// The first block of Rust in `page`.
+fn first_example(page: &str) -> Result<String> {
+    let program = first_block(page, "rust");
     if program.contains("fn main") {
         Ok(program)
     } else {
-        Err("the README's first example is no program".into())
+        Err("the page's first example is no program".into())
     }
 }
 

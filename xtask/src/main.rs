@@ -30,10 +30,11 @@ Usage: cargo xtask TASK [OPTIONS]
   solve          Solve a sparse system: a Matrix Market FILE, or a 3-D Poisson problem
   train          Train a small transformer in Burn, with its operators and with kiln's
   test           Run the tests; other options than these two go to `cargo test`
-                 --burn: also the Burn adapter's
+                 --burn: also those of the adapters for Burn and candle
                  --thorough: every fixed case in every type, more random cases, finer sweeps, all simulated
                  GPUs, and the pack on lavapipe
   bench          Time the operators and the models, with --peers beside other libraries
+                 --frameworks: also Burn and candle models
   devices        Show each device, its measured figures, and the one that is chosen
   tune           Fill the tuning cache ahead of time
   replay         Run case files through kiln
@@ -42,6 +43,7 @@ Usage: cargo xtask TASK [OPTIONS]
                  --thorough: each backend feature alone
   lint-cuda      Compile every CUDA plan with no GPU, and check the machine code
   check-install  Build and run new projects that take kiln from git and from its archives
+                 kiln, burn or candle: only those on that crate
   pack           Make an archive that tests and times kiln on a GPU machine; --out FILE
   setup          Install what the other tasks need; they do so themselves too
                  --peers: also the benchmark's peers
@@ -122,6 +124,10 @@ fn program(name: &str, options: &[OsString]) -> Result<ExitCode> {
     if name == "kiln-bench" && (has("--peers") || has("--peer")) {
         command.env(peers::PYTHON_VARIABLE, peers::ensure()?);
     }
+    if name == "kiln-bench" && has("--frameworks") {
+        command.env("KILN_FRAMEWORKS", cargo::build("kiln-frameworks", Mpi::Without)?);
+        command.env("KILN_CANDLE_PEER", peers::build_candle()?);
+    }
     if has("lint-cuda") || has("--simulate") {
         command.env(cuda::VARIABLE, cuda::ensure()?);
     }
@@ -161,7 +167,9 @@ fn test(options: &[OsString]) -> Result<ExitCode> {
     let (burn, thorough) = (if has("--burn") { Burn::With } else { Burn::Without }, has("--thorough"));
     let options = options.iter().filter(|option| *option != "--burn" && *option != "--thorough");
     if burn == Burn::Without {
-        eprintln!("test: the Burn adapter is NOT RUN; `cargo xtask test --burn` takes it in");
+        eprintln!(
+            "test: the adapters for Burn and candle are NOT RUN; `cargo xtask test --burn` takes them in"
+        );
     }
     let mut command = cargo::workspace("test", burn, mpi_if_possible()?);
     if burn == Burn::With {

@@ -22,10 +22,19 @@ const PACKAGES: [&str; 7] =
 pub fn ensure() -> Result<PathBuf> {
     let prefix = tool_folder("peers")?;
     let python = ensure_python(&prefix)?;
-    let mut build = faer("build");
-    build.args(["--release", "--target-dir"]).arg(prefix.join("faer"));
-    run(build.env("RUSTFLAGS", "-C target-cpu=native"))?;
-    Ok(python)
+    build_natively(&mut faer("build"), &prefix.join("faer")).map(|()| python)
+}
+
+/// Builds the benchmark's models on candle's own layers, and gives that program.
+pub fn build_candle() -> Result<PathBuf> {
+    let target = tool_folder("candle")?;
+    build_natively(cargo("build").args(["--package", "kiln-peer-candle"]), &target)?;
+    Ok(target.join("release/kiln-peer-candle"))
+}
+
+/// Runs `build` as a release for this processor.
+fn build_natively(build: &mut Command, target: &Path) -> Result<()> {
+    run(build.args(["--release", "--target-dir"]).arg(target).env("RUSTFLAGS", "-C target-cpu=native"))
 }
 
 /// `subcommand`, on the package that wraps faer.

@@ -18,7 +18,7 @@ const SAMPLE: usize = 2048;
 const SECONDS: f64 = 2.0;
 const LEAST_STEPS: usize = 5;
 
-/// Runs `step`, and prints as JSON its first time, its later ones, a sample of its first results, and the peak memory.
+/// Runs `step`, and prints as JSON its first time, its later ones, a sample of its first results, and its memory: the peak, and the mapped code in that.
 pub fn report(mut step: Step) -> Result<()> {
     // What loading took at its peak says nothing of the kernels.
     // SAFETY: the call has no precondition.
@@ -35,14 +35,14 @@ pub fn report(mut step: Step) -> Result<()> {
     }
     println!(
         "{}",
-        json!({ "first": times[0], "times": times[CHECKED..], "sample": sample, "peak_bytes": peak_bytes() })
+        json!({ "first": times[0], "times": times[CHECKED..], "sample": sample, "peak_bytes": status("VmHWM:"), "code_bytes": status("RssFile:") })
     );
     Ok(())
 }
 
-/// The most that the process has had resident, where the system tells.
-fn peak_bytes() -> Option<u64> {
+/// One of the sizes of this process, where the system tells.
+fn status(field: &str) -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field))?;
     Some(1024 * line.split_whitespace().next()?.parse::<u64>().ok()?)
 }

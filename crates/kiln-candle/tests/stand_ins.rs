@@ -285,6 +285,12 @@ fn quantized_layers_act_as_their_dequantized_weights() -> Result<()> {
         got.iter()
             .zip(run(&|x| x[0].broadcast_matmul(&weight.t()?))?)
             .for_each(|(got, want)| assert_close(got, &want, 0.0, &format!("{format:?}")));
+        if format != Q8K {
+            let ids = Tensor::new(&[[19u32, 0]], &Device::Cpu)?;
+            let ((rows, halves), _) = counted(|| Ok((layer.embedding(&ids)?, layer.dequantize_f16()?)));
+            assert_close(&rows, &weight.embedding(&ids.squeeze(0)?)?.unsqueeze(0)?, 0.0, "rows");
+            assert_close(&halves, &weight, 2f64.powi(-11), "halves");
+        }
         assert_eq!(ran.contains(&"linear_backward".into()), format != Q8K);
     }
     Ok(())

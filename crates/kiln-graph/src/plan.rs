@@ -163,7 +163,7 @@ impl Planner<'_> {
         self.roles[value.0].step = step;
         let takes_chain =
             node.op.is_elementwise() || matches!(node.op, Op::Reduce(..)) && is_narrow_float(node.dtype);
-        if end == value && takes_chain && self.fuses {
+        if end == value && takes_chain && self.fuses && keeps_its_type(graph, node) {
             self.chains[value.0] = Chain::default().with(self.graph, node);
         }
         for &operand in &node.operands {
@@ -241,12 +241,13 @@ impl Planner<'_> {
 /// Whether an expression computes `node` as its own type would. An integer or an f64 gets that type from a tensor, and
 /// an i8 never wraps.
 fn keeps_its_type(graph: &Graph, node: &Node) -> bool {
-    let is_typed = |&operand: &Value| {
-        graph.dtype(operand) == node.dtype && !matches!(graph[operand].op, Op::Constant(_))
-    };
-    node.dtype == DType::Bool
-        || is_narrow_float(node.dtype)
-        || node.dtype != DType::I8 && node.operands.iter().any(is_typed)
+    let mut variables =
+        node.operands.iter().filter(|&&operand| !matches!(graph[operand].op, Op::Constant(_)));
+    match node.dtype {
+        DType::I8 => false,
+        DType::Bool => variables.next().is_some(),
+        dtype => is_narrow_float(dtype) || variables.any(|&operand| graph.dtype(operand) == dtype),
+    }
 }
 
 /// Whether it takes about one instruction.

@@ -14,6 +14,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(2).collect();
-    let [model, attention, folder] = &arguments[..] else { bail!("usage: kiln-peer-candle candle MODEL flash|pieces FOLDER") };
+    let [model, attention, folder] = &arguments[..] else {
+        bail!("usage: kiln-peer-candle candle MODEL flash|pieces FOLDER")
+    };
     measure::report(candle_models::load(model, attention, folder.as_ref())?)
 }

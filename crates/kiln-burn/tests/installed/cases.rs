@@ -186,6 +186,12 @@ fn check_one(operator: &Operator, device: &Device, dtype: DType, layout: Layout)
     let roundings = explanation.calls().iter().map(|call| call.count * call.nodes.len()).sum::<usize>();
     got.iter().zip(want).find_map(|(got, want)| {
         let want = if is_half && got.dtype() == dtype { want.convert_dtype(dtype) } else { want };
-        difference(got, &want, roundings as f64)
+        // Attention in halves may be off by a rounding of the largest value, and its gradient reads its rounded result.
+        let size = if is_half && operator.runs.starts_with("attention") {
+            2.0 / roundings.max(1) as f64
+        } else {
+            0.0
+        };
+        difference(got, &want, roundings as f64, size)
     })
 }

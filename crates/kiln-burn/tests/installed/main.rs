@@ -43,8 +43,9 @@ fn values<const D: usize>(shape: [usize; D], seed: usize, device: &Device) -> Te
     )
 }
 
-/// What is wrong with `got`, if anything. Floats get kiln's stated accuracy, and so many `roundings` to their type.
-fn difference(got: &TensorData, want: &TensorData, roundings: f64) -> Option<String> {
+/// What is wrong with `got`, if anything. Floats get kiln's stated accuracy, and so many `roundings` to
+/// their type of a number that is `size` larger.
+fn difference(got: &TensorData, want: &TensorData, roundings: f64, size: f64) -> Option<String> {
     if got.shape() != want.shape() || want.dtype().is_float() && got.dtype() != want.dtype() {
         return Some(format!(
             "it is {:?} of {:?}, not {:?} of {:?}",
@@ -67,7 +68,7 @@ fn difference(got: &TensorData, want: &TensorData, roundings: f64) -> Option<Str
     let agrees = |(got, want): (&f64, &f64)| {
         got == want
             || got.is_nan() && want.is_nan()
-            || want.is_finite() && (got - want).abs() <= unit * (want.abs() + mean.max(0.1))
+            || want.is_finite() && (got - want).abs() <= unit * (want.abs() + mean.max(0.1) + size)
     };
     got.iter()
         .zip(&want)
@@ -77,5 +78,5 @@ fn difference(got: &TensorData, want: &TensorData, roundings: f64) -> Option<Str
 
 #[track_caller]
 fn assert_close<const D: usize>(got: Tensor<D>, want: Tensor<D>) {
-    assert_eq!(difference(&got.into_data(), &want.into_data(), 1.0), None);
+    assert_eq!(difference(&got.into_data(), &want.into_data(), 1.0, 0.0), None);
 }

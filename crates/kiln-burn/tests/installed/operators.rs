@@ -85,8 +85,8 @@ fn elementwise_operations_agree_with_flex() {
         "map", INTEGERS: (c.small().powi(c.small()), (c.small().powi_scalar(3), c.n().clamp(1, 4)));
         "map", INTEGERS: ((c.n().bitwise_and(c.n()), c.n().bitwise_or(c.n())), (c.n().bitwise_xor(c.n()), c.n().bitwise_not()));
         "map", INTEGERS: (c.n().bitwise_and_scalar(6), (c.n().bitwise_or_scalar(6), c.n().bitwise_xor_scalar(6)));
-        "map", INTEGERS: (c.n().bitwise_left_shift(c.small()), c.n().bitwise_right_shift(c.small()));
-        "map", INTEGERS: (c.n().bitwise_left_shift_scalar(2), c.n().bitwise_right_shift_scalar(1));
+        "map", INTEGERS: (c.n().bitwise_left_shift(c.small() + 62), c.n().bitwise_right_shift(c.n()));
+        "map", INTEGERS: (c.n().bitwise_left_shift_scalar(2), c.n().bitwise_right_shift_scalar(65));
         "map", INTEGERS: ((c.n().greater(c.n()), c.n().equal_elem(2)), c.n().mask_fill(c.mask(), 9));
         "map", SINGLE: ((c.mask().bool_and(c.mask()), c.mask().bool_or(c.mask())), (c.mask().bool_xor(c.mask()), c.mask().bool_not()));
         "map", ALL_FLOATS: ((c.x().zeros_like(), c.x().ones_like()), c.x().full_like(2.5));
@@ -97,7 +97,7 @@ fn elementwise_operations_agree_with_flex() {
 fn arranging_and_reducing_agree_with_flex() {
     check(&operators! { |c|
         "view", ALL_FLOATS: (c.x().reshape([c.batch(), 35]), (c.x().swap_dims(0, 2), c.x().permute([1, 2, 0])));
-        "view", INTEGERS: (c.n().slice(s![.., 1..4, ..;2]), c.n().narrow(2, 3, 1).expand([-1, 5, 4]));
+        "view", INTEGERS: (c.n().slice(s![.., 1..4, ..;2]), c.int([1, 5, 2]).narrow(2, 1, 1).expand([2, 5, 4]));
         "view", SINGLE: (c.mask().swap_dims(1, 2), c.mask().narrow(1, 2, 2));
         "flip", ALL_FLOATS: (c.x().flip([1, 2]), c.x().slice(s![.., 0..4;-2, ..;-3]));
         "copy", ALL_FLOATS: c.x().slice_assign(s![.., 1..3, ..;-2], c.float([c.batch(), 2, 4]));

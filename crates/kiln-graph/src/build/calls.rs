@@ -23,7 +23,8 @@ impl Graph {
         let signed = dims.iter().map(|&dim| dim as isize);
         let results =
             self.check(&[x], |tensors| Ok(Reduce::new(reduction, &tensors[0], signed).keep_dims(true)))?;
-        self.add(Op::Reduce(reduction, dims), &[x], results.first().shape(), self.dtype(x))
+        let reduced = self.add_like(Op::Reduce(reduction, dims), &[x], results.first())?;
+        self.cast(reduced, self.dtype(x))
     }
 
     /// [`Matmul`] of `a` and `b`, which have at least two dimensions.

@@ -32,8 +32,9 @@ pub(super) fn pairs(rewriter: &mut Rewriter, root: Value) -> Option<Value> {
         let is_rotation = rewriter
             .either(second?, Binary::Add)
             .any(|[p, q]| is_product(p, [b, cos]) && is_product(q, [a, sin]));
-        let is_in_order = dim + 1 == node.rank()
-            && (pairing == Pairing::Interleaved) == (node.rank() > rewriter.graph[x].rank());
+        let stacked = [rewriter.graph.shape(a), &[2]].concat();
+        let result = if pairing == Pairing::Interleaved { &stacked } else { rewriter.graph.shape(x) };
+        let is_in_order = dim + 1 == node.rank() && *node.shape == *result;
         (is_rotation && is_in_order && rewriter.graph[a].shape == rewriter.graph[kept].shape).then_some((
             x,
             pairing,

@@ -12,6 +12,9 @@ use kiln::{
 use super::{Run, Slot, layout::memory_order};
 use crate::node::{Dims, Node, Op, Value, inverse, is_narrow_float};
 
+/// The most views that one expression looks through. A member is computed again for each way that leads to it.
+const MAX_MOVES: usize = 128;
+
 /// One view on the way from a tensor to the shape that the expression has.
 #[derive(Clone, Copy, PartialEq)]
 enum Move {
@@ -186,7 +189,7 @@ impl<'a> Lowering<'a> {
                 self.members.push(value);
                 rounded(Expr::product())
             }
-            (_, op) if op.is_whole_view() => {
+            (_, op) if op.is_whole_view() && self.moves.len() < MAX_MOVES => {
                 let path = self.push(Move::Take(value), path);
                 self.lower(node.operands[0], path)?
             }

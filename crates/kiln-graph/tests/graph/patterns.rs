@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use kiln::{
-    DType::{self, BF16, Bool, F32},
+    DType::{self, BF16, Bool, F32, I8, I32},
     Result,
     ops::{
         Binary::{self, Add, Div, Mul, Pow, Sub},
@@ -103,6 +103,39 @@ fn a_chain_past_the_limits_of_an_expression_is_split() {
         let sum = (0..5000).fold(sum, |sum, _| s.graph.unary(Unary::Neg, sum).unwrap());
         assert!(s.calls(&[sum]).len() < 100);
     }
+}
+
+#[test]
+fn a_chain_with_exponentially_many_views_is_split() {
+    let mut s = Sample::new(&SESSIONS[0]);
+    let first = s.input(&[4, 4], F32);
+    let last = (0..40).try_fold(first, |x, _| {
+        s.graph.transpose(x, 0, 1).and_then(|other| s.graph.binary(Binary::Maximum, x, other))
+    });
+    assert!(s.calls(&[last.unwrap()]).len() < 40);
+}
+
+#[test]
+fn integers_keep_their_type_beside_floats() -> Result<()> {
+    for session in SESSIONS.iter() {
+        let mut s = Sample::new(session);
+        let (x, bytes) =
+            (s.given(session.tensor(&[1.0f32, -1.0], [2])?), s.given(session.tensor(&[100i8, 100], [2])?));
+        let (mask, g) = (s.given(session.tensor(&[true, false], [2])?), &mut s.graph);
+        let (odd, zero, three, one) =
+            (g.scalar(16_777_217, I32)?, g.scalar(0, I32)?, g.scalar(3, F32)?, g.scalar(1, F32)?);
+        let chosen =
+            g.binary_scalar(Binary::Gt, x, 0.0).and_then(|is_positive| g.select(is_positive, odd, zero))?;
+        let large = g.select(mask, three, one).and_then(|factor| g.binary_scalar(Mul, factor, 1e9))?;
+        let outputs = [chosen, g.cast(large, I32)?, g.reduce(Reduction::Sum, bytes, &[0])?];
+        let results = s.graph.plan(&outputs)?.run(&s.inputs)?;
+        assert_eq!(
+            [results[0].to_vec::<i32>()?, results[1].to_vec()?],
+            [[16_777_217, 0], [i32::MAX, 1_000_000_000]]
+        );
+        assert_eq!((results[2].dtype(), results[2].to_f64()?), (I8, vec![-56.0]));
+    }
+    Ok(())
 }
 
 #[test]
@@ -208,6 +241,16 @@ fn rope_is_recognized_in_each_spelling() {
             let stacked = turned.map(|side| g.reshape(side, &[2, 3, 5, 4, 1]).unwrap());
             if step == 1 { g.concat(&turned, 3) } else { g.concat(&stacked, 4) }.map(|y| [y])
         });
+    }
+    // Halves that end up interleaved are no RoPE of kiln's.
+    for session in SESSIONS.iter() {
+        let mut s = Sample::new(session);
+        let ([_, a, b], [cos, sin], g) =
+            (sides(&mut s, 1), [0; 2].map(|_| s.input(&[5, 4], F32)), &mut s.graph);
+        let turned = [sum(g, Sub, [a, cos, b, sin]), sum(g, Add, [a, sin, b, cos])];
+        let stacked = turned.map(|side| g.reshape(side.unwrap(), &[2, 3, 20, 1]).unwrap());
+        let y = g.concat(&stacked, 3).unwrap();
+        assert!(!s.calls(&[y]).contains(&"rope"));
     }
     for are_doubled in [true, false] {
         takes(if are_doubled { &["rope"] } else { &["map", "map"] }, |s| {

@@ -119,12 +119,15 @@ pub struct Problem {
     output: Output,
     dims: [usize; 4],
     pairs: usize,
+    /// The pairing, the heads that turn, and the direction.
+    options: (Pairing, usize, f32),
 }
 
 impl Op for Rope {
     const NAME: &str = "rope";
     const IN_PLACE: &[&str] = &["cache"];
     const ERROR_FLOOR: f64 = 0.1;
+    const FULLY_DESCRIBED: bool = true;
     type Problem = Problem;
     type Variant = Spread;
 
@@ -175,7 +178,12 @@ impl Op for Rope {
                 format!("with a `cache`, the tables' {pairs} pairs must cover all {dim} features")
             })?;
         }
-        Ok(Problem { output: Output::like(self.cache.as_ref().unwrap_or(&self.x)), dims, pairs })
+        Ok(Problem {
+            output: Output::like(self.cache.as_ref().unwrap_or(&self.x)),
+            dims,
+            pairs,
+            options: (self.pairing, rotated, self.direction),
+        })
     }
 
     fn output(problem: &Problem) -> Output {

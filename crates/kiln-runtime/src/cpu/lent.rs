@@ -27,6 +27,10 @@ pub fn with_thread_pool<T>(pool: &ThreadPool, work: impl FnOnce() -> T) -> T {
     work()
 }
 
+pub(crate) fn is_pool_lent() -> bool {
+    LENT.get().is_some()
+}
+
 /// Calls `work` with the pool that this thread has been lent, if there is one.
 #[cfg(feature = "cpu")]
 pub(super) fn with_lent<T>(work: impl FnOnce(&ThreadPool) -> T) -> Option<T> {

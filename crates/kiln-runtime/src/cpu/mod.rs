@@ -12,6 +12,7 @@ mod pool;
 #[cfg(feature = "cpu")]
 pub(crate) use self::{block::usage, jit::Program};
 pub use block::{Block, try_copy, try_vec};
+pub(crate) use lent::is_pool_lent;
 pub use lent::{ThreadPool, with_thread_pool};
 
 /// The most threads that a kernel can run on.

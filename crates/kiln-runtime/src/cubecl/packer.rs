@@ -20,6 +20,7 @@ use cubecl_common::{
 use super::{Launches, RecordingClient, Unpacked, stored_id};
 use crate::{
     Lock, catch_panic,
+    cpu::is_pool_lent,
     process::{PerProcess, exit::CompilerUse, spin::spin_for},
 };
 
@@ -38,7 +39,8 @@ pub(crate) struct Packers {
 }
 
 struct Packer {
-    requests: Sender<Vec<Unpacked>>,
+    /// Each comes with the time for which the packer polls afterwards.
+    requests: Sender<(Vec<Unpacked>, Duration)>,
     replies: Receiver<Outcomes>,
 }
 
@@ -58,7 +60,10 @@ impl Packers {
         let _permit = CompilerUse::begin();
         let idle = self.idle.lock().pop();
         let packer = idle.map_or_else(|| catch_panic(|| self.start()), Ok)?;
-        let outcomes = packer.requests.send(jobs).ok().and_then(|()| receive(&packer.replies));
+        // A lent pool polls on all the other cores, so the two sides take turns on this one.
+        let timeout = if is_pool_lent() { Duration::ZERO } else { SPIN_TIMEOUT };
+        let outcomes =
+            packer.requests.send((jobs, timeout)).ok().and_then(|()| receive(&packer.replies, timeout));
         outcomes
             .inspect(|_| self.idle.lock().push(packer))
             .ok_or_else(|| "a packer's thread has ended".into())
@@ -67,10 +72,12 @@ impl Packers {
     fn start(&self) -> Packer {
         let recorder = RecordingClient::new("recording", self.properties.clone(), self.target.clone());
         let needs_stored_id = self.gpu.is_some() && stored_id::is_needed();
-        let ((requests, inbox), (outbox, replies)) = (mpsc::channel::<Vec<Unpacked>>(), mpsc::channel());
+        let ((requests, inbox), (outbox, replies)) = (mpsc::channel::<(Vec<Unpacked>, _)>(), mpsc::channel());
         let thread = DeviceHandle::<Tenant>::new(recorder.client().service_id().device);
         thread.submit(move |_| {
-            while let Some(jobs) = receive(&inbox) {
+            let mut timeout = SPIN_TIMEOUT;
+            while let Some((jobs, next)) = receive(&inbox, timeout) {
+                timeout = next;
                 // The receiver lives as long as the sender of requests does.
                 let _ =
                     outbox.send(jobs.into_iter().map(|job| job.pack(&recorder, needs_stored_id)).collect());
@@ -81,8 +88,8 @@ impl Packers {
     }
 }
 
-fn receive<T>(channel: &Receiver<T>) -> Option<T> {
-    spin_for(SPIN_TIMEOUT, || channel.try_recv().ok()).or_else(|| channel.recv().ok())
+fn receive<T>(channel: &Receiver<T>, timeout: Duration) -> Option<T> {
+    spin_for(timeout, || channel.try_recv().ok()).or_else(|| channel.recv().ok())
 }
 
 /// A second service on a recording client's thread. A task borrows its service, and launches borrow the client's.

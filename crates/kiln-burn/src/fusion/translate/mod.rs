@@ -53,7 +53,11 @@ impl Segment<'_> {
     }
 
     fn binary_scalar(&mut self, function: Binary, op: &ScalarOpIr) -> Result<Value> {
-        let (a, b) = (self.value(&op.lhs)?, self.scalar(&op.rhs));
-        self.graph.binary_scalar(function, a, b)
+        self.with_scalar(op).and_then(|[a, b]| self.graph.binary(function, a, b))
+    }
+
+    fn with_scalar(&mut self, op: &ScalarOpIr) -> Result<[Value; 2]> {
+        let a = self.value(&op.lhs)?;
+        Ok([a, self.graph.scalar(self.scalar(&op.rhs), self.graph.dtype(a))?])
     }
 }

@@ -167,13 +167,21 @@ impl Segment<'_> {
             Ir::BitwiseAnd(op) => self.binary(Binary::BitwiseAnd, op),
             Ir::BitwiseOr(op) => self.binary(Binary::BitwiseOr, op),
             Ir::BitwiseXor(op) => self.binary(Binary::BitwiseXor, op),
-            Ir::BitwiseLeftShift(op) => self.binary(Binary::BitwiseLeftShift, op),
-            Ir::BitwiseRightShift(op) => self.binary(Binary::BitwiseRightShift, op),
+            Ir::BitwiseLeftShift(op) => {
+                self.values([&op.lhs, &op.rhs]).and_then(|both| self.shift(Binary::BitwiseLeftShift, both))
+            }
+            Ir::BitwiseRightShift(op) => {
+                self.values([&op.lhs, &op.rhs]).and_then(|both| self.shift(Binary::BitwiseRightShift, both))
+            }
             Ir::BitwiseAndScalar(op) => self.binary_scalar(Binary::BitwiseAnd, op),
             Ir::BitwiseOrScalar(op) => self.binary_scalar(Binary::BitwiseOr, op),
             Ir::BitwiseXorScalar(op) => self.binary_scalar(Binary::BitwiseXor, op),
-            Ir::BitwiseLeftShiftScalar(op) => self.binary_scalar(Binary::BitwiseLeftShift, op),
-            Ir::BitwiseRightShiftScalar(op) => self.binary_scalar(Binary::BitwiseRightShift, op),
+            Ir::BitwiseLeftShiftScalar(op) => {
+                self.with_scalar(op).and_then(|both| self.shift(Binary::BitwiseLeftShift, both))
+            }
+            Ir::BitwiseRightShiftScalar(op) => {
+                self.with_scalar(op).and_then(|both| self.shift(Binary::BitwiseRightShift, both))
+            }
             Ir::Matmul(op) => self.values([&op.lhs, &op.rhs]).and_then(|[a, b]| self.graph.matmul(a, b)),
         }
     }
@@ -188,11 +196,21 @@ impl Segment<'_> {
         }
     }
 
+    /// The amount wraps at the type's width.
+    fn shift(&mut self, function: Binary, [x, amount]: [Value; 2]) -> Result<Value> {
+        let wrapped = self.graph.binary_scalar(
+            Binary::BitwiseAnd,
+            amount,
+            8 * self.graph.dtype(x).size() as i64 - 1,
+        )?;
+        self.graph.binary(function, x, wrapped)
+    }
+
     fn unary(&mut self, function: Unary, op: &UnaryOpIr) -> Result<Value> {
         self.value(&op.input).and_then(|x| self.graph.unary(function, x))
     }
 
-    /// Along `dims`, or else along all. The mean of integers is their sum, divided towards zero.
+    /// Along `dims`, or else along all. The mean of integers is their sum in i64, divided towards zero.
     pub(super) fn reduce(
         &mut self,
         reduction: Reduction,
