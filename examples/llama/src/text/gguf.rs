@@ -39,7 +39,7 @@ pub(super) fn tokenizer(file: &Gguf) -> Result<Tokenizer> {
     };
     let whole = tokens.iter().zip(kinds).filter(|(_, kind)| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
     let whole = whole.map(|(token, kind)| AddedToken::from(*token, kind != USER_DEFINED).normalized(false));
-    tokenizer.add_tokens(&whole.collect::<Vec<_>>());
+    tokenizer.add_tokens(whole).map_err(anyhow::Error::from_boxed)?;
 
     let (mut template, mut specials) = (vec![json!({ "Sequence": { "id": "A", "type_id": 0 } })], json!({}));
     for (name, default) in [("bos", opens), ("eos", false)] {
@@ -139,7 +139,9 @@ fn pieces(fields: Fields, tokens: &[&str], vocab: Vocab) -> Result<Tokenizer> {
         encoders.push(json!({ "type": "Prepend", "prepend": SPACE }));
     }
     let encoders = json!({ "type": "Sequence", "normalizers": encoders });
-    tokenizer.with_normalizer(Some(from_value::<NormalizerWrapper>(encoders)?));
+    tokenizer
+        .with_normalizer(Some(from_value::<NormalizerWrapper>(encoders)?))
+        .map_err(anyhow::Error::from_boxed)?;
     tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(steps::piece_decoder(prefix))?));
     Ok(tokenizer)
 }
