@@ -91,7 +91,7 @@ impl Chain {
         }
         self.divides_integers |=
             matches!(node.op, Op::Binary(function) if function.is_division() && !node.dtype.is_float());
-        self.members += usize::from(node.op.is_elementwise());
+        self.members += 1;
         Some(self).filter(|chain| chain.members <= MAX_MEMBERS)
     }
 }
