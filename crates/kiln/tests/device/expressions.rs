@@ -125,7 +125,11 @@ fn round_to_gives_what_a_store_of_that_type_would() {
         for &dtype in DType::FLOATS {
             let rounded = session.eval(Expr::from(&x).round_to(dtype)).unwrap().to_vec::<f32>().unwrap();
             for (&value, got) in values.iter().zip(rounded) {
-                let want = dtype.round(value.into()) as f32;
+                let want = match dtype {
+                    DType::F16 => kiln::f16::from_f32(value).to_f32(),
+                    DType::BF16 => kiln::bf16::from_f32(value).to_f32(),
+                    _ => value,
+                };
                 assert!(
                     got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),
                     "{value:e} as {dtype}: {got:e}"
