@@ -1,6 +1,9 @@
 //! Running one operator in each type and layout.
 
-use std::cell::Cell;
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use burn::tensor::{Bool, DType, Device, Int, Tensor, TensorData, kind::Basic};
 
@@ -171,7 +174,11 @@ pub fn check(operators: &[Operator]) {
 fn check_one(operator: &Operator, device: &Device, dtype: DType, layout: Layout) -> Option<String> {
     let case = |device: Device, computed: DType| Case { device, dtype, computed, layout, seed: Cell::new(0) };
     let is_half = matches!(dtype, DType::F16 | DType::BF16);
-    let want = (operator.run)(&case(Device::flex(), if is_half { DType::F32 } else { dtype }));
+    let reference = || (operator.run)(&case(Device::flex(), if is_half { DType::F32 } else { dtype }));
+    let Ok(want) = catch_unwind(AssertUnwindSafe(reference)) else {
+        kiln_check::say(&format!("NOT RUN: flex panics at {} in {layout:?}", operator.source));
+        return (layout != Layout::Empty).then(|| "there is no reference".into());
+    };
     let (got, explanation) =
         kiln_burn::explain(device, || (operator.run)(&case(device.clone(), dtype))).unwrap();
     let has_run = operator.runs == "view"

@@ -105,7 +105,7 @@ fn arranging_and_reducing_agree_with_flex() {
         "concat", ALL_FLOATS: Tensor::cat(vec![c.x(), c.float([c.batch(), 2, 7]), c.x()], 1);
         "map", INTEGERS: Tensor::cat(vec![c.n() + 1, c.n()], 2);
         "pad", ALL_FLOATS: c.x().pad([(1, 2), (0, 3)], PadMode::Constant(1.5));
-        "pad", FLOATS: (c.x().pad([(1, 2), (0, 3)], PadMode::Reflect), c.x().pad([(1, 2), (0, 3)], PadMode::Edge));
+        "pad", FLOATS: (c.float([2, 5, 7]).pad([(1, 2), (0, 3)], PadMode::Reflect), c.float([2, 5, 7]).pad([(1, 2), (0, 3)], PadMode::Edge));
         "index_select", ALL_FLOATS: c.x().select(1, c.indices([9], 5));
         "gather", INTEGERS: c.n().gather(2, c.indices([c.batch(), 5, 4], 7));
         "scatter_add", ALL_FLOATS: c.x().scatter(2, c.indices([c.batch(), 5, 4], 7), c.float([c.batch(), 5, 4]), Add);
@@ -125,9 +125,9 @@ fn arranging_and_reducing_agree_with_flex() {
         "cumsum", WIDE: (c.n().cumsum(2), c.n().cumprod(1));
         "softmax", FLOATS: (activation::softmax(c.x(), 2), activation::log_softmax(c.x(), 1));
         "layer_norm", FLOATS: layer_norm(c.x(), c.float([7]), Some(c.float([7])), 1e-5);
-        "matmul", ALL_FLOATS: (c.x().matmul(c.float([c.batch(), 7, 4])), c.x().matmul(c.float([1, 7, 9])));
-        "matmul", FLOATS: (linear(c.x(), c.float([7, 9]), Some(c.float([9]))), c.float([4, c.batch()]).matmul(c.float([c.batch(), 2])));
-        "matmul", WIDE: c.n().matmul(c.int([1, 7, 4]));
+        "matmul", ALL_FLOATS: (c.x().matmul(c.float([c.batch(), 7, 4])), c.float([2, c.batch(), 7]).matmul(c.float([1, 7, 9])));
+        "matmul", FLOATS: (linear(c.float([2, c.batch(), 7]), c.float([7, 9]), Some(c.float([9]))), c.float([4, c.batch()]).matmul(c.float([c.batch(), 2])));
+        "matmul", WIDE: c.n().matmul(c.int([c.batch(), 7, 4]));
     });
 }
 
